@@ -1,0 +1,1 @@
+"""The rewrites, one file or folder for each family."""

@@ -1,0 +1,1 @@
+"""Every use of private torch API, one file per topic."""
