@@ -1,0 +1,148 @@
+"""The arguments of the raw attention ops, and their checks."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ragged_compile._torch.kernels import known
+
+
+class AttentionCall(NamedTuple):
+    """In the order of the ops' schemas, which the C++ reads by position."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    query_offsets: Tensor
+    key_offsets: Tensor
+    key_rows: Tensor | None
+    query_positions: Tensor | None
+    key_positions: Tensor | None
+    mask: Tensor | None
+    bias: Tensor | None
+    seed: Tensor | None
+    fill: float
+    scale: float | None
+    causal: bool
+    dropout_p: float
+    nan_if_empty: bool
+
+    @property
+    def output_shape(self) -> tuple[int, int, int]:
+        return count_rows(self.query), self.query.shape[-2], self.value.shape[-1]
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        return torch.promote_types(self.query.dtype, torch.float32)
+
+    @property
+    def entries(self) -> int:
+        return count_rows(self.key) if self.key_rows is None else self.key_rows.shape[0]
+
+    @property
+    def score_operands(self) -> dict[str, Tensor]:
+        named = {"mask": self.mask, "bias": self.bias}
+        return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+
+def count_rows(tensor: Tensor) -> int:
+    """Rows of a ``[rows, heads, width]`` tensor or a ``[pages, page, heads, width]`` pool."""
+    return math.prod(tensor.shape[:-2])
+
+
+def check_shapes(call: AttentionCall) -> None:
+    """Reject what the shapes and dtypes prove wrong, without a guard on a symbolic size."""
+    _check_heads(call.query, call.key, call.value)
+    if not 0 <= call.dropout_p <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, but got {call.dropout_p}")
+
+    for name in ("query_offsets", "key_offsets", "key_rows", "query_positions", "key_positions"):
+        table = getattr(call, name)
+        if table is not None and (table.dtype != torch.int64 or table.dim() != 1):
+            raise TypeError(
+                f"{name} must be a 1-D int64 tensor, but got {table.dim()}-D {table.dtype}"
+            )
+    sequences = call.query_offsets.shape[0] - 1
+    if known(sequences < 0) or known(call.key_offsets.shape[0] != sequences + 1):
+        raise ValueError(
+            "query_offsets and key_offsets each need one more entry than there are sequences, "
+            f"but they have {sequences + 1} and {call.key_offsets.shape[0]}"
+        )
+    for name, count in (("query", count_rows(call.query)), ("key", call.entries)):
+        positions = getattr(call, f"{name}_positions")
+        if positions is not None and known(positions.shape[0] != count):
+            raise ValueError(
+                f"{name}_positions needs {count} entries, one for each {name}, "
+                f"but it has {positions.shape[0]}"
+            )
+
+    if call.mask is not None and call.mask.dtype != torch.bool:
+        raise TypeError(f"mask must be bool, but it is {call.mask.dtype}. Pass floats as bias.")
+    if call.bias is not None and not call.bias.is_floating_point():
+        raise TypeError(f"bias must be floating point, but it is {call.bias.dtype}")
+    heads = call.query.shape[-2]
+    for name, tensor in call.score_operands.items():
+        sizes = zip(tensor.shape, (sequences, heads))
+        if tensor.dim() != 4 or any(known(got != 1) and known(got != full) for got, full in sizes):
+            raise ValueError(
+                f"{name} must have shape [{sequences} or 1, {heads} or 1, queries or 1, keys or 1]"
+                f", but got {list(tensor.shape)}"
+            )
+
+
+def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if tensor.dim() not in (3, 4):
+            raise ValueError(
+                f"{name} must be [rows, heads, width] or [pages, page, heads, width], "
+                f"but got shape {list(tensor.shape)}"
+            )
+        if tensor.dtype != query.dtype or not tensor.is_floating_point():
+            raise TypeError(
+                "query, key and value need one floating-point dtype, but got "
+                f"{query.dtype}, {key.dtype} and {value.dtype}"
+            )
+        heads = tensor.shape[-2]
+        if known(heads == 0) or known(query.shape[-2] % heads != 0):
+            raise ValueError(
+                f"{name} has {heads} heads, which must divide the query's {query.shape[-2]}"
+            )
+    if known(query.shape[-1] != key.shape[-1]):
+        raise ValueError(f"query heads are {query.shape[-1]} wide, but key heads {key.shape[-1]}")
+    if known(count_rows(key) != count_rows(value)):
+        raise ValueError(f"key has {count_rows(key)} rows, but value has {count_rows(value)}")
+
+
+def check_tables(call: AttentionCall) -> None:
+    """Reject offsets, rows and positions that point outside their tensors."""
+    sides = (
+        ("query", call.query_offsets, count_rows(call.query), call.query_positions, 2),
+        ("key", call.key_offsets, call.entries, call.key_positions, 3),
+    )
+    for side, offsets, count, positions, dim in sides:
+        first, last = int(offsets[0]), int(offsets[-1])
+        if first < 0 or last > count or bool((offsets[1:] < offsets[:-1]).any()):
+            raise ValueError(
+                f"{side}_offsets must never decrease and must lie between 0 and {count}, "
+                f"but got {offsets}"
+            )
+        if first == last:
+            continue
+        if side == "key" and call.key_rows is not None:
+            _check_range("key_rows", call.key_rows[first:last], count_rows(call.key), "rows of key")
+        read = (offsets.diff() - 1).clamp(min=0) if positions is None else positions[first:last]
+        for name, tensor in call.score_operands.items():
+            if tensor.shape[dim] != 1:
+                where = f"places in dimension {dim} of {name}"
+                _check_range(f"{side}_positions", read, tensor.shape[dim], where)
+
+
+def _check_range(name: str, indices: Tensor, size: int, where: str) -> None:
+    low, high = int(indices.min()), int(indices.max())
+    if low < 0 or high >= size:
+        bad = low if low < 0 else high
+        raise IndexError(f"index {bad} in {name} is out of range for the {size} {where}")

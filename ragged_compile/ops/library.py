@@ -1,0 +1,64 @@
+"""Registration of the raw ops, which is what a compiled graph calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ragged_compile.ops.build import kernels_available
+
+LIBRARY = torch.library.Library("ragged", "FRAGMENT")
+
+
+def define_raw_op(
+    name: str, signature: str, reference: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    """Define ``ragged::<name>``, an op without autograd that takes any strides.
+
+    Loading the kernels registers C++ for the CPU, after which a call runs no Python. The C++ hands
+    whatever it does not take, bad input included, to ``ragged::<name>_reference``, so each error
+    message is written once.
+    """
+
+    def run_reference(first: torch.Tensor, *rest: Any) -> Any:
+        with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
+            return reference(first, *rest)
+
+    def load_and_run(first: torch.Tensor, *rest: Any) -> Any:
+        on_cpu = all(tensor.is_cpu for tensor in _tensors((first, *rest)))
+        if on_cpu and kernels_available():
+            return getattr(torch.ops.ragged, name).default(first, *rest)
+        return run_reference(first, *rest)
+
+    for op, run in ((name, load_and_run), (f"{name}_reference", run_reference)):
+        LIBRARY.define(
+            op + signature, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
+        )
+        LIBRARY.impl(op, run, "CompositeExplicitAutograd")
+        LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"ragged::{name}", fake, lib=LIBRARY)
+
+
+def define_public_op(name: str, signature: str, choose: Callable[..., Any]) -> None:
+    """Define ``ragged::<name>``: one node before autograd, and raw ops after it."""
+    LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, choose, "CompositeImplicitAutograd")
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def follow_autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """Cast as autocast does for a matrix product."""
+    device = tensor.device.type
+    if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(device)) if tensor.is_floating_point() else tensor
+
+
+def _tensors(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+    flat = [item for arg in arguments for item in (arg if isinstance(arg, list) else [arg])]
+    return [item for item in flat if isinstance(item, torch.Tensor)]

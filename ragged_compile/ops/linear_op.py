@@ -1,0 +1,209 @@
+"""Linear layers with merged weights and a fused activation."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ragged_compile._torch.kernels import known, storage_address
+from ragged_compile.ops.build import forget_packed
+from ragged_compile.ops.library import (
+    LIBRARY,
+    define_public_op,
+    define_raw_op,
+    follow_autocast,
+    needs_gradient,
+)
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+def linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    *,
+    activation: str = "none",
+    gated: bool = False,
+    frozen: bool = False,
+) -> Tensor:
+    """``activation(cat([x @ w.T + b for w, b in zip(weights, biases)], -1))``, contiguous.
+
+    With ``gated``, two weights give ``activation(x @ w0.T + b0) * (x @ w1.T + b1)``.
+
+    The result has the dtype of ``x``, after autocast. Float32 weights and biases may serve a 16-bit
+    ``x``, and are rounded to it.
+
+    ``frozen`` allows a packed copy of the weights to be kept for as long as they live. Pass it only
+    for tensors that outlive the call, or views of them, and never for a computed weight.
+    """
+    return torch.ops.ragged.linear.default(
+        x, list(weights), list(biases), activation=activation, gated=gated, frozen=frozen
+    )
+
+
+def forget_packed_weights() -> None:
+    """Drop every packed copy, so that the next call with ``frozen=True`` reads the weights."""
+    forget_packed(0)
+
+
+def _check(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], activation: str, gated: bool
+) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, but got {activation!r}")
+    if not weights or len(weights) != len(biases):
+        raise ValueError(
+            "linear needs at least one weight, and a bias or None for each, but got "
+            f"{len(weights)} weights and {len(biases)} biases"
+        )
+    if not x.is_floating_point():
+        raise TypeError(f"x must be floating point, but it is {x.dtype}")
+    for weight, bias in zip(weights, biases):
+        if x.dim() == 0 or weight.dim() != 2 or known(weight.shape[1] != x.shape[-1]):
+            raise ValueError(
+                "linear needs x of shape [..., K] and weights of shape [N, K], but got "
+                f"{list(x.shape)} and {list(weight.shape)}"
+            )
+        if bias is not None and (bias.dim() != 1 or known(bias.shape[0] != weight.shape[0])):
+            raise ValueError(
+                f"a weight of shape {list(weight.shape)} needs a bias of shape "
+                f"[{weight.shape[0]}], but got {list(bias.shape)}"
+            )
+        for dtype in (weight.dtype, x.dtype if bias is None else bias.dtype):
+            if dtype != x.dtype and (dtype != torch.float32 or x.dtype.itemsize != 2):
+                raise TypeError(f"x is {x.dtype}, but a weight or bias is {dtype}")
+    if gated and (len(weights) != 2 or known(weights[0].shape[0] != weights[1].shape[0])):
+        shapes = [list(weight.shape) for weight in weights]
+        raise ValueError(f"gated=True needs two weights of one shape, but got {shapes}")
+
+
+def _activate(product: Tensor, activation: str, gated: bool) -> Tensor:
+    if not gated:
+        return ACTIVATIONS[activation](product)
+    gate, up = product.unflatten(-1, (2, product.shape[-1] // 2)).unbind(-2)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def _reference(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    activation: str,
+    gated: bool,
+    frozen: bool,
+) -> Tensor:
+    _check(x, weights, biases, activation, gated)
+    parts = [
+        F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        for weight, bias in zip(weights, biases)
+    ]
+    product = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+    return _activate(product, activation, gated).contiguous()
+
+
+def _fake(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    activation: str,
+    gated: bool,
+    frozen: bool,
+) -> Tensor:
+    _check(x, weights, biases, activation, gated)
+    width = weights[0].shape[0] if gated else sum(weight.shape[0] for weight in weights)
+    return x.new_empty((*x.shape[:-1], width))
+
+
+class _Product(torch.autograd.Function):
+    """The merged product alone: autograd differentiates the activation after it."""
+
+    @staticmethod
+    def forward(ctx: Any, frozen: bool, x: Tensor, *parameters: Any) -> Tensor:
+        weights, biases = list(parameters[0::2]), list(parameters[1::2])
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2::2]) else None, *weights)
+        return torch.ops.ragged._linear.default(x, weights, biases, "none", False, frozen)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        needs_x, *needs = ctx.needs_input_grad[1:]
+        grad_x = None
+        if needs_x:
+            merged = weights[0] if len(weights) == 1 else torch.cat(weights)
+            grad_x = linear(grad, [merged.t()], [None])
+
+        rows = math.prod(grad.shape[:-1])
+        parts = grad.reshape(rows, grad.shape[-1]).split([w.shape[0] for w in weights], dim=1)
+        columns = None if x is None else x.reshape(rows, x.shape[-1]).t()
+        grads: list[Tensor | None] = []
+        for part, needs_weight, needs_bias in zip(parts, needs[0::2], needs[1::2]):
+            wanted = needs_weight and columns is not None
+            grads.append(linear(part.t(), [columns], [None]) if wanted else None)
+            grads.append(part.sum(0) if needs_bias else None)
+        return None, grad_x, *grads
+
+
+def _choose(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    *,
+    activation: str = "none",
+    gated: bool = False,
+    frozen: bool = False,
+) -> Tensor:
+    x = follow_autocast(x)
+    if not needs_gradient(x, *weights, *biases):
+        return torch.ops.ragged._linear.default(x, weights, biases, activation, gated, frozen)
+    _check(x, weights, biases, activation, gated)
+    # A weight that is being trained is about to change, whatever the caller said.
+    frozen = frozen and not needs_gradient(*weights)
+    parameters = [parameter for pair in zip(weights, biases) for parameter in pair]
+    return _activate(_Product.apply(frozen, x, *parameters), activation, gated).contiguous()
+
+
+_watched: set[int] = set()
+
+
+def _watch(weight: Tensor) -> None:
+    """Free the packed copies of ``weight`` with its storage. The kernel calls this as it packs."""
+    storage = weight.untyped_storage()
+    address = storage_address(storage)
+    if address not in _watched:
+        _watched.add(address)
+        weakref.finalize(storage, _release, address).atexit = False
+
+
+def _release(address: int) -> None:
+    _watched.discard(address)
+    forget_packed(address)
+
+
+_OPERANDS = "Tensor x, Tensor[] weights, Tensor?[] biases"
+define_raw_op(
+    "_linear",
+    f"({_OPERANDS}, str activation, bool gated, bool frozen) -> Tensor",
+    _reference,
+    _fake,
+)
+define_public_op(
+    "linear",
+    f'({_OPERANDS}, *, str activation="none", bool gated=False, bool frozen=False) -> Tensor',
+    _choose,
+)
+LIBRARY.define("_watch_packed(Tensor weight) -> ()")
+LIBRARY.impl("_watch_packed", _watch, "CompositeExplicitAutograd")
