@@ -1,0 +1,7 @@
+"""speed_up_linears"""
+
+from ragged_compile.rewrite import Editor
+
+
+def speed_up_linears(editor: Editor) -> None:
+    return

@@ -1,0 +1,103 @@
+"""Driving Dynamo and Inductor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.fx.experimental._config as shape_config
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_custom_graph_passes
+from torch.fx import Graph, GraphModule
+
+# Each of these keeps a value that varies between calls from causing a recompile, except
+# specialize_float: with it an epsilon or a scale is a constant, and costs no second trace.
+_PATCHERS = (
+    torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
+        allow_unspec_int_on_nn_module=True, specialize_float=True
+    ),
+    shape_config._make_closure_patcher(use_duck_shape=False),  # type: ignore[attr-defined]
+)
+
+
+class FewRecompiles:
+    """The settings of ``ragged_compile.compile``. They are per thread, so each call enters them."""
+
+    def __enter__(self) -> None:
+        self.reverts = [patch() for patch in _PATCHERS]
+
+    def __exit__(self, *exception: object) -> None:
+        for revert in self.reverts:
+            revert()
+
+
+def optimize(
+    model: Any, backend: Any, *, fullgraph: bool, dynamic: bool | None, isolated: bool
+) -> Any:
+    """``torch.compile``, but honouring the backend's ``backend_ctx_ctor``."""
+    return torch._dynamo.optimize(
+        backend, nopython=fullgraph, dynamic=dynamic, isolate_recompiles=isolated
+    )(model)
+
+
+def uncompiled(model: Any) -> Any:
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        return model._orig_mod
+    return torch._dynamo.eval_frame.innermost_fn(model)
+
+
+def is_whole_program() -> bool:
+    """Whether the outputs of the graph being compiled go to the caller, not to another graph."""
+    split_for_ddp = TracingContext.get().ddp_optimizer_ctx is not None
+    return InstructionTranslator.current_tx().one_graph and not split_for_ddp
+
+
+def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
+    except RuntimeError as error:
+        raise ValueError(f"In the option inductor: {error}") from None
+
+
+class _Hook(CustomGraphPass):
+    def __init__(self, module: GraphModule, rewrite: Callable[[], None], key: str) -> None:
+        self.module, self.rewrite, self.key = module, rewrite, key
+
+    def __call__(self, graph: Graph) -> None:
+        # Inductor also calls this on the body of each higher-order op.
+        if graph is self.module.graph:
+            self.rewrite()
+
+    def uuid(self) -> str:
+        return self.key
+
+    def __deepcopy__(self, memo: object) -> _Hook:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Inductor pickles its config. The hook has done its work by then.
+        return _Hook, (None, None, self.key)
+
+
+def compile_with_inductor(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    settings: Mapping[str, Any],
+    rewrite: Callable[[], None],
+    key: str,
+) -> Any:
+    """Compile, calling ``rewrite`` first unless the cache has this graph under ``key``."""
+    from torch._inductor.compile_fx import compile_fx
+
+    own = settings.get("pre_grad_custom_pass", inductor_config.pre_grad_custom_pass)
+    hooks = [*get_custom_graph_passes(own), _Hook(module, rewrite, key)]
+    # The tag reaches the caches further down, whose graphs name our ops but not their code.
+    tag = f"{torch.compiler.config.cache_key_tag}{key}"
+    with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+        return compile_fx(
+            module, inputs, config_patches={**settings, "pre_grad_custom_pass": hooks}
+        )

@@ -1,0 +1,63 @@
+"""Symbolic sizes: questions that add no guard, and sizes as graph nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node, Proxy
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+Size = int | torch.SymInt
+
+# Stands in for a size that depends on data, where only a cost is at stake.
+UNKNOWN_SIZE_HINT = 256
+
+
+def provably(condition: Any) -> bool:
+    """Whether a condition on sizes holds for every input that this graph accepts."""
+    return statically_known_true(condition)
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def hint(size: Size) -> int:
+    """The size in the example that is being compiled. For costs, never for legality."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    value = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
+    return int(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(UNKNOWN_SIZE_HINT))))
+
+
+def build_size(graph: Graph, size: sympy.Expr, symbols: Mapping[sympy.Symbol, Node]) -> Node:
+    """Add the arithmetic for ``size`` at the graph's insertion point."""
+    tracer = GraphAppendingTracer(graph)
+    proxies = {symbol: Proxy(symbols[symbol], tracer) for symbol in size.free_symbols}
+    return sympy_interp(PythonReferenceAnalysis, proxies, size).node
+
+
+def guards_of(fake_mode: Any) -> list[sympy.Basic]:
+    return [guard.expr for guard in fake_mode.shape_env.guards] if fake_mode.shape_env else []
+
+
+@contextmanager
+def data_dependent_sizes(fake_mode: Any) -> Iterator[None]:
+    """Allow ``nonzero``, for which Dynamo would otherwise run the whole frame in eager."""
+    shape_env = fake_mode.shape_env
+    settings = shape_env.settings
+    shape_env.settings = dataclasses.replace(settings, allow_dynamic_output_shape_ops=True)
+    try:
+        yield
+    finally:
+        shape_env.settings = settings

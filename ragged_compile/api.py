@@ -1,0 +1,110 @@
+"""``compile``, ``explain`` and ``refresh``."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from . import ops
+from ._torch import compiler
+from .backend import compile_graph
+from .options import OPTION_NAMES, Options
+from .report import Report, recording
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Backend:
+    options: Options
+
+    __name__ = "ragged"
+    backend_ctx_ctor = compiler.FewRecompiles
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        return compile_graph(module, inputs, self.options)
+
+    def __eq__(self, other: object) -> bool:
+        """Dynamo reuses a graph only for an equal backend."""
+        return isinstance(other, _Backend) and self.options == other.options
+
+    def __hash__(self) -> int:
+        return hash(self.options.padding)
+
+
+def compile_with(
+    model: Any,
+    options: Options,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = True,
+    isolated: bool = False,
+) -> Any:
+    """An isolated model has a recompile limit of its own, and shares no graph with another."""
+    if not callable(model):
+        raise TypeError(f"Expected a module or a function, but got {type(model).__name__}.")
+    compiler.inductor_settings(options.mode, options.inductor)
+    fullgraph = fullgraph or options.padding == "ignore"
+    return compiler.optimize(
+        model, _Backend(options), fullgraph=fullgraph, dynamic=dynamic, isolated=isolated
+    )
+
+
+def compile(
+    model: Any = None, *, fullgraph: bool = False, dynamic: bool | None = True, **options: Any
+) -> Any:
+    """Like ``torch.compile(model, backend="ragged")``, but dynamic from the first call.
+
+    The keyword arguments are the backend's options. Without a model, returns a decorator.
+    """
+    parsed = _parse(options)
+    wrap = functools.partial(compile_with, options=parsed, fullgraph=fullgraph, dynamic=dynamic)
+    return wrap if model is None else wrap(model)
+
+
+def explain(
+    model: Any, /, *inputs: Any, fullgraph: bool = False, dynamic: bool = False, **keywords: Any
+) -> Report:
+    """Run the model once, and report what was rewritten, what was not, and why.
+
+    A keyword argument is an option of the backend or else an input of the model.
+    """
+    if not callable(model):
+        raise TypeError(f"Expected a module or a function, but got {type(model).__name__}.")
+    model = compiler.uncompiled(model)
+    named_inputs = {name: keywords.pop(name) for name in _input_names(model, keywords)}
+    options = dataclasses.replace(_parse(keywords), codegen="aten")
+    compiled = compile_with(model, options, fullgraph=fullgraph, dynamic=dynamic, isolated=True)
+    with recording() as report:
+        compiled(*inputs, **named_inputs)
+    return report
+
+
+def refresh(model: Any = None) -> None:
+    """Make models compiled with ``freeze=True`` see their current weights.
+
+    Every model's packed weights are dropped, and are packed again at its next call.
+    """
+    ops.forget_packed_weights()
+
+
+def _parse(keywords: dict[str, Any]) -> Options:
+    """The options may also come as ``options={...}``, the way ``torch.compile`` takes them."""
+    rest = {name: given for name, given in keywords.items() if name != "options"}
+    return Options.parse({**(keywords.get("options") or {}), **rest})
+
+
+def _input_names(model: Any, keywords: dict[str, Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(getattr(model, "forward", model)).parameters
+    except ValueError:
+        parameters = inspect.Signature().parameters
+    return [
+        name
+        for name, given in keywords.items()
+        if isinstance(given, torch.Tensor) or (name in parameters and name not in OPTION_NAMES)
+    ]

@@ -1,0 +1,119 @@
+"""Small questions about nodes. None of them adds a guard."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .._torch.graphs import arguments
+from .._torch.shapes import Size, provably
+from ..ops.rowwise import overloads
+
+aten = torch.ops.aten
+
+# These keep the elements in their row-major order.
+RESHAPES = frozenset(
+    overloads("""
+        view reshape _unsafe_view flatten.using_ints unflatten.int unsqueeze
+        squeeze squeeze.dim squeeze.dims
+    """)
+)
+PERMUTES = frozenset(overloads("permute transpose.int t mT numpy_T"))
+COPIES = frozenset(overloads("clone contiguous alias"))
+CASTS = frozenset(overloads("to.dtype to.dtype_layout to.device _to_copy"))
+MATMULS = frozenset(overloads("matmul mm bmm"))
+
+
+def value(node: Node) -> Any:
+    """The node's fake value."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def shape(node: Node) -> tuple[Size, ...]:
+    return tuple(value(node).shape)
+
+
+def rank(node: Node) -> int:
+    return value(node).dim()
+
+
+def operand(node: Node, index: int = 0) -> Node:
+    found = node.args[index]
+    assert isinstance(found, Node)
+    return found
+
+
+def size_of(argument: Any) -> Size:
+    """An integer argument, which is a node when it is symbolic."""
+    return value(argument) if isinstance(argument, Node) else argument
+
+
+def is_one(size: Size) -> bool:
+    return provably(size == 1)
+
+
+def same_sizes(left: Sequence[Size], right: Sequence[Size]) -> bool:
+    return len(left) == len(right) and all(provably(a == b) for a, b in zip(left, right))
+
+
+def calls(node: Any, ops: Iterable[Any]) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and node.target in ops
+
+
+def permutation(node: Node) -> list[int] | None:
+    """For a transpose of any spelling, the operand's dimension behind each of the result's."""
+    if not calls(node, PERMUTES):
+        return None
+    order = list(range(rank(node)))
+    if node.target is aten.permute.default:
+        return [order[dim] for dim in arguments(node)["dims"]]
+    if node.target in (aten.t.default, aten.numpy_T.default) or not order:
+        return order[::-1]
+    first, second = (-2, -1) if node.target is aten.mT.default else node.args[1:]
+    order[first], order[second] = order[second], order[first]  # type: ignore[index]
+    return order
+
+
+def look_through(node: Node, skip: Callable[[Node], bool]) -> Node:
+    while node.op == "call_function" and skip(node):
+        node = operand(node)
+    return node
+
+
+def without_copies(node: Node) -> Node:
+    return look_through(node, lambda step: step.target in COPIES)
+
+
+def constant(argument: Any) -> bool | int | float | None:
+    """The number that an argument is, or that fills it, when that is known."""
+    if not isinstance(argument, Node):
+        return argument if isinstance(argument, bool | int | float) else None
+    if argument.target is aten.scalar_tensor.default:
+        return constant(argument.args[0])
+    if argument.target in (aten.full.default, aten.full_like.default, aten.new_full.default):
+        return constant(arguments(argument)["fill_value"])
+    if argument.target in (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default):
+        return 0
+    return None
+
+
+def autocast_dtype(node: Node) -> torch.dtype | None:
+    """The dtype of the autocast block around a node, if one is on for its device."""
+    return dict(node.meta["autocast"]).get(value(node).device.type)
+
+
+def is_weight(node: Node) -> bool:
+    """Whether the node is a parameter, which ``freeze=True`` promises not to change."""
+    return node.op == "placeholder" and node.meta.get("is_weight", False)
+
+
+def needs_grad(node: Any) -> bool:
+    """Whether a gradient flows into this value."""
+    return isinstance(node, Node) and node.meta.get("needs_grad", False)

@@ -1,0 +1,14 @@
+import os
+
+import pytest
+import torch
+
+# A pass that fails or adds a guard must fail the test, not fall back.
+os.environ["RAGGED_COMPILE_STRICT"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """A graph cached by an earlier test would hide the pass under test."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
