@@ -15,7 +15,6 @@ from ragged_compile.ops.attention_call import AttentionCall, check_shapes
 from ragged_compile.ops.library import (
     define_public_op,
     define_raw_op,
-    follow_autocast,
     needs_gradient,
 )
 
@@ -84,14 +83,42 @@ def dense_attention(
     key_batch: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
-    **options: Any,
+    fill: float = -math.inf,
+    scale: float | None = None,
+    causal: bool = False,
+    dropout_p: float = 0.0,
+    nan_if_empty: bool = False,
 ) -> Tensor:
     """`attention` on ``[batch, heads, length, width]`` tensors, none of which is copied.
 
-    Batch ``b`` reads the keys and values of batch ``key_batch[b]``. ``options`` are ``fill``,
-    ``scale``, ``causal``, ``dropout_p`` and ``nan_if_empty``. The result is the transpose of a
-    contiguous ``[batch, length, heads, width]`` tensor.
+    Batch ``b`` reads the keys and values of batch ``key_batch[b]``. The result is the transpose of
+    a contiguous ``[batch, length, heads, width]`` tensor.
     """
+    return torch.ops.ragged.dense_attention.default(
+        query,
+        key,
+        value,
+        key_batch=key_batch,
+        mask=mask,
+        bias=bias,
+        fill=fill,
+        scale=scale,
+        causal=causal,
+        dropout_p=dropout_p,
+        nan_if_empty=nan_if_empty,
+    )
+
+
+def _as_sequences(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    key_batch: Tensor | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
     if not query.dim() == key.dim() == value.dim() == 4:
         shapes = [list(tensor.shape) for tensor in (query, key, value)]
         raise ValueError(f"query, key and value must be [batch, heads, length, width]: {shapes}")
@@ -167,13 +194,7 @@ def _choose(
     dropout_p = options.get("dropout_p", 0.0)
     seed = torch.randint(2**62, (), device=query.device) if dropout_p > 0 else None
     call = AttentionCall(
-        follow_autocast(query),
-        follow_autocast(key),
-        follow_autocast(value),
-        query_offsets,
-        key_offsets,
-        seed=seed,
-        **(_DEFAULTS | options),
+        query, key, value, query_offsets, key_offsets, seed=seed, **(_DEFAULTS | options)
     )
     if needs_gradient(query, key, value, call.bias):
         return _Attention.apply(*call)
@@ -219,10 +240,18 @@ define_raw_op(
     lambda *call: attention_reference.backward(AttentionCall(*call[:-4]), *call[-4:]),
     _fake_backward,
 )
+_SCORING = (
+    "Tensor? mask=None, Tensor? bias=None, float? fill=None, float? scale=None, bool causal=False, "
+    "float dropout_p=0.0, bool nan_if_empty=False"
+)
 define_public_op(
     "attention",
     f"({_OPERANDS}, *, Tensor? key_rows=None, Tensor? query_positions=None, "
-    "Tensor? key_positions=None, Tensor? mask=None, Tensor? bias=None, float? fill=None, "
-    "float? scale=None, bool causal=False, float dropout_p=0.0, bool nan_if_empty=False) -> Tensor",
+    f"Tensor? key_positions=None, {_SCORING}) -> Tensor",
     _choose,
+)
+define_public_op(
+    "dense_attention",
+    f"(Tensor query, Tensor key, Tensor value, *, Tensor? key_batch=None, {_SCORING}) -> Tensor",
+    _as_sequences,
 )

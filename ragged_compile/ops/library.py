@@ -51,14 +51,6 @@ def needs_gradient(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def follow_autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """Cast as autocast does for a matrix product."""
-    device = tensor.device.type
-    if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(device)) if tensor.is_floating_point() else tensor
-
-
 def _tensors(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
     flat = [item for arg in arguments for item in (arg if isinstance(arg, list) else [arg])]
     return [item for item in flat if isinstance(item, torch.Tensor)]

@@ -18,7 +18,6 @@ from ragged_compile.ops.library import (
     LIBRARY,
     define_public_op,
     define_raw_op,
-    follow_autocast,
     needs_gradient,
 )
 
@@ -44,8 +43,8 @@ def linear(
 
     With ``gated``, two weights give ``activation(x @ w0.T + b0) * (x @ w1.T + b1)``.
 
-    The result has the dtype of ``x``, after autocast. Float32 weights and biases may serve a 16-bit
-    ``x``, and are rounded to it.
+    The result has the dtype of ``x``, under autocast too. Float32 weights and biases may serve a
+    16-bit ``x``, as if they were cast to it.
 
     ``frozen`` allows a packed copy of the weights to be kept for as long as they live. Pass it only
     for tensors that outlive the call, or views of them, and never for a computed weight.
@@ -166,7 +165,6 @@ def _choose(
     gated: bool = False,
     frozen: bool = False,
 ) -> Tensor:
-    x = follow_autocast(x)
     if not needs_gradient(x, *weights, *biases):
         return torch.ops.ragged._linear.default(x, weights, biases, activation, gated, frozen)
     _check(x, weights, biases, activation, gated)
