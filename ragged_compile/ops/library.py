@@ -27,8 +27,7 @@ def define_raw_op(
             return reference(first, *rest)
 
     def load_and_run(first: torch.Tensor, *rest: Any) -> Any:
-        on_cpu = all(tensor.is_cpu for tensor in _tensors((first, *rest)))
-        if on_cpu and kernels_available():
+        if all(map(_is_dense_on_cpu, _tensors((first, *rest)))) and kernels_available():
             return getattr(torch.ops.ragged, name).default(first, *rest)
         return run_reference(first, *rest)
 
@@ -54,3 +53,8 @@ def needs_gradient(*tensors: torch.Tensor | None) -> bool:
 def _tensors(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
     flat = [item for arg in arguments for item in (arg if isinstance(arg, list) else [arg])]
     return [item for item in flat if isinstance(item, torch.Tensor)]
+
+
+def _is_dense_on_cpu(tensor: torch.Tensor) -> bool:
+    special = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested
+    return tensor.is_cpu and not special

@@ -1,0 +1,205 @@
+// The gradients of attention. The weights P are computed again, block by block:
+//   dV = P^T dO      dS = P * (dO V^T - rowsum(dO * O))      dQ = dS K      dK = dS^T Q
+#pragma once
+
+#include "attention_block.h"
+
+namespace ragged {
+namespace {
+
+class Backward {
+ public:
+  Backward(const AttentionCall& call, const AttentionGradients& gradients)
+      : call_(call),
+        gradients_(gradients),
+        group_(group_size(call)),
+        queries_per_block_(max<int64_t>(kQueryRows / group_, 1)),
+        key_stride_(round_up(call.key.width, kLanes)),
+        value_stride_(round_up(call.value.width, kLanes)),
+        cover_(call) {
+    static thread_local Buffer buffers[12];
+    Buffer* next = buffers;
+    const int64_t rows = queries_per_block_ * group_, widest = max(key_stride_, value_stride_);
+    queries_ = next++->reserve(rows * key_stride_);
+    query_sums_ = next++->reserve(rows * key_stride_);
+    upstream_ = next++->reserve(rows * value_stride_);
+    peaks_ = next++->reserve(rows);
+    inverses_ = next++->reserve(rows);
+    along_ = next++->reserve(rows);
+    weights_ = next++->reserve(rows * kBlockKeys);
+    slopes_ = next++->reserve(rows * kBlockKeys);
+    keys_ = next++->reserve(kBlockKeys * key_stride_);
+    transposed_ = next++->reserve(widest * kBlockKeys);
+    key_sums_ = next++->reserve(kBlockKeys * widest);
+    outputs_ = next++->reserve(rows * value_stride_);
+  }
+
+  void run(int64_t sequence, int64_t head) {
+    const int64_t end = call_.query_offsets[sequence + 1];
+    const int64_t keys = call_.key_offsets[sequence + 1] - call_.key_offsets[sequence];
+    for (int64_t first = call_.query_offsets[sequence]; first < end; first += queries_per_block_) {
+      const int64_t last = min(first + queries_per_block_, end), width = call_.key.width;
+      begin_queries(first, last, head);
+      for (int64_t key = 0; key < keys; key += kBlockKeys) {
+        run_block({sequence, first, last, key, min(kBlockKeys, keys - key)}, head);
+      }
+      for_rows(first, last, head, [&](int64_t row, int64_t query, int64_t h) {
+        store_row(Dtype::Float, query_sums_ + row * key_stride_, width, call_.scale,
+                  reinterpret_cast<char*>(gradients_.query + (query * call_.query.heads + h) * width));
+      });
+    }
+  }
+
+ private:
+  template <typename Body>
+  void for_rows(int64_t first, int64_t last, int64_t head, const Body& body) const {
+    for (int64_t query = first, row = 0; query < last; ++query) {
+      for (int64_t h = head; h < head + group_; ++h) body(row++, query, h);
+    }
+  }
+
+  void begin_queries(int64_t first, int64_t last, int64_t head) {
+    const int64_t heads = call_.query.heads, width = call_.value.width, rows = call_.query.rows;
+    const auto like_output = [&](const char* data) {
+      return Heads{data, rows, rows, heads, width, 0, heads * width, width};
+    };
+    const auto stage = [&](const Heads& source, float* target) {
+      stage_queries(source, call_.dtype, first, last, head, group_, target);
+    };
+    stage(call_.query, queries_);
+    stage(like_output(gradients_.output), upstream_);
+    stage(like_output(call_.output), outputs_);
+    std::fill_n(query_sums_, (last - first) * group_ * key_stride_, 0.f);
+    for_rows(first, last, head, [&](int64_t row, int64_t query, int64_t h) {
+      peaks_[row] = call_.stats[2 * (query * heads + h)];
+      inverses_[row] = call_.stats[2 * (query * heads + h) + 1];
+      float *upstream = upstream_ + row * value_stride_, *output = outputs_ + row * value_stride_;
+      Vec along(0.f);
+      for (int64_t j = 0; j < value_stride_; j += kLanes) {
+        // A row that saw nothing passes nothing back, even where it was made NaN.
+        if (inverses_[row] == 0) {
+          vstore(upstream + j, Vec(0.f));
+        } else {
+          along = fmadd(vload(upstream + j), vload(output + j), along);
+        }
+      }
+      along_[row] = sum_lanes(along);
+    });
+  }
+
+  void run_block(const Block& block, int64_t head) {
+    const int64_t rows = (block.last - block.first) * group_;
+    cover_.build(block, head);
+    const KeyRange range = cover_.range(0, rows, peaks_);
+    if (range.empty()) return;
+    block_rows_.find(call_, block);
+    const int64_t from = range.begin, count = min(range.end, block.count) - from;
+    const int64_t key_head = head_offset(call_, call_.key, head);
+    const int64_t key_width = call_.key.width, value_width = call_.value.width;
+
+    copy_transposed(call_.dtype, block_rows_.key + from, count, key_head, key_width, transposed_,
+                    kBlockKeys);
+    multiply({queries_, key_stride_, 1, transposed_, kBlockKeys, key_width, weights_ + from,
+              kBlockKeys},
+             rows, count);
+    copy_transposed(call_.dtype, block_rows_.value + from, count,
+                    head_offset(call_, call_.value, head), value_width, transposed_, kBlockKeys);
+    multiply({upstream_, value_stride_, 1, transposed_, kBlockKeys, value_width, slopes_ + from,
+              kBlockKeys},
+             rows, count);
+    differentiate_softmax(block, head, range);
+    if (gradients_.bias) add_to_bias(block, head, from, count);
+
+    copy_rows(call_.dtype, block_rows_.key + from, count, key_head, key_width, keys_, key_stride_);
+    multiply({slopes_ + from, kBlockKeys, 1, keys_, key_stride_, count, query_sums_, key_stride_,
+              query_sums_, key_stride_},
+             rows, key_stride_);
+    multiply({slopes_ + from, 1, kBlockKeys, queries_, key_stride_, rows, key_sums_, key_stride_},
+             count, key_stride_);
+    add_to_rows(gradients_.key, call_.key, head, from, count, call_.scale);
+    multiply({weights_ + from, 1, kBlockKeys, upstream_, value_stride_, rows, key_sums_,
+              value_stride_},
+             count, value_stride_);
+    add_to_rows(gradients_.value, call_.value, head, from, count, 1.f);
+  }
+
+  // Turns q.k into P, after dropout, and dO V^T into dS.
+  void differentiate_softmax(const Block& block, int64_t head, KeyRange range) {
+    float factors[kBlockKeys];
+    std::fill(factors + range.begin, factors + range.end, 1.f);
+    for_rows(block.first, block.last, head, [&](int64_t row, int64_t query, int64_t h) {
+      if (call_.dropout_p > 0) dropout_factors(call_, query, h, block.key, range, factors);
+      const CoverRow& cover = cover_[row];
+      const Vec scale(call_.scale), peak(peaks_[row]), inverse(inverses_[row]), along(along_[row]);
+      float *weights = weights_ + row * kBlockKeys, *slopes = slopes_ + row * kBlockKeys;
+      for (int64_t j = range.begin; j < range.end; j += kLanes) {
+        const Vec weight = exp_below(cover.score(vload(weights + j), scale, j), peak) * inverse;
+        const Vec factor = vload(factors + j);
+        vstore(weights + j, weight * factor);
+        vstore(slopes + j, cover.kept(weight * (vload(slopes + j) * factor - along), j));
+      }
+    });
+  }
+
+  void add_to_bias(const Block& block, int64_t head, int64_t from, int64_t count) const {
+    const ScoreOperand& layout = gradients_.bias_layout;
+    KeyPositions positions;
+    positions.find(call_, block, block.sequence);
+    for_rows(block.first, block.last, head, [&](int64_t row, int64_t query, int64_t h) {
+      const int64_t position = query_position(call_, block.sequence, query);
+      float* line = gradients_.bias + layout.row(block.sequence, h, position);
+      for (int64_t j = from; j < from + count; ++j) {
+        line[positions.at[j] * layout.key_stride] += slopes_[row * kBlockKeys + j];
+      }
+    });
+  }
+
+  void add_to_rows(float* gradient, const Heads& shape, int64_t query_head, int64_t from,
+                   int64_t count, float factor) const {
+    const int64_t head = query_head / (call_.query.heads / shape.heads);
+    for (int64_t i = 0; i < count; ++i) {
+      const float* sums = key_sums_ + i * round_up(shape.width, kLanes);
+      float* to = gradient + (block_rows_.index[from + i] * shape.heads + head) * shape.width;
+      for_vectors(shape.width, [=](int64_t j, int64_t lanes) {
+        vstore(to + j, fmadd(vload(sums + j), Vec(factor), vload(to + j, lanes)), lanes);
+      });
+    }
+  }
+
+  const AttentionCall& call_;
+  const AttentionGradients& gradients_;
+  const int64_t group_, queries_per_block_, key_stride_, value_stride_;
+  Cover cover_;
+  BlockRows block_rows_;
+  float *queries_, *query_sums_, *upstream_, *outputs_, *peaks_, *inverses_, *along_;  // by row
+  float *weights_, *slopes_;                                                   // by row and key
+  float *keys_, *transposed_, *key_sums_;                                      // by key
+};
+
+}  // namespace
+
+void attention_backward(const AttentionCall& call, const AttentionGradients& gradients) {
+  if (call.sequences == 0) return;
+  // Sequences and heads that may add to the same gradient go in one task, so that there is no race
+  // and the order of the sums is fixed.
+  const int64_t heads = call.query.heads, group = group_size(call);
+  const ScoreOperand& bias = gradients.bias_layout;
+  const bool shared_by_sequences = call.key_rows || (gradients.bias && !bias.sequence_stride);
+  const int64_t sequence_step = shared_by_sequences ? call.sequences : 1;
+  const int64_t threads = usable_threads(), runs = call.sequences / sequence_step;
+  const bool all_heads = (gradients.bias && !bias.head_stride) || runs >= 8 * threads;
+  const int64_t head_step =
+      all_heads ? heads : std::lcm(heads / call.key.heads, heads / call.value.heads);
+  const int64_t spans = heads / head_step;
+
+  share_tasks(runs * spans, threads, [&] {
+    return [&, backward = Backward(call, gradients)](int64_t task) mutable {
+      const int64_t first = task / spans * sequence_step, head = task % spans * head_step;
+      for (int64_t sequence = first; sequence < first + sequence_step; ++sequence) {
+        for (int64_t h = head; h < head + head_step; h += group) backward.run(sequence, h);
+      }
+    };
+  });
+}
+
+}  // namespace ragged

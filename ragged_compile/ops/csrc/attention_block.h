@@ -1,0 +1,253 @@
+// What forward and backward share: a block of keys, its mask, and the rows that attend to it.
+//
+// A row is one query under one head. The heads of a group read the same keys and values, so a group
+// of queries by heads is one matrix, and each key is read once for all of it.
+#pragma once
+
+#include <cstring>
+#include <numeric>
+
+#include "product.h"
+
+namespace ragged {
+namespace {
+
+constexpr int64_t kBlockKeys = 128;
+constexpr int64_t kQueryRows = 16 * kTileRows;  // rows that share the cost of staging a block
+
+// A score this low has no weight in a row that has a score a tenth as low.
+constexpr float kFaint = -1e30f;
+
+inline int64_t group_size(const AttentionCall& call) {
+  return std::gcd(call.query.heads / call.key.heads, call.query.heads / call.value.heads);
+}
+
+inline const char* row_address(const Heads& heads, Dtype dtype, int64_t row) {
+  const int64_t page = row < heads.page_size ? 0 : row / heads.page_size;
+  const int64_t slot = row - page * heads.page_size;
+  return heads.data + (page * heads.page_stride + slot * heads.slot_stride) * size_of(dtype);
+}
+
+// Where, within a row of `heads`, the head that serves a query head begins.
+inline int64_t head_offset(const AttentionCall& call, const Heads& heads, int64_t query_head) {
+  return query_head / (call.query.heads / heads.heads) * heads.head_stride;
+}
+
+// Query rows [first, last), which begin in `sequence`, and keys [key, key + count) of the sequence.
+// Queries of later sequences may be included where those have the same key rows.
+struct Block {
+  int64_t sequence, first, last, key, count;
+};
+
+// target[query][head][:] = the rows of the queries [first, last) under heads [head, head + group).
+inline void stage_queries(const Heads& source, Dtype dtype, int64_t first, int64_t last,
+                          int64_t head, int64_t group, float* target) {
+  const int64_t stride = round_up(source.width, kLanes);
+  const char* rows[kQueryRows];
+  for (; first < last; first += kQueryRows, target += kQueryRows * group * stride) {
+    const int64_t count = min(kQueryRows, last - first);
+    for (int64_t i = 0; i < count; ++i) rows[i] = row_address(source, dtype, first + i);
+    for (int64_t h = 0; h < group; ++h) {
+      copy_rows(dtype, rows, count, (head + h) * source.head_stride, source.width,
+                target + h * stride, group * stride);
+    }
+  }
+}
+
+// The addresses of a block's keys and values.
+struct BlockRows {
+  int64_t index[kBlockKeys];
+  const char *key[kBlockKeys], *value[kBlockKeys];
+
+  void find(const AttentionCall& call, const Block& block) {
+    const int64_t entry = call.key_offsets[block.sequence] + block.key;
+    for (int64_t j = 0; j < block.count; ++j) {
+      index[j] = call.key_rows ? call.key_rows[entry + j] : entry + j;
+      key[j] = row_address(call.key, call.dtype, index[j]);
+      value[j] = row_address(call.value, call.dtype, index[j]);
+    }
+  }
+};
+
+// The positions of a block's keys in one sequence.
+struct KeyPositions {
+  int64_t at[kBlockKeys];
+  bool adjacent;
+
+  void find(const AttentionCall& call, const Block& block, int64_t sequence) {
+    const int64_t entry = call.key_offsets[sequence] + block.key;
+    uint64_t gaps = 0;
+    for (int64_t j = 0; j < block.count; ++j) {
+      at[j] = call.key_positions ? call.key_positions[entry + j] : block.key + j;
+      gaps |= static_cast<uint64_t>(at[j]) - at[0] - j;
+    }
+    adjacent = gaps == 0;
+  }
+};
+
+inline int64_t query_position(const AttentionCall& call, int64_t sequence, int64_t query) {
+  return call.query_positions ? call.query_positions[query] : query - call.query_offsets[sequence];
+}
+
+// Mask, bias, fill, causality and the end of the block, for one row: score = (q.k & keep) * scale
+// + add. The keys outside [begin, end), a range of whole vectors, are faint or hidden.
+struct alignas(kCacheLine) CoverRow {
+  int32_t keep[kBlockKeys];
+  float add[kBlockKeys];
+  int64_t begin, end;
+  bool has_faint;
+
+  INLINE Vec kept(Vec values, int64_t key) const { return values & Vec::loadu(keep + key); }
+  INLINE Vec score(Vec product, Vec scale, int64_t key) const {
+    return fmadd(kept(product, key), scale, vload(add + key));
+  }
+};
+
+struct KeyRange {
+  int64_t begin = kBlockKeys, end = 0;
+  bool empty() const { return begin >= end; }
+};
+
+// The cover of every row of a block. Rows that cannot differ share one.
+class Cover {
+ public:
+  explicit Cover(const AttentionCall& call)
+      : call_(call),
+        group_(group_size(call)),
+        per_head_(call.mask.head_stride || call.bias.head_stride),
+        per_query_(call.mask.query_stride || call.bias.query_stride || call.causal) {}
+
+  bool per_head() const { return per_head_; }
+  const CoverRow& operator[](int64_t row) const { return rows_[index_[row]]; }
+
+  void build(const Block& block, int64_t head) {
+    static thread_local Buffer storage;
+    const int64_t rows = (block.last - block.first) * group_, heads = per_head_ ? group_ : 1;
+    rows_ = reinterpret_cast<CoverRow*>(storage.reserve(rows * sizeof(CoverRow) / sizeof(float)));
+    index_.resize(rows);
+    count_ = block.count;
+    KeyPositions positions;
+    int64_t built = 0, row = 0;
+    for (int64_t sequence = block.sequence, query = block.first; query < block.last; ++sequence) {
+      positions.find(call_, block, sequence);
+      const int64_t first = query, last = min(block.last, call_.query_offsets[sequence + 1]);
+      for (; query < last; ++query) {
+        if (per_query_ || query == first) {
+          const int64_t position = query_position(call_, sequence, query);
+          for (int64_t h = 0; h < heads; ++h) {
+            fill(rows_[built++], positions, sequence, head + h, position);
+          }
+        }
+        for (int64_t h = 0; h < group_; ++h) index_[row++] = built - (per_head_ ? heads - h : 1);
+      }
+    }
+  }
+
+  // The keys that can have weight in some rows, given a lower bound on each row's largest score.
+  KeyRange range(int64_t first, int64_t count, const float* peaks) const {
+    KeyRange range;
+    for (int64_t row = first; row < first + count; ++row) {
+      const CoverRow& cover = (*this)[row];
+      if (cover.has_faint && !(peaks[row] > kFaint / 10)) return {0, round_up(count_, kLanes)};
+      range = {min(range.begin, cover.begin), max(range.end, cover.end)};
+    }
+    return range;
+  }
+
+ private:
+  void fill(CoverRow& row, const KeyPositions& positions, int64_t sequence, int64_t head,
+            int64_t position) const {
+    const int64_t count = count_, padded = round_up(count, kLanes);
+    const int64_t* at = positions.at;
+    int32_t* __restrict keep = row.keep;
+    float* __restrict add = row.add;
+    for (int64_t j = 0; j < padded; j += kLanes) {
+      at::vec::Vectorized<int32_t>(-1).store(keep + j);
+      vstore(add + j, Vec(0.f));
+    }
+    if (const ScoreOperand& bias = call_.bias; bias.data) {
+      const char* line = bias.data + bias.row(sequence, head, position) * size_of(bias.dtype);
+      if (positions.adjacent && bias.key_stride == 1) {
+        copy_rows(bias.dtype, &line, 1, at[0], count, add, 0);
+      } else {
+        with_type(bias.dtype, [&]<typename T>(T) {
+          const T* values = reinterpret_cast<const T*>(line);
+          for (int64_t j = 0; j < count; ++j) add[j] = values[at[j] * bias.key_stride];
+        });
+      }
+    }
+    if (const ScoreOperand& mask = call_.mask; mask.data) {
+      const char* line = mask.data + mask.row(sequence, head, position);
+      if (positions.adjacent && mask.key_stride == 1) {
+        line += at[0];
+        for (int64_t j = 0; j < count; ++j) keep[j] = -(line[j] != 0);
+      } else {
+        for (int64_t j = 0; j < count; ++j) keep[j] = -(line[at[j] * mask.key_stride] != 0);
+      }
+      for (int64_t j = 0; j < padded; j += kLanes) {
+        vstore(add + j, Vec::blendv(Vec(call_.fill), vload(add + j), Vec::loadu(keep + j)));
+      }
+    }
+    if (call_.causal) {
+      for (int64_t j = 0; j < count; ++j) {
+        const bool later = at[j] > position;
+        keep[j] &= -!later;
+        add[j] = later ? -kInfinity : add[j];
+      }
+    }
+    for (int64_t j = count; j < padded; ++j) keep[j] = 0, add[j] = -kInfinity;
+
+    constexpr int kAllLanes = (1 << kLanes) - 1;
+    row.begin = kBlockKeys, row.end = 0, row.has_faint = false;
+    for (int64_t j = 0; j < padded; j += kLanes) {
+      const Vec values = vload(add + j);
+      if (((values <= Vec(kFaint)) & Vec(1.f)).zero_mask() != 0) {
+        row.begin = min(row.begin, j), row.end = j + kLanes;
+      } else if (((values > Vec(-kInfinity)) & Vec(1.f)).zero_mask() != kAllLanes) {
+        row.has_faint = true;
+      }
+    }
+  }
+
+  const AttentionCall& call_;
+  const int64_t group_;
+  const bool per_head_, per_query_;
+  int64_t count_ = 0;
+  CoverRow* rows_ = nullptr;
+  std::vector<int32_t> index_;
+};
+
+// Scrambles a word, as `_mix` in the reference does.
+INLINE uint32_t mix(uint32_t word) {
+  word = (word ^ word >> 16) * 0x21F0AAADu;
+  word = (word ^ word >> 15) * 0x735A2D97u;
+  return word ^ word >> 15;
+}
+
+// Each weight's factor under dropout. It is a hash of the seed, the row and the key, so the
+// backward finds the same factors without storing them.
+inline void dropout_factors(const AttentionCall& call, int64_t query, int64_t head, int64_t key,
+                            KeyRange range, float* factors) {
+  const uint32_t stream = mix(mix((query * call.query.heads + head) ^ call.seed) + (call.seed >> 32));
+  const int32_t threshold = call.dropout_p * (1 << 24);
+  const float factor = call.dropout_p < 1 ? 1 / (1 - call.dropout_p) : 0;
+  uint32_t counter = key + range.begin;
+  for (int64_t j = range.begin; j < range.end; ++j, ++counter) {
+    factors[j] = static_cast<int32_t>(mix(stream ^ mix(counter)) >> 8) >= threshold ? factor : 0.f;
+  }
+}
+
+INLINE Vec exp_below(Vec score, Vec peak) { return exp2((score - peak) * Vec(kLog2e)); }
+
+// Runs body(task) for each task, which threads take in turn, since sequences differ in length.
+template <typename MakeBody>
+void share_tasks(int64_t tasks, int64_t threads, const MakeBody& make_body) {
+  std::atomic<int64_t> next{0};
+  in_parallel(min(threads, tasks), threads, [&](int64_t, int64_t) {
+    auto body = make_body();
+    for (int64_t task = next++; task < tasks; task = next++) body(task);
+  });
+}
+
+}  // namespace
+}  // namespace ragged

@@ -1,0 +1,120 @@
+// Cuts an attention call into tasks.
+//
+// With many queries, a bundle is a run of one sequence's queries, and threads take whole bundles.
+// With few, a bundle holds neighbouring sequences whose key rows begin alike (beams), so that they
+// read that prefix once, and threads take parts of its keys.
+#pragma once
+
+#include "attention_block.h"
+
+namespace ragged {
+namespace {
+
+constexpr int64_t kSharedKeys = 16;       // a shorter prefix is not worth a block of its own
+constexpr int64_t kStagingRows = 12;      // reading a key costs about as much as this many rows
+constexpr int64_t kSerialCost = 1 << 18;  // multiply-adds that take about as long as waking threads
+constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kStateFloats = 1 << 15;  // for a task's queries and sums, to stay in the cache
+
+// Query rows [first, last) and the blocks [block, block_end) that cover their keys.
+struct Bundle {
+  int64_t first, last, block, block_end, cost;
+  // With more than one part, each leaves its state in the partials, to be merged.
+  int64_t parts = 1, partials = 0;
+};
+
+struct Task {
+  int64_t bundle, head, head_end, part;
+};
+
+class Plan {
+ public:
+  std::vector<Block> blocks;
+  std::vector<Bundle> bundles;
+  std::vector<Task> tasks;
+  int64_t threads = 1, partial_rows = 0;
+
+  explicit Plan(const AttentionCall& call)
+      : call_(call), group_(group_size(call)), queries_(max<int64_t>(kQueryRows / group_, 1)) {
+    for (int64_t sequence = 0; sequence < call.sequences;) sequence = add_bundles(sequence);
+    int64_t total = 0;
+    for (const Bundle& bundle : bundles) total += bundle.cost;
+    threads = total < kSerialCost ? 1 : usable_threads();
+    const int64_t share = threads == 1 ? total : total / (threads * kTasksPerThread);
+    for (size_t i = 0; i < bundles.size(); ++i) add_tasks(i, max(share, kSerialCost / 2));
+  }
+
+ private:
+  int64_t keys_of(int64_t sequence) const {
+    return call_.key_offsets[sequence + 1] - call_.key_offsets[sequence];
+  }
+
+  // Returns the next sequence that is in no bundle.
+  int64_t add_bundles(int64_t sequence) {
+    const int64_t* offsets = call_.query_offsets;
+    int64_t end = sequence + 1, shared = keys_of(sequence);
+    while (call_.key_rows && end < call_.sequences &&
+           offsets[end + 1] - offsets[sequence] <= queries_) {
+      const int64_t* rows = call_.key_rows + call_.key_offsets[sequence];
+      const int64_t* other = call_.key_rows + call_.key_offsets[end];
+      const int64_t same = std::mismatch(rows, rows + min(shared, keys_of(end)), other).first - rows;
+      // A newcomer must save more reads than it costs the others by shortening their prefix.
+      if (same < kSharedKeys || same < (shared - same) * (end - sequence - 1)) break;
+      shared = same;
+      ++end;
+    }
+
+    const int64_t count = offsets[end] - offsets[sequence];
+    const int64_t step = count ? ceil_div(count, ceil_div(count, queries_)) : 1;
+    for (int64_t first = offsets[sequence]; first < offsets[end]; first += step) {
+      const int64_t last = min(first + step, offsets[end]), block = blocks.size();
+      bundles.push_back({first, last, block, block, 0});
+      add_blocks({sequence, first, last, 0, shared});
+      for (int64_t own = sequence; own < end && end > sequence + 1; ++own) {
+        add_blocks({own, offsets[own], offsets[own + 1], shared, keys_of(own) - shared});
+      }
+    }
+    return end;
+  }
+
+  void add_blocks(const Block& span) {
+    if (span.first == span.last) return;
+    for (int64_t key = 0; key < span.count; key += kBlockKeys) {
+      const int64_t count = min(kBlockKeys, span.count - key);
+      blocks.push_back({span.sequence, span.first, span.last, span.key + key, count});
+    }
+    const int64_t rows = (span.last - span.first) * group_ + kStagingRows;
+    bundles.back().block_end = blocks.size();
+    bundles.back().cost += rows * round_up(span.count, kLanes) *
+                           (call_.key.width + call_.value.width) * (call_.query.heads / group_);
+  }
+
+  void add_tasks(int64_t index, int64_t share) {
+    Bundle& bundle = bundles[index];
+    const int64_t heads = call_.query.heads, groups = heads / group_;
+    const int64_t rows = (bundle.last - bundle.first) * group_;
+    const int64_t pieces = max<int64_t>((bundle.cost + share / 2) / share, 1);
+    // Parts of the keys keep each thread on memory of its own, and are cheap to merge for few rows.
+    if (rows <= kQueryRows / 4 || pieces > groups) {
+      bundle.parts = std::clamp<int64_t>((bundle.block_end - bundle.block) / 2, 1, pieces);
+    }
+    if (bundle.parts > 1) {
+      bundle.partials = partial_rows;
+      partial_rows += bundle.parts * rows * groups;
+    }
+    const int64_t fitting = kStateFloats / (rows * (call_.key.width + call_.value.width));
+    const int64_t wanted = ceil_div(groups, ceil_div(pieces, bundle.parts));
+    const int64_t step = std::clamp<int64_t>(fitting, 1, wanted) * group_;
+    for (int64_t part = 0; part < bundle.parts; ++part) {
+      for (int64_t head = 0; head < heads; head += step) {
+        tasks.push_back({index, head, min(head + step, heads), part});
+      }
+    }
+  }
+
+  const AttentionCall& call_;
+  const int64_t group_, queries_;
+};
+
+}  // namespace
+}  // namespace ragged

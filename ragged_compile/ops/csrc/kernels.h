@@ -1,0 +1,94 @@
+// What binding.cpp hands to the kernels: checked arguments, as plain pointers and strides.
+// Keeping tensors out of this header lets the two halves compile quickly and side by side.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+namespace ragged {
+
+enum class Dtype { Float, BFloat16, Half };
+
+inline int64_t size_of(Dtype dtype) { return dtype == Dtype::Float ? 4 : 2; }
+
+// Strides count elements, here and below.
+struct Matrix {
+  const char* data = nullptr;
+  Dtype dtype = Dtype::Float;
+  int64_t rows = 0, columns = 0, row_stride = 0, column_stride = 0;
+
+  const char* at(int64_t row, int64_t column) const {
+    return data + (row * row_stride + column * column_stride) * size_of(dtype);
+  }
+  Matrix block(int64_t row, int64_t column, int64_t height, int64_t width) const {
+    return {at(row, column), dtype, height, width, row_stride, column_stride};
+  }
+  Matrix transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
+};
+
+enum class Activation { None, Gelu, GeluTanh, Relu, Silu };
+
+struct Projection {
+  Matrix weight;                        // [outputs, inputs]
+  Matrix bias;                          // [1, outputs], or no data
+  std::shared_ptr<const float> packed;  // from pack_weight, or null
+};
+
+struct LinearCall {
+  Matrix x;
+  std::vector<Projection> projections;
+  Activation activation = Activation::None;
+  bool gated = false;
+  char* output = nullptr;  // contiguous, of x's dtype
+};
+
+bool library_is_faster(const Matrix& x);
+bool packing_pays(const Matrix& x, const Matrix& weight);
+std::shared_ptr<const float> pack_weight(const Matrix& weight, Dtype x_dtype);
+void linear(const LinearCall& call);
+
+// [pages, page_size, heads, width], contiguous along the width.
+struct Heads {
+  const char* data = nullptr;
+  int64_t rows = 0, page_size = 0, heads = 0, width = 0;
+  int64_t page_stride = 0, slot_stride = 0, head_stride = 0;
+};
+
+// A mask or bias over [sequence, head, query position, key position]. Broadcast strides are 0.
+struct ScoreOperand {
+  const char* data = nullptr;
+  Dtype dtype = Dtype::Float;  // of a bias
+  int64_t sequence_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
+
+  int64_t row(int64_t sequence, int64_t head, int64_t query_position) const {
+    return sequence * sequence_stride + head * head_stride + query_position * query_stride;
+  }
+};
+
+struct AttentionCall {
+  Dtype dtype = Dtype::Float;
+  Heads query, key, value;
+  int64_t sequences = 0;
+  const int64_t *query_offsets = nullptr, *key_offsets = nullptr;
+  const int64_t *key_rows = nullptr, *query_positions = nullptr, *key_positions = nullptr;
+  ScoreOperand mask, bias;
+  float fill = 0, scale = 1;
+  double dropout_p = 0;
+  int64_t seed = 0;
+  bool causal = false, nan_if_empty = false;
+  char* output = nullptr;  // [query rows, heads, value width]
+  float* stats = nullptr;  // [query rows, heads, 2]: largest score, 1 / softmax sum; or null
+};
+
+// The results are contiguous and start as zeros.
+struct AttentionGradients {
+  const char* output = nullptr;
+  float *query = nullptr, *key = nullptr, *value = nullptr, *bias = nullptr;
+  ScoreOperand bias_layout;
+};
+
+void attention(const AttentionCall& call);
+void attention_backward(const AttentionCall& call, const AttentionGradients& gradients);
+
+}  // namespace ragged

@@ -1,0 +1,396 @@
+// output = activation(x @ weight.T + bias), for several weights side by side.
+//
+// A task is a block of rows by a strip of one weight's outputs. It takes one of three forms:
+//   Panels  many rows: the strip is transposed into the cache, or was packed so beforehand
+//   Dots    few rows: the weight's rows are read where they are
+//   Stream  few rows, and a weight stored transposed: its columns are read where they are
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "product.h"
+
+namespace ragged {
+namespace {
+
+constexpr int64_t kPanelDepth = 1024;    // words; a panel takes a part of the L2 cache
+constexpr int64_t kBlockRows = 768;      // rows that share the cost of packing a panel
+constexpr int64_t kDotRows = 32;         // above this, packing a panel costs less than summing lanes
+constexpr int64_t kPackedRows = 1;       // from here, a packed copy is worth its memory
+constexpr int64_t kStreamRows = 12;
+constexpr int64_t kStreamDepth = 16;     // columns of the weight that are read side by side
+constexpr int64_t kAhead = 4096;
+constexpr int64_t kHuge = 1;
+constexpr int64_t kPf = 1;
+constexpr int64_t kDotColumns = 32;
+constexpr int64_t kStreamColumns = 1024;
+constexpr int64_t kSerialWork = 1 << 18;  // multiply-adds that take about as long as waking threads
+constexpr int64_t kHugePage = 2 << 20;
+
+enum class Form { Panels, Dots, Stream };
+
+bool uses_pairs(Dtype x_dtype) { return kHasPairs && x_dtype == Dtype::BFloat16; }
+
+int64_t count_words(int64_t inputs, bool pairs) { return pairs ? ceil_div(inputs, 2) : inputs; }
+
+bool is_words(const Matrix& matrix, bool pairs) {
+  if (matrix.column_stride != 1) return false;
+  if (!pairs) return matrix.dtype == Dtype::Float;
+  return matrix.dtype == Dtype::BFloat16 && matrix.columns % 2 == 0 && matrix.row_stride % 2 == 0 &&
+         reinterpret_cast<uintptr_t>(matrix.data) % sizeof(float) == 0;
+}
+
+const float* words_at(const Matrix& matrix, int64_t row, int64_t column = 0) {
+  return reinterpret_cast<const float*>(matrix.at(row, column));
+}
+
+// The words of a matrix that is_words, as if each were a float.
+Matrix as_words(const Matrix& matrix, bool pairs) {
+  if (!pairs) return matrix;
+  return {matrix.data, Dtype::Float, matrix.rows, matrix.columns / 2, matrix.row_stride / 2, 1};
+}
+
+Matrix float_matrix(const float* data, int64_t rows, int64_t columns, int64_t stride) {
+  return {reinterpret_cast<const char*>(data), Dtype::Float, rows, columns, stride, 1};
+}
+
+// Writes each row of `source` as words, padded with zeros to whole vectors.
+void copy_as_words(const Matrix& source, bool pairs, float* target, int64_t stride) {
+  if (!pairs) return copy_matrix(source, target, stride);
+  constexpr int64_t kRows = 16, kColumns = 256;
+  alignas(kCacheLine) float wide[kRows * kColumns];
+  for (int64_t row = 0; row < source.rows; row += kRows) {
+    for (int64_t column = 0; column < source.columns; column += kColumns) {
+      const Matrix block = source.block(row, column, min(kRows, source.rows - row),
+                                        min(kColumns, source.columns - column));
+      copy_matrix(block, wide, kColumns);
+      for (int64_t i = 0; i < block.rows; ++i) {
+        store_row(Dtype::BFloat16, wide + i * kColumns, round_up(block.columns, kLanes), 1.f,
+                  reinterpret_cast<char*>(target + (row + i) * stride + column / 2));
+      }
+    }
+  }
+}
+
+// panel[word][output], for at most kTileColumns outputs.
+void pack_panel(const Matrix& weight, bool pairs, float* panel, Buffer& staging) {
+  Matrix words = as_words(weight, pairs);
+  if (pairs && !is_words(weight, pairs)) {
+    const int64_t depth = count_words(weight.columns, pairs), stride = round_up(depth, kLanes);
+    float* rows = staging.reserve(weight.rows * stride);
+    copy_as_words(weight, pairs, rows, stride);
+    words = float_matrix(rows, weight.rows, depth, stride);
+  }
+  copy_matrix(words.transposed(), panel, kTileColumns);
+}
+
+Form choose_form(const Matrix& x, const Matrix& weight, bool packed) {
+  const bool pairs = uses_pairs(x.dtype);
+  if (packed) return Form::Panels;
+  if (x.rows <= kDotRows && is_words(weight, pairs) && weight.rows % kTileVectors == 0 &&
+      count_words(weight.columns, pairs) % kLanes == 0) {
+    return Form::Dots;
+  }
+  if (x.rows <= kStreamRows && !pairs && is_words(weight.transposed(), pairs) &&
+      weight.rows % kLanes == 0) {
+    return Form::Stream;
+  }
+  return Form::Panels;
+}
+
+// target = activation(first) * second, or activation(first) where there is no second.
+template <Activation kind>
+void write_rows(const float* first, const float* second, int64_t stride, const Matrix& target) {
+  with_type(target.dtype, [&]<typename T>(T) {
+    for (int64_t i = 0; i < target.rows; ++i) {
+      T* to = reinterpret_cast<T*>(const_cast<char*>(target.at(i, 0)));
+      const int64_t width = target.columns;
+      for (int64_t j = 0, at = i * stride; j < width; j += kLanes, at += kLanes) {
+        Vec result = activate<kind>(vload(first + at));
+        if (second) result = result * vload(second + at);
+        if (j + kLanes <= width) {
+          vstore(to + j, result);
+        } else {
+          vstore(to + j, result, width - j);
+        }
+      }
+    }
+  });
+}
+
+constexpr std::array kRowWriters = {
+    write_rows<Activation::None>, write_rows<Activation::Gelu>, write_rows<Activation::GeluTanh>,
+    write_rows<Activation::Relu>, write_rows<Activation::Silu>};
+
+struct Strip {
+  const Projection* projection;  // under `gated`, the first of the two
+  int64_t first, count;          // among the projection's outputs
+  int64_t column;                // in the result
+};
+
+template <bool pairs>
+class Linear {
+ public:
+  explicit Linear(const LinearCall& call)
+      : call_(call), rows_(call.x.rows), depth_(count_words(call.x.columns, pairs)) {
+    const size_t separate = call.gated ? 1 : call.projections.size();
+    for (size_t i = 0; i < separate; ++i) add_strips(call.projections[i]);
+  }
+
+  void run() {
+    const bool serial = max(rows_, kLanes) * width_ * depth_ < kSerialWork;
+    const int64_t threads = serial ? 1 : usable_threads();
+    Buffer converted;
+    prepare_x(converted, threads);
+
+    // More blocks of rows even out the threads' shares, but each block packs the panels again.
+    const int64_t strips = strips_.size();
+    int64_t blocks = ceil_div(rows_, kBlockRows);
+    const auto uneven = [&](int64_t tasks) { return round_up(tasks, threads) * 25 > tasks * 26; };
+    while (uneven(blocks * strips) && rows_ / (blocks + 1) >= 4 * kTileRows) ++blocks;
+    const int64_t height = round_up(ceil_div(rows_, blocks), kTileRows);
+    const int64_t tasks = ceil_div(rows_, height) * strips;
+
+    in_parallel(tasks, threads, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t row = task / strips * height;
+        const Strip* next = task + 1 < end ? &strips_[(task + 1) % strips] : nullptr;
+        run_task(strips_[task % strips], next, row, min(height, rows_ - row));
+      }
+    });
+  }
+
+ private:
+  struct Scratch {
+    Buffer panel, staging, bias, sums[2];
+  };
+
+  // One projection's part of a task: c = start + a @ weight.T
+  struct Pass {
+    Product product;
+    int64_t rows;
+    Matrix weight;
+    const float* packed;
+  };
+
+  Form form_of(const Projection& projection) const {
+    return choose_form(call_.x, projection.weight, projection.packed != nullptr);
+  }
+
+  void add_strips(const Projection& projection) {
+    const int64_t outputs = projection.weight.rows;
+    Form form = form_of(projection);
+    if (call_.gated && form_of(call_.projections[1]) != form) form = Form::Panels;
+    int64_t step = form == Form::Dots ? kDotColumns : kTileColumns;
+    if (form == Form::Stream) {
+      const int64_t pieces = round_up(ceil_div(outputs, kStreamColumns), usable_threads());
+      step = round_up(ceil_div(outputs, max<int64_t>(pieces, 1)), kTileColumns);
+    }
+    for (int64_t first = 0; first < outputs; first += step) {
+      strips_.push_back({&projection, first, min(step, outputs - first), width_ + first});
+    }
+    width_ += outputs;
+  }
+
+  void prepare_x(Buffer& converted, int64_t threads) {
+    const Matrix& x = call_.x;
+    if (is_words(x, pairs)) {
+      x_ = as_words(x, pairs);
+      return;
+    }
+    const int64_t stride = round_up(depth_, kLanes), groups = ceil_div(rows_, kLanes);
+    float* words = converted.reserve(rows_ * stride);
+    in_parallel(groups, threads, [&](int64_t begin, int64_t end) {
+      const int64_t row = begin * kLanes, count = min(end * kLanes, rows_) - row;
+      copy_as_words(x.block(row, 0, count, x.columns), pairs, words + row * stride, stride);
+    });
+    x_ = float_matrix(words, rows_, depth_, stride);
+  }
+
+  // Where the weights of a strip begin, for prefetching; null unless they lie in one piece.
+  const char* weights_of(const Projection& projection, const Strip& strip) const {
+    const Matrix& weight = projection.weight;
+    if (projection.packed) {
+      return reinterpret_cast<const char*>(projection.packed.get() + strip.first * depth_);
+    }
+    return weight.row_stride == weight.columns ? weight.at(strip.first, 0) : nullptr;
+  }
+
+  void run_task(const Strip& strip, const Strip* next, int64_t row, int64_t rows) const {
+    static thread_local Scratch scratch;
+    const int64_t stride = round_up(strip.count, kLanes), parts = call_.gated ? 2 : 1;
+    const Matrix output = Matrix{call_.output, call_.x.dtype, rows_, width_, width_, 1}.block(
+        row, strip.column, rows, strip.count);
+    const bool in_place = output.dtype == Dtype::Float && stride == strip.count &&
+                          call_.activation == Activation::None && !call_.gated;
+    float* sums[2] = {};
+    const auto finish = [&](int64_t first, int64_t count) {
+      if (in_place) return;
+      kRowWriters[static_cast<int>(call_.activation)](
+          sums[0] + first * stride, call_.gated ? sums[1] + first * stride : nullptr, stride,
+          output.block(first, 0, count, strip.count));
+    };
+
+    for (int64_t part = 0; part < parts; ++part) {
+      const Projection& projection = strip.projection[part];
+      const bool last = part + 1 == parts;
+      float* bias = scratch.bias.reserve(stride);
+      if (projection.bias.data) {
+        copy_matrix(projection.bias.block(0, strip.first, 1, strip.count), bias, stride);
+      } else {
+        std::fill_n(bias, stride, 0.f);
+      }
+      sums[part] = in_place ? const_cast<float*>(words_at(output, 0))
+                            : scratch.sums[part].reserve(rows * stride);
+      Pass pass{{words_at(x_, row), x_.row_stride, 1, nullptr, 0, depth_, sums[part],
+                 in_place ? width_ : stride, bias, 0},
+                rows,
+                projection.weight.block(strip.first, 0, strip.count, call_.x.columns),
+                projection.packed ? projection.packed.get() + strip.first * depth_ : nullptr};
+
+      const Form form = form_of(projection);
+      if (form == Form::Panels) {
+        const char* following = !last  ? weights_of(strip.projection[1], strip)
+                                : next ? weights_of(*next->projection, *next)
+                                       : nullptr;
+        run_panels(pass, following, scratch, [&](int64_t first, int64_t count) {
+          if (last) finish(first, count);
+        });
+      } else {
+        form == Form::Dots ? run_dots(pass) : run_stream(pass);
+        if (last) finish(0, rows);
+      }
+    }
+  }
+
+  // Calls body(first, count) for tiles of nearly equal height: a last tile of one or two rows would
+  // wait on its loads.
+  template <typename Body>
+  static void for_tiles(int64_t rows, const Body& body) {
+    const int64_t tiles = ceil_div(rows, kTileRows), low = rows / tiles, taller = rows % tiles;
+    for (int64_t tile = 0, first = 0; tile < tiles; ++tile) {
+      const int64_t count = low + (tile < taller);
+      body(first, count);
+      first += count;
+    }
+  }
+
+  // Meanwhile the weights at `following` are fetched, a little at each step.
+  template <typename Finish>
+  void run_panels(const Pass& pass, const char* following, Scratch& scratch,
+                  const Finish& finish) const {
+    const int64_t step = round_up(ceil_div(depth_, ceil_div(depth_, kPanelDepth)), kLanes);
+    const int64_t vectors = ceil_div(pass.weight.rows, kLanes), per_word = pairs ? 2 : 1;
+    const int64_t bytes = kTileColumns * (pass.packed ? 4 : per_word * size_of(pass.weight.dtype));
+    const int64_t pace = min(kCacheLine, ceil_div(bytes, ceil_div(pass.rows, kTileRows)));
+    Product product = pass.product;
+    product.b_stride = kTileColumns;
+    product.ahead = kPf ? following : nullptr;
+    product.ahead_step = product.ahead ? pace : 0;
+    for (int64_t word = 0; word < depth_; word += step) {
+      product.depth = min(step, depth_ - word);
+      if (pass.packed) {
+        product.b = pass.packed + word * kTileColumns;
+      } else {
+        float* panel = scratch.panel.reserve(step * kTileColumns);
+        const int64_t inputs = min(step * per_word, pass.weight.columns - word * per_word);
+        pack_panel(pass.weight.block(0, word * per_word, pass.weight.rows, inputs), pairs, panel,
+                   scratch.staging);
+        product.b = panel;
+      }
+      for_tiles(pass.rows, [&](int64_t first, int64_t count) {
+        Product tile = product;
+        tile.a += word;
+        tile.skip_rows(first);
+        find_outer_tile<pairs>(count, vectors)(tile);
+        product.ahead += product.ahead_step * product.depth;
+        if (word + step >= depth_) finish(first, count);
+      });
+      product.start = product.c;
+      product.start_row = product.c_row;
+    }
+  }
+
+  void run_dots(const Pass& pass) const {
+    const Matrix weight = as_words(pass.weight, pairs);
+    Product product = pass.product;
+    product.b = words_at(weight, 0);
+    product.b_stride = weight.row_stride;
+    product.ahead_step = kPf * kTileVectors * sizeof(Vec) / ceil_div(pass.rows, kTileRows);
+    for (int64_t column = 0; column < weight.rows; column += kTileVectors) {
+      if (column) product.skip_columns(kTileVectors, kTileVectors * weight.row_stride);
+      product.ahead = weight.at(column + kTileVectors, 0) + kAhead;
+      for_tiles(pass.rows, [&](int64_t first, int64_t count) {
+        Product tile = product;
+        tile.skip_rows(first);
+        find_dot_tile<pairs>(count)(tile);
+        product.ahead += product.ahead_step * (depth_ / kLanes);
+      });
+    }
+  }
+
+  void run_stream(const Pass& pass) const {
+    Product product = pass.product;
+    product.b_stride = pass.weight.column_stride;
+    for (int64_t word = 0; word < depth_; word += kStreamDepth) {
+      product.a = pass.product.a + word;
+      product.b = words_at(pass.weight, 0, word);
+      product.depth = min(kStreamDepth, depth_ - word);
+      multiply(product, pass.rows, pass.weight.rows);
+      product.start = product.c;
+      product.start_row = product.c_row;
+    }
+  }
+
+  const LinearCall& call_;
+  const int64_t rows_, depth_;
+  int64_t width_ = 0;
+  Matrix x_;
+  std::vector<Strip> strips_;
+};
+
+}  // namespace
+
+// Torch's libraries reach matrix units that vector code cannot, once there are rows to fill them.
+bool library_is_faster(const Matrix& x) {
+#if defined(__APPLE__)
+  return x.rows > kDotRows;
+#elif defined(RAGGED_BFLOAT16_MATRIX_UNIT)
+  return x.rows > kDotRows && x.dtype == Dtype::BFloat16;
+#else
+  return false;
+#endif
+}
+
+bool packing_pays(const Matrix& x, const Matrix& weight) {
+  return x.rows >= kPackedRows || choose_form(x, weight, false) != Form::Dots;
+}
+
+std::shared_ptr<const float> pack_weight(const Matrix& weight, Dtype x_dtype) {
+  const bool pairs = uses_pairs(x_dtype);
+  const int64_t depth = count_words(weight.columns, pairs);
+  const int64_t panels = ceil_div(weight.rows, kTileColumns);
+  const int64_t words = panels * depth * kTileColumns, bytes = words * sizeof(float);
+  float* packed = allocate(words, bytes >= kHugePage ? kHugePage : kCacheLine);
+  std::shared_ptr<const float> owner(packed, [](float* memory) { std::free(memory); });
+#ifdef MADV_HUGEPAGE
+  if (kHuge && bytes >= kHugePage) madvise(packed, bytes, MADV_HUGEPAGE);
+#endif
+  in_parallel(panels, usable_threads(), [&](int64_t begin, int64_t end) {
+    Buffer staging;
+    for (int64_t first = begin * kTileColumns; first < end * kTileColumns; first += kTileColumns) {
+      const int64_t count = min(kTileColumns, weight.rows - first);
+      pack_panel(weight.block(first, 0, count, weight.columns), pairs, packed + first * depth,
+                 staging);
+    }
+  });
+  return owner;
+}
+
+void linear(const LinearCall& call) {
+  uses_pairs(call.x.dtype) ? Linear<kHasPairs>(call).run() : Linear<false>(call).run();
+}
+
+}  // namespace ragged

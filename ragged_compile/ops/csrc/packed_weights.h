@@ -1,0 +1,82 @@
+// The packed copies of frozen weights.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "arguments.h"
+
+namespace ragged {
+
+class PackedWeights {
+ public:
+  // Never destroyed: weights may be freed while the process exits.
+  static PackedWeights& instance() {
+    static auto* cache = new PackedWeights;
+    return *cache;
+  }
+
+  std::shared_ptr<const float> get(const Tensor& tensor, const Matrix& weight, Dtype x_dtype) {
+    const Key key = {reinterpret_cast<int64_t>(tensor.storage().unsafeGetStorageImpl()),
+                     reinterpret_cast<int64_t>(weight.data),
+                     weight.rows,
+                     weight.columns,
+                     weight.row_stride,
+                     weight.column_stride,
+                     static_cast<int64_t>(weight.dtype),
+                     static_cast<int64_t>(x_dtype)};
+    const Stamp stamp = stamp_of(tensor, weight);
+    {
+      std::lock_guard lock(mutex_);
+      const auto found = entries_.find(key);
+      if (found != entries_.end() && found->second.stamp == stamp) return found->second.packed;
+    }
+    // Python calls forget() when the storage dies, which is before its address can be used again.
+    torch::jit::Stack stack{tensor};
+    find_op("ragged::_watch_packed").callBoxed(stack);
+    auto packed = pack_weight(weight, x_dtype);
+    std::lock_guard lock(mutex_);
+    entries_[key] = {stamp, packed};
+    return packed;
+  }
+
+  // Drops the copies of one storage, or of all for 0.
+  void forget(int64_t storage) {
+    std::lock_guard lock(mutex_);
+    if (storage == 0) return entries_.clear();
+    entries_.erase(entries_.lower_bound({storage}), entries_.lower_bound({storage + 1}));
+  }
+
+  int64_t count() {
+    std::lock_guard lock(mutex_);
+    return entries_.size();
+  }
+
+ private:
+  static constexpr int64_t kSamples = 8;
+  using Key = std::array<int64_t, 8>;
+  using Stamp = std::array<uint32_t, kSamples + 1>;
+  struct Entry {
+    Stamp stamp;
+    std::shared_ptr<const float> packed;
+  };
+
+  // The version counter misses writes through `.data`, and the views that Inductor makes have their
+  // own. A few values along the diagonal catch a whole update in those cases too.
+  static Stamp stamp_of(const Tensor& tensor, const Matrix& weight) {
+    Stamp stamp = {};
+    for (int64_t i = 0; i < kSamples; ++i) {
+      const char* sample = weight.at(weight.rows * i / kSamples, weight.columns * i / kSamples);
+      std::memcpy(&stamp[i], sample, size_of(weight.dtype));
+    }
+    stamp[kSamples] = tensor.is_inference() ? 0 : tensor._version();
+    return stamp;
+  }
+
+  std::mutex mutex_;
+  std::map<Key, Entry> entries_;
+};
+
+}  // namespace ragged

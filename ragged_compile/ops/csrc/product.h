@@ -1,0 +1,184 @@
+// The register tiles behind every matrix product, in linear layers and in attention.
+//
+// Operands are 32-bit words: floats, or pairs of bfloat16 where the CPU multiplies those directly.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "simd.h"
+
+namespace ragged {
+
+// A tile's sums fill three quarters of the vector registers.
+constexpr int64_t kTileRows = 6;
+#if defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
+constexpr int64_t kTileVectors = 4;
+#else
+constexpr int64_t kTileVectors = 2;
+#endif
+constexpr int64_t kTileColumns = kTileVectors * kLanes;
+
+#if defined(CPU_CAPABILITY_AVX512) && defined(__AVX512BF16__)
+constexpr bool kHasPairs = true;
+INLINE Vec multiply_pairs(Vec a, Vec b, Vec sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)(__m512)a, (__m512bh)(__m512)b);
+}
+#else
+constexpr bool kHasPairs = false;
+Vec multiply_pairs(Vec a, Vec b, Vec sum);
+#endif
+
+template <bool pairs>
+INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+  if constexpr (pairs) {
+    return multiply_pairs(a, b, sum);
+  } else {
+    return fmadd(a, b, sum);
+  }
+}
+
+// c[i][j] = start[i][j] + sum over k of a[i][k] * b[k][j]
+struct Product {
+  const float* a;
+  int64_t a_row, a_step;
+  const float* b;
+  int64_t b_stride;
+  int64_t depth;
+  float* c;
+  int64_t c_row;
+  const float* start = nullptr;  // null for zeros
+  int64_t start_row = 0;
+  // Memory that the caller reads next, to fetch `ahead_step` bytes of at each step of the depth.
+  const char* ahead = nullptr;
+  int64_t ahead_step = 0;
+
+  void skip_rows(int64_t rows) {
+    a += rows * a_row;
+    c += rows * c_row;
+    if (start) start += rows * start_row;
+  }
+  void skip_columns(int64_t columns, int64_t b_words) {
+    b += b_words;
+    c += columns;
+    if (start) start += columns;
+  }
+};
+
+INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
+
+// Columns lie across the lanes, and each word of `a` is broadcast.
+template <bool pairs, int rows, int vectors>
+void outer_tile(const Product& p) {
+  Vec sums[rows][vectors];
+  UNROLLED for (int i = 0; i < rows; ++i) {
+    UNROLLED for (int j = 0; j < vectors; ++j) {
+      sums[i][j] = p.start ? vload(p.start + i * p.start_row + j * kLanes) : Vec(0.f);
+    }
+  }
+  const float *a = p.a, *b = p.b;
+  const char* ahead = p.ahead ? p.ahead : reinterpret_cast<const char*>(b);
+  const int64_t a_row = p.a_row, a_step = p.a_step, b_stride = p.b_stride, step = p.ahead_step;
+  for (int64_t left = p.depth; left > 0; --left, a += a_step, b += b_stride, ahead += step) {
+    prefetch(ahead);
+    Vec columns[vectors];
+    UNROLLED for (int j = 0; j < vectors; ++j) columns[j] = vload(b + j * kLanes);
+    UNROLLED for (int i = 0; i < rows; ++i) {
+      const Vec word(a[i * a_row]);
+      UNROLLED for (int j = 0; j < vectors; ++j) {
+        sums[i][j] = multiply_add<pairs>(word, columns[j], sums[i][j]);
+      }
+    }
+  }
+  float* c = p.c;
+  const int64_t c_row = p.c_row;
+  UNROLLED for (int i = 0; i < rows; ++i) {
+    UNROLLED for (int j = 0; j < vectors; ++j) vstore(c + i * c_row + j * kLanes, sums[i][j]);
+  }
+}
+
+// Writes the sum of the lanes of values[i] to totals[i], by adding neighbours level by level.
+template <int count, int lanes = kLanes>
+INLINE void sum_each(const Vec* values, float* totals) {
+  if constexpr (lanes == 1) {
+    UNROLLED for (int i = 0; i < count; ++i) vstore(totals + i * kLanes, values[i]);
+  } else {
+    Vec halved[(count + 1) / 2];
+    UNROLLED for (int i = 0; i < count; i += 2) {
+      const auto [even, odd] = at::vec::deinterleave2(values[i], values[min(i + 1, count - 1)]);
+      halved[i / 2] = even + odd;
+    }
+    sum_each<(count + 1) / 2, lanes / 2>(halved, totals);
+  }
+}
+
+// The depth lies across the lanes, so `b` is read as b[j][k], which is how weights are stored.
+// The depth is a whole number of vectors, and `start` is not null.
+template <bool pairs, int rows>
+void dot_tile(const Product& p) {
+  constexpr int columns = kTileVectors;
+  Vec sums[rows * columns];
+  UNROLLED for (int i = 0; i < rows * columns; ++i) sums[i] = Vec(0.f);
+  const float *a = p.a, *b = p.b;
+  const char* ahead = p.ahead;
+  const int64_t a_row = p.a_row, b_stride = p.b_stride, step = p.ahead_step / columns;
+  for (int64_t left = p.depth; left > 0; left -= kLanes, a += kLanes, b += kLanes) {
+    Vec weights[columns];
+    UNROLLED for (int j = 0; j < columns; ++j, ahead += step) {
+      prefetch(ahead);
+      weights[j] = vload(b + j * b_stride);
+    }
+    UNROLLED for (int i = 0; i < rows; ++i) {
+      Vec words = vload(a + i * a_row);
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+      // Left alone, the compiler loads these words again for every column.
+      asm("" : "+v"(reinterpret_cast<float __attribute__((vector_size(sizeof(Vec))))&>(words)));
+#endif
+      UNROLLED for (int j = 0; j < columns; ++j) {
+        sums[i * columns + j] = multiply_add<pairs>(words, weights[j], sums[i * columns + j]);
+      }
+    }
+  }
+  float totals[round_up(rows * columns, kLanes)];
+  sum_each<rows * columns>(sums, totals);
+  UNROLLED for (int i = 0; i < rows; ++i) {
+    float row[columns];
+    UNROLLED for (int j = 0; j < columns; ++j) row[j] = p.start[i * p.start_row + j];
+    UNROLLED for (int j = 0; j < columns; ++j) p.c[i * p.c_row + j] = row[j] + totals[i * columns + j];
+  }
+}
+
+using Tile = void (*)(const Product&);
+
+template <bool pairs>
+inline Tile find_outer_tile(int64_t rows, int64_t vectors) {
+  static constexpr auto tiles = []<int... n>(std::integer_sequence<int, n...>) {
+    return std::array<Tile, sizeof...(n)>{
+        outer_tile<pairs, n / kTileVectors + 1, n % kTileVectors + 1>...};
+  }(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+  return tiles[(rows - 1) * kTileVectors + vectors - 1];
+}
+
+template <bool pairs>
+inline Tile find_dot_tile(int64_t rows) {
+  static constexpr auto tiles = []<int... n>(std::integer_sequence<int, n...>) {
+    return std::array<Tile, sizeof...(n)>{dot_tile<pairs, n + 1>...};
+  }(std::make_integer_sequence<int, kTileRows>());
+  return tiles[rows - 1];
+}
+
+// A product of any size. The columns of `b` and `c` are padded to whole vectors.
+template <bool pairs = false>
+inline void multiply(Product product, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; row += kTileRows) {
+    if (row) product.skip_rows(kTileRows);
+    Product tile = product;
+    for (int64_t column = 0; column < columns; column += kTileColumns) {
+      if (column) tile.skip_columns(kTileColumns, kTileColumns);
+      const int64_t vectors = min(kTileVectors, ceil_div(columns - column, kLanes));
+      find_outer_tile<pairs>(min(kTileRows, rows - row), vectors)(tile);
+    }
+  }
+}
+
+}  // namespace ragged
