@@ -1,7 +1,336 @@
-"""fuse_attention"""
+"""Attention written out as two products and a softmax becomes one attention node.
 
-from ragged_compile.rewrite import Editor
+softmax((q @ k.mT * scale + bias).masked_fill(~mask, fill)) @ v
+-> dense_attention(q, k, v, mask=mask, bias=bias, fill=fill, scale=scale)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ragged_compile import ops
+from ragged_compile.ops.rowwise import overloads
+from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
+from ragged_compile.rewrite.match import (
+    CASTS,
+    COPIES,
+    RESHAPES,
+    calls,
+    constant,
+    is_one,
+    is_tensor,
+    look_through,
+    number,
+    operand,
+    permutation,
+    rank,
+    readers,
+    same_sizes,
+    shape,
+    value,
+    without_copies,
+)
+from ragged_compile.rewrite.replace import is_lossless
+
+from .products import Product, Scale, match_product, match_scalar_factor, match_scalings
+from .views import Step, View, run_steps, with_later_views
+
+aten = torch.ops.aten
+
+_SOFTMAXES = frozenset(overloads("softmax.int _softmax special_softmax"))
+_SIGNS = dict.fromkeys(overloads("add.Tensor add.Scalar"), 1) | dict.fromkeys(
+    overloads("sub.Tensor sub.Scalar subtract.Tensor"), -1
+)
+_MASKED_FILLS = frozenset(overloads("masked_fill.Scalar masked_fill.Tensor"))
+_WHERES = frozenset(overloads("where.self where.ScalarOther where.ScalarSelf"))
+_NEGATIONS = frozenset(overloads("bitwise_not logical_not"))
+
+
+class Bias(NamedTuple):
+    term: Any
+    weight: Any = 1
+
+
+class Mask(NamedTuple):
+    condition: Any
+    hides: bool  # whether True marks the scores that are filled
+    fill: Any
+
+
+Edit = Scale | Bias | Mask
+
+
+@dataclass(frozen=True)
+class WrittenOut:
+    scores: Product
+    mixture: Product
+    edits: list[tuple[Edit, Node]]  # in program order, each with the node that makes it
+    path: list[Node]  # from the first product to the probabilities
+    softmax: Node
 
 
 def fuse_attention(editor: Editor) -> None:
-    return
+    apply(editor, _fuse)
+
+
+def _fuse(node: Node) -> Replacement | None:
+    """softmax(q @ k.mT) @ v -> dense_attention(q, k, v)"""
+    found = match_written_out(node)
+    if found is None:
+        return None
+    _check_path(found, node)
+    groups = _batch_and_heads(found, node)
+    query, query_scales = _without_scales(found.scores.left)
+    key, key_scales = _without_scales(found.scores.right.transpose())
+    scored, mixed = shape(found.path[0])[:-2], shape(found.path[-1])[:-2]
+    query = query.regroup(scored, groups).expand([*groups, *query.shape[-2:]])
+    key, values = key.regroup(scored, groups), found.mixture.right.regroup(mixed, groups)
+
+    edits: list[Edit] = [*query_scales, *key_scales]
+    edits += [_regrouped(edit, shape(at)[:-2], groups) for edit, at in found.edits]
+    attend = partial(_attend, fill=_fill(found), dropout_p=_dropout(found.path))
+
+    sizes = [*mixed, query.shape[2], values.shape[3]]
+    result = View(node).then(aten.reshape.default, sizes, sizes=sizes)
+    last, steps = with_later_views(node, result.permute(found.mixture.order))
+    message = "fused two products and a softmax into one attention call"
+    return Replacement(attend, (query, key, values, edits, steps), message, outputs=[last])
+
+
+def _attend(
+    queries: View, keys: View, values: View, edits: list[Edit], steps: list[Step], **settings: Any
+) -> Tensor:
+    query, scale, mask, bias = queries.build(), 1.0, None, None
+    dtype = query.dtype
+    for edit in edits:
+        given = edit[0].build() if isinstance(edit[0], View) else edit[0]
+        if isinstance(edit, Mask):
+            visible = ~given if edit.hides else given
+            mask = visible if mask is None else mask & visible
+        elif isinstance(edit, Bias):
+            if not isinstance(given, Tensor):
+                given = query.new_ones(()) * given
+            elif not given.is_floating_point():
+                given = given.to(torch.promote_types(dtype, torch.float32))
+            term = (
+                given if isinstance(edit.weight, int) and edit.weight == 1 else given * edit.weight
+            )
+            bias = term if bias is None else bias + term
+        else:
+            scaling = Scale(given, edit.divides)
+            bias = None if bias is None else scaling.apply(bias)
+            if isinstance(given, int | float):
+                scale = scaling.apply(scale)
+            else:
+                # The kernel's scale is a constant, and fixing this one's value would add a guard.
+                query = scaling.apply(query)
+    output = ops.dense_attention(
+        query if query.dtype == dtype else query.to(dtype),
+        keys.build(),
+        values.build(),
+        mask=mask,
+        bias=bias,
+        scale=scale,
+        nan_if_empty=True,
+        **settings,
+    )
+    return run_steps(output, steps)
+
+
+def match_written_out(node: Node) -> WrittenOut | None:
+    """Match at the second product."""
+    mixture = match_product(node, in_order_of_left=True)
+    if mixture is None or mixture.has_vector or mixture.left.steps:
+        return None
+    after = [mixture.left.source]
+    while _keeps_scores(after[-1]) or calls(after[-1], (aten.dropout.default,)):
+        after.append(operand(after[-1]))
+    softmax = after[-1]
+    if not calls(softmax, _SOFTMAXES) or arguments(softmax)["dim"] not in (-1, rank(softmax) - 1):
+        return None
+    route = _route_to_product(operand(softmax), set())
+    if route is None:
+        return None
+    scores = match_product(route[0][1])
+    assert scores is not None
+    edits: list[tuple[Edit, Node]] = [(Scale(scores.alpha), route[0][1])]
+    if scores.addend is not None:
+        edits.append((Bias(scores.addend, scores.beta), route[0][1]))
+    edits += [(edit, at) for edit, at in route if edit is not None]
+    return WrittenOut(scores, mixture, edits, [at for _, at in route] + after[::-1], softmax)
+
+
+def _same_matrices(first: Node, second: Node) -> bool:
+    """Whether the two hold as many matrices of one shape, however their batch is grouped."""
+    return (
+        rank(first) >= 2
+        and same_sizes(shape(first)[-2:], shape(second)[-2:])
+        and provably(math.prod(shape(first)[:-2]) == math.prod(shape(second)[:-2]))
+    )
+
+
+def _keeps_scores(node: Node) -> bool:
+    if not calls(node, RESHAPES | COPIES | CASTS):
+        return False
+    return _same_matrices(operand(node), node) and value(node).device == value(operand(node)).device
+
+
+def _route_to_product(node: Node, seen: set[Node]) -> list[tuple[Edit | None, Node]] | None:
+    """The nodes from a product up to this one, each with what it does to the scores."""
+    if node in seen:
+        return None
+    seen.add(node)
+    if product := match_product(node):
+        return None if product.has_vector or product.order else [(None, node)]
+    for scores, edit in _readings(node):
+        if not is_tensor(scores) or not _same_matrices(scores, node):
+            continue
+        if route := _route_to_product(scores, seen):
+            return [*route, (edit, node)]
+    return None
+
+
+def _readings(node: Node) -> Iterator[tuple[Any, Edit | None]]:
+    """Each operand that may be the scores, with what the node then does to them."""
+    if _keeps_scores(node):
+        yield operand(node), None
+    elif calls(node, _SIGNS):
+        (first, second, *_), alpha = node.args, arguments(node)["alpha"]
+        if not isinstance(alpha, Node):
+            yield first, Bias(second, _SIGNS[node.target] * alpha)
+        if alpha == _SIGNS[node.target] == 1:
+            yield second, Bias(first)
+    elif calls(node, _MASKED_FILLS):
+        yield node.args[0], Mask(node.args[1], True, node.args[2])
+    elif calls(node, _WHERES):
+        condition, first, second = node.args
+        yield first, Mask(condition, False, second)
+        yield second, Mask(condition, True, first)
+    else:
+        for scaled, scale in match_scalings(node):
+            # A factor that is the same for every key can move to the query.
+            if not is_tensor(scale.factor) or all(map(is_one, shape(scale.factor)[-1:])):
+                yield scaled, scale
+
+
+def _check_path(found: WrittenOut, node: Node) -> None:
+    first, mixture = found.path[0], found.mixture
+    dtype = value(first).dtype
+    if value(node).device.type != "cpu":
+        raise Refusal(f"there is no attention kernel for {value(node).device.type}")
+    for step in found.path:
+        if len(readers(step)) > 1:
+            what = "scores" if step < found.softmax else "attention probabilities"
+            raise Refusal(f"the {what} are also read elsewhere", "Do not keep or return them.")
+        if not dtype.is_floating_point or not is_lossless(dtype, value(step).dtype):
+            raise Refusal(f"the scores are rounded to {value(step).dtype} on the way")
+    before = [step for step in found.path if step <= found.softmax]
+    for earlier, later in pairwise(before):
+        if not is_lossless(value(earlier).dtype, value(later).dtype):
+            raise Refusal(f"the scores are rounded to {value(later).dtype} on the way")
+    if value(node).dtype != dtype:
+        raise Refusal(f"the scores are {dtype}, but the values {value(node).dtype}")
+    if mixture.addend is not None or mixture.alpha != 1:
+        raise Refusal("the product with the values is scaled or added to in the same call")
+    matrices = math.prod(mixture.left.shape[:-1]) * mixture.right.shape[-1]
+    if not provably(value(node).numel() == matrices):
+        raise Refusal("one set of probabilities mixes several sets of values")
+    if any(
+        provably(size == 0) for size in (*shape(first), *shape(node), found.scores.left.shape[-1])
+    ):
+        raise Refusal("an operand is empty")
+
+
+def _batch_and_heads(found: WrittenOut, node: Node) -> tuple[Size, Size]:
+    """Split the batch of matrices as the program does, even if its products are 3-D."""
+    operands = (found.scores.left, found.scores.right, found.mixture.right)
+    around = [operand(v.source) for v in operands if calls(v.source, RESHAPES) and not v.steps]
+    around += [user for user in readers(node) if calls(user, RESHAPES)]
+    batch = shape(found.softmax)[:-2]
+    for candidate in (found.softmax, *found.path, *around):
+        sizes = shape(candidate)[:-2]
+        if len(sizes) >= 2 and provably(math.prod(sizes) == math.prod(batch)):
+            return sizes[0], math.prod(sizes[1:])
+    return math.prod(batch), 1
+
+
+def _without_scales(view: View) -> tuple[View, list[Scale]]:
+    """Take the scalar factors off an operand, from behind its transposes too."""
+    behind = [without_copies(view.source)]
+    while permutation(behind[-1]):
+        behind.append(without_copies(operand(behind[-1])))
+    if (scaling := match_scalar_factor(behind[-1])) is None:
+        return view, []
+    bare = View(scaling[0])
+    for transpose in reversed(behind[:-1]):
+        bare = bare.permute(permutation(transpose) or ())
+    for step in view.steps:
+        is_permute = step.op is aten.permute.default
+        bare = bare.permute(*step.arguments) if is_permute else bare.reshape(step.shape)
+    bare, scales = _without_scales(bare)
+    return bare, [*scales, scaling[1]]
+
+
+def _regrouped(edit: Edit, batch: Sequence[Size], groups: Sequence[Size]) -> Edit:
+    """The edit with its tensor as small as it can be, and broadcasting to the 4-D scores."""
+    given = edit[0]
+    if not is_tensor(given):
+        return edit
+    hides = isinstance(edit, Mask) and edit.hides
+    while True:
+        given = look_through(given, lambda step: step.target in COPIES | {aten.expand.default})
+        if not isinstance(edit, Mask) or not calls(given, _NEGATIONS):
+            break
+        if value(operand(given)).dtype != torch.bool:
+            break
+        given, hides = operand(given), not hides
+    view = View(given).regroup(batch, groups)
+    if isinstance(edit, Mask):
+        return Mask(view, hides, None)
+    return Bias(view, edit.weight) if isinstance(edit, Bias) else Scale(view, edit.divides)
+
+
+def _fill(found: WrittenOut) -> float:
+    """What a masked score is by the time of the softmax."""
+    fill = None
+    for edit, at in found.edits:
+        if isinstance(edit, Mask):
+            new = _fill_value(edit.fill, value(at).dtype)
+            if fill not in (None, new):
+                raise Refusal(f"two masks fill the scores with different values, {fill} and {new}")
+            fill = new
+        elif fill is not None and isinstance(edit, Bias) and fill != -math.inf:
+            raise Refusal("a bias is added after a mask with a finite fill", "Add the bias first.")
+        elif fill is not None and isinstance(edit, Scale):
+            if isinstance(edit.factor, Node) or not edit.factor > 0:
+                raise Refusal("the scores are masked, and then scaled by what may not be positive")
+            fill = _fill_value(edit.apply(fill), value(at).dtype)
+    return -math.inf if fill is None else fill
+
+
+def _fill_value(argument: Any, dtype: torch.dtype) -> float:
+    fill = number(argument)
+    if fill is None and is_tensor(argument) and value(argument).dtype == dtype:
+        fill = constant(argument)
+    if fill is None or not fill < math.inf:
+        raise Refusal("the masked scores are not filled with one constant")
+    return -math.inf if fill < torch.finfo(dtype).min else float(fill)
+
+
+def _dropout(path: list[Node]) -> float:
+    kept = 1.0
+    for step in path:
+        if step.target is aten.dropout.default:
+            if isinstance(step.args[1], Node):
+                raise Refusal("the dropout probability is not a constant")
+            kept *= 1 - arguments(step)["p"]
+    return round(1 - kept, 15)

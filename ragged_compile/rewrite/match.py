@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
+from .._torch.constants import real_tensors
 from .._torch.graphs import arguments
 from .._torch.shapes import Size, provably
 from ..ops.rowwise import overloads
@@ -25,6 +27,19 @@ PERMUTES = frozenset(overloads("permute transpose.int t mT numpy_T"))
 COPIES = frozenset(overloads("clone contiguous alias"))
 CASTS = frozenset(overloads("to.dtype to.dtype_layout to.device _to_copy"))
 MATMULS = frozenset(overloads("matmul mm bmm"))
+# These take nothing from their first operand but its shape, dtype and device.
+_SHAPE_READERS = frozenset(
+    overloads("""
+        sym_size.int sym_numel zeros_like ones_like full_like empty_like
+        new_zeros new_ones new_full new_empty
+    """)
+)
+_FILLS = frozenset(overloads("scalar_tensor full zeros ones"))
+_ARITHMETIC = CASTS | frozenset(
+    overloads("""
+        add.Tensor sub.Tensor mul.Tensor div.Tensor neg sqrt rsqrt reciprocal pow.Tensor_Scalar
+    """)
+)
 
 
 def value(node: Node) -> Any:
@@ -102,6 +117,32 @@ def constant(argument: Any) -> bool | int | float | None:
     if argument.target in (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default):
         return 0
     return None
+
+
+def number(argument: Any) -> bool | int | float | None:
+    """Like `constant` for a number or a 0-D tensor, which may be computed from constants."""
+    if not isinstance(argument, Node):
+        return constant(argument)
+    if not _is_constant_scalar(argument):
+        return None
+    with real_tensors():
+        return _evaluate(argument).item()
+
+
+def _is_constant_scalar(node: Node) -> bool:
+    if not calls(node, _FILLS | _ARITHMETIC) or rank(node) > 0 or value(node).is_complex():
+        return False
+    return value(node).device.type == "cpu" and all(map(_is_constant_scalar, node.all_input_nodes))
+
+
+def _evaluate(node: Node) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), _evaluate)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that read the node's elements."""
+    return [user for user in node.users if user.target not in _SHAPE_READERS]
 
 
 def autocast_dtype(node: Node) -> torch.dtype | None:
