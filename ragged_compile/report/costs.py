@@ -1,0 +1,134 @@
+"""FLOPs and bytes of one node, in the graph's symbolic sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
+
+from .._torch.graphs import arguments, schema, storages_in, tensors_in
+from .._torch.reporting import faking_without_guards
+from ..rewrite import expression
+from ..rewrite.effects import viewed_by, written_by
+from ..rewrite.match import value
+
+# The number of query-key pairs of an attention over sequences of different lengths.
+PairCount = Callable[[Node], sympy.Expr]
+
+# These read only as many elements of their first operand as they return.
+_GATHERS = frozenset({"embedding", "gather", "index", "index_select", "take", "take_along_dim"})
+# These write only as many elements as they are given.
+_SCATTERS = frozenset({"index_add_", "index_copy_", "index_put_", "scatter_", "scatter_add_"})
+
+
+def _name(node: Node) -> str:
+    signature = schema(node.target)
+    return signature.name.removeprefix("aten::") if signature else ""
+
+
+def _shape(node: Node) -> list[Any]:
+    return [expression(size) for size in value(node).shape]
+
+
+def _product(left: str) -> Callable[[Node], Any]:
+    """Each result is a dot product along the last dimension of the argument ``left``."""
+    return lambda node: 2 * math.prod(_shape(node)) * _shape(arguments(node)[left])[-1]
+
+
+def _merged_linear(node: Node) -> Any:
+    named = arguments(node)
+    weights = sum(math.prod(_shape(weight)) for weight in named["weights"])
+    return 2 * math.prod(_shape(named["x"])[:-1]) * weights
+
+
+def _convolution(node: Node) -> Any:
+    named = arguments(node)
+    x, weight, result = _shape(named["input"]), _shape(named["weight"]), _shape(node)
+    if len(x) < len(weight):
+        x, result = [1, *x], [1, *result]
+    transposed = named.get("transposed") or "transpose" in _name(node)
+    return conv_flop_count(x, weight, result, transposed)
+
+
+def _dense_attention(node: Node) -> Any:
+    *rows, value_width = _shape(node)
+    keys, key_width = _shape(arguments(node)["key"])[-2:]
+    return 2 * math.prod(rows) * keys * (key_width + value_width)
+
+
+def _counted_by_torch(node: Node) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), value)
+    with faking_without_guards(value(node)), FlopCounterMode(display=False) as counter:
+        node.target(*args, **kwargs)  # type: ignore[operator]
+    return expression(counter.get_total_flops())
+
+
+# As torch.utils.flop_counter does, this counts matrix products alone and ignores causality.
+_FLOPS: dict[str, Callable[[Node], Any]] = {
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _product("self")),
+    "linear": _product("input"),
+    "addmm": _product("mat1"),
+    "addmv": _product("mat"),
+    "baddbmm": _product("batch1"),
+    "ragged::linear": _merged_linear,
+    "scaled_dot_product_attention": _dense_attention,
+    "ragged::dense_attention": _dense_attention,
+    "convolution": _convolution,
+    **{f"conv{kind}{rank}d": _convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    **dict.fromkeys(
+        ("einsum", "tensordot", "inner", "linalg_multi_dot", "chain_matmul"), _counted_by_torch
+    ),
+}
+
+
+def flops_of(node: Node, pairs: PairCount) -> Any:
+    if _name(node) == "ragged::attention":
+        _, heads, value_width = _shape(node)
+        return 2 * pairs(node) * heads * (_shape(arguments(node)["query"])[-1] + value_width)
+    formula = _FLOPS.get(_name(node))
+    return formula(node) if formula else 0
+
+
+def _stored_bytes(result: Any) -> Any:
+    """An expanded dimension takes no memory."""
+    return sum(
+        tensor.element_size()
+        * math.prod(
+            expression(size)
+            for size, stride in zip(tensor.shape, tensor.stride())
+            if expression(stride) != 0
+        )
+        for tensor in tensors_in(result)
+    )
+
+
+def bytes_of(node: Node) -> Any:
+    """What the node reads and writes when it runs alone, that is, before any fusion."""
+    name, written = _name(node), _stored_bytes(value(node))
+    shares_memory = viewed_by(node) and not written_by(node)
+    if not name or written == 0 or (shares_memory and not _copies(node)):
+        return 0
+    reads = [_stored_bytes(value(read)) for read in node.all_input_nodes]
+    if name.startswith("new_") or name.endswith("_like"):
+        return written
+    if name in _GATHERS:
+        return 2 * written + sum(reads[1:])
+    if name in _SCATTERS:
+        return sum(reads[1:]) + reads[-1]
+    return written + sum(reads)
+
+
+def _copies(node: Node) -> bool:
+    """Ops such as ``reshape`` and ``contiguous`` give a view where they can, and else a copy."""
+    if _name(node) not in ("reshape", "flatten", "contiguous"):
+        return False
+    # Asked afresh, since a pass may have changed the operand's strides.
+    args, kwargs = map_arg((node.args, node.kwargs), value)
+    with faking_without_guards(value(node)):
+        return storages_in(node.target(*args, **kwargs)) != storages_in(args[0])  # type: ignore[operator]

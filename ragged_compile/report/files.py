@@ -1,0 +1,37 @@
+"""A report as numbered files in a folder."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from . import screen
+from .printer import format_stage
+
+if TYPE_CHECKING:
+    from .record import Report
+
+_LISTING = re.compile(r"graph\d+-\d+-[a-z]+\.txt")
+
+
+def write_files(report: Report, folder: Path) -> None:
+    """Write the report, and each graph before the passes and after each one that changed it."""
+    files = {
+        "report.txt": screen.format_report(report, everything=True),
+        "report.json": report.to_json(),
+    }
+    for number, graph in enumerate(report.graphs, 1):
+        for step, stage in enumerate(graph.details.stages):
+            name = f"graph{number}-{step}-{stage.name}.txt"
+            if not _LISTING.fullmatch(name):
+                raise ValueError(f"{stage.name!r} is not the name of a pass")
+            files[name] = format_stage(stage)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text + "\n", encoding="utf-8")
+    # A listing from an earlier run would pass for a step of this one.
+    for path in folder.iterdir():
+        if _LISTING.fullmatch(path.name) and path.name not in files:
+            path.unlink()

@@ -1,0 +1,111 @@
+"""The sizes that depend on data, found by running only the nodes that decide them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from .._torch import reporting
+from .._torch.graphs import arguments, tensors_in
+from ..rewrite import expression
+from ..rewrite.effects import Effects, is_pure, is_random, written_by
+from ..rewrite.match import value
+
+# A data-dependent symbol, or the names of the two offsets that decide an attention's pairs.
+Unknown = sympy.Symbol | tuple[str, str]
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def sizes_in(result: Any) -> list[Any]:
+    if isinstance(result, int | torch.SymInt):
+        return [result]
+    return [size for tensor in tensors_in(result) for size in tensor.shape]
+
+
+def counted_sizes(node: Node) -> Iterator[tuple[int, sympy.Symbol]]:
+    """The data-dependent symbols among ``sizes_in`` the node's value, with their places."""
+    for place, size in enumerate(sizes_in(value(node))):
+        symbolic = isinstance(size, torch.SymInt) and expression(size).is_Symbol
+        if symbolic and reporting.example_value(size) is None:
+            yield place, expression(size)
+
+
+def offsets_of(node: Node) -> tuple[Node, Node] | None:
+    if node.target is not torch.ops.ragged.attention.default:
+        return None
+    named = arguments(node)
+    return named["query_offsets"], named["key_offsets"]
+
+
+class _Runner:
+    """Runs parts of a graph on the example, and leaves the caller's tensors and seed alone."""
+
+    def __init__(self, graph: Graph, constants: object, inputs: Sequence[Any]) -> None:
+        self.effects, self.constants = Effects(graph), constants
+        self.inputs = dict(zip(graph.find_nodes(op="placeholder"), inputs))
+
+    def run(self, wanted: Sequence[Node]) -> list[Any]:
+        needed, pending = set(wanted), list(wanted)
+        while pending:
+            node = pending.pop()
+            writes = [write for write in self.effects.writes(node) if write < max(wanted)]
+            fresh = {*node.all_input_nodes, *writes} - needed
+            needed |= fresh
+            pending += fresh
+        values: dict[Node, Any] = {}
+        with reporting.running_for_real():
+            for node in sorted(needed):
+                values[node] = self._evaluate(node, values)
+        return [values[node] for node in wanted]
+
+    def _evaluate(self, node: Node, values: dict[Node, Any]) -> Any:
+        if node.op == "call_function":
+            if is_random(node) or not (is_pure(node) or written_by(node)):
+                raise NotImplementedError(f"{node.name} cannot be run a second time")
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        is_input = node.op == "placeholder"
+        given = self.inputs[node] if is_input else getattr(self.constants, str(node.target))
+        if isinstance(given, _SYMBOLIC):
+            return reporting.example_value(given)
+        return given.clone() if self.effects.writes(node) else given
+
+
+def _measure_node(node: Node, runner: _Runner) -> dict[Unknown, int]:
+    if offsets := offsets_of(node):
+        queries, keys = runner.run(offsets)
+        return {(offsets[0].name, offsets[1].name): int((queries.diff() * keys.diff()).sum())}
+    sizes = sizes_in(runner.run([node])[0])
+    return {symbol: sizes[place] for place, symbol in counted_sizes(node)}
+
+
+def _unknowns(node: Node) -> set[Unknown]:
+    if offsets := offsets_of(node):
+        return {(offsets[0].name, offsets[1].name)}
+    return {symbol for _, symbol in counted_sizes(node)}
+
+
+def measure(
+    graphs: Iterable[Graph], constants: object, inputs: Sequence[Any]
+) -> dict[Unknown, int]:
+    """Call this before the graph first runs, since the graph may change its inputs."""
+    measured: dict[Unknown, int] = {}
+    tried: set[Unknown] = set()
+    for graph in graphs:
+        runner = None
+        for node in graph.nodes:
+            if unknowns := _unknowns(node) - tried:
+                tried |= unknowns
+                runner = runner or _Runner(graph, constants, inputs)
+                try:
+                    measured |= _measure_node(node, runner)
+                except Exception:
+                    # The size is shown as unknown. A bad input is for the call itself to report.
+                    continue
+    return measured
