@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import sympy
-import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count

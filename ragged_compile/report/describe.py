@@ -41,6 +41,15 @@ def _readable_input(node: Node) -> str:
     return re.sub(r"^(self\.|kwargs_)", "", name)
 
 
+def _is_symbol(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and expression(size).is_Symbol
+
+
+def _is_setting(node: Node) -> bool:
+    """An int on a module, such as a head size, has a symbol per layer. Its value reads better."""
+    return not is_tensor(node) and bool(re.search(r"^self_|_modules_", input_name(node)))
+
+
 class _Symbols:
     """Gives each of torch's symbols a letter, a meaning and its value in the example."""
 
@@ -67,18 +76,21 @@ class _Symbols:
     def name_inputs(self, graph: Graph) -> None:
         inputs = graph.find_nodes(op="placeholder")
         tensors = [node for node in inputs if is_tensor(node)]
-        # Token ids and masks come first, as [B, L]. Other dimensions get letters that claim nothing.
+        # Token ids or a mask come first, as [B, L]. Other sizes get letters that claim nothing.
         tokens = [n for n in tensors if value(n).dim() == 2 and not value(n).is_floating_point()]
         found = [
             (size, "BL"[dim] if node in tokens[:1] else "", f"{_readable_input(node)}.size({dim})")
             for node in tokens[:1] + tensors
             for dim, size in enumerate(value(node).shape)
         ]
-        found += [(value(node), "", _readable_input(node)) for node in inputs]
+        found += [(value(n), "", _readable_input(n)) for n in inputs if not _is_setting(n)]
         for size, letter, meaning in found:
-            if isinstance(size, torch.SymInt) and expression(size).is_Symbol:
+            if _is_symbol(size):
                 known = self.measured.get(expression(size), example_value(size))
                 self._add(expression(size), letter or "abcdefghmnpqr", meaning, known)
+        for size in (value(node) for node in inputs if _is_setting(node)):
+            if _is_symbol(size) and example_value(size) is not None:
+                self.letters.setdefault(expression(size), sympy.Integer(example_value(size)))
 
     def name_counts(self, graph: Graph, stage: str) -> None:
         for node in graph.nodes:

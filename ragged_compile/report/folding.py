@@ -28,7 +28,7 @@ class Group:
 
 
 def fold(remarks: Iterable[Remark]) -> list[Group]:
-    """In the order of the passes: what fired, then the refusals that have a way out, then others."""
+    """In the order of the passes: what fired, then refusals that have a way out, then others."""
     groups: dict[object, list[Remark]] = {}
     for remark in remarks:
         # The same node of another layer has another number: add_3, add_17.

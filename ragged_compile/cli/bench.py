@@ -1,0 +1,160 @@
+"""``ragged-compile bench``: eager, Inductor and ragged, on the user's own examples."""
+
+from __future__ import annotations
+
+import functools
+import json
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .console import CHECK_FAILED, CommandError, Console
+from .target import Target, call, load_target
+
+VERSION = 1
+
+
+@dataclass
+class Result:
+    name: str
+    first_seconds: float = 0.0  # the first pass over the examples, with its compiling
+    seconds: float = 0.0
+    graphs: int = 0
+    difference: str | None = None
+    fell_back: bool = False
+
+
+def _contenders(target: Target, arguments: Namespace) -> dict[str, Callable[..., Any]]:
+    import torch
+
+    from .._torch import compiler
+    from .running import DYNAMIC, compile_target
+
+    ragged = compile_target(target, arguments)
+    options, model = arguments.options, compiler.uncompiled(target.model)
+    # Inductor gets the same settings, and the same promise about the weights.
+    settings = compiler.inductor_settings(options.mode, options.inductor)
+    inductor = torch.compile(
+        model,
+        dynamic=DYNAMIC[arguments.dynamic],
+        fullgraph=arguments.fullgraph,
+        options=settings | ({"freezing": True} if options.freeze else {}),
+        isolate_recompiles=True,
+    )
+    return {"eager": model, "inductor": inductor, "ragged": ragged}
+
+
+def _first_pass(
+    name: str, model: Callable[..., Any], target: Target, console: Console
+) -> tuple[Result, dict[str, Any]]:
+    import torch
+
+    from .._torch.reporting import map_tensors
+    from ..testing import record_graphs
+    from .agreement import values_in
+    from .running import call_compiled
+
+    result, outputs = Result(name), {}
+    with record_graphs() as log:
+        for number, example in enumerate(target.examples, 1):
+            # A model may write into its arguments.
+            example = map_tensors(torch.clone, example)
+            verb = "running" if name == "eager" else "compiling"
+            with console.progress(f"{verb} {name}, example {number} of {len(target.examples)}"):
+                start = time.perf_counter()
+                if name == "eager":
+                    output = call(model, example)
+                else:
+                    output = call_compiled(model, target, example)
+                result.first_seconds += time.perf_counter() - start
+            outputs |= values_in(output, f"example {number}, output")
+    result.graphs, result.fell_back = log.graphs, log.fell_back
+    return result, outputs
+
+
+def _race(target: Target, arguments: Namespace, console: Console) -> list[Result]:
+    from .agreement import difference
+    from .timing import median_seconds
+
+    models = _contenders(target, arguments)
+    eager, expected = _first_pass("eager", models["eager"], target, console)
+    _, again = _first_pass("eager", models["eager"], target, console)
+    if not any(value is not None for value in expected.values()):
+        raise CommandError("the model returns no tensor or number, so nothing can be compared")
+    if difference(again, expected, arguments.tolerance):
+        raise CommandError(
+            "two eager runs give different outputs, so nothing can be compared. "
+            "If the model has dropout, return model.eval()."
+        )
+    results = [eager]
+    for name in ("inductor", "ragged"):
+        result, found = _first_pass(name, models[name], target, console)
+        ignored = name == "ragged" and arguments.options.padding == "ignore"
+        result.difference = difference(
+            found, expected, arguments.tolerance, zeros_are_padding=ignored
+        )
+        results.append(result)
+
+    def one_pass(model: Callable[..., Any]) -> None:
+        for example in target.examples:
+            call(model, example)
+
+    runs = {name: functools.partial(one_pass, model) for name, model in models.items()}
+    with console.progress(f"timing {arguments.rounds} rounds", live=False):
+        median_seconds(runs, 1)
+        seconds = median_seconds(runs, arguments.rounds)
+    for result in results:
+        result.seconds = seconds[result.name]
+    return results
+
+
+def _table(results: list[Result], arguments: Namespace) -> list[str]:
+    eager, inductor, _ = results
+    lines = [f"{'':<8} {'ms':>10} {'vs eager':>9} {'vs inductor':>12} {'first pass':>11} graphs"]
+    for r in results:
+        lines.append(
+            f"{r.name:<8} {r.seconds * 1e3:10.2f} {eager.seconds / r.seconds:8.2f}x "
+            f"{inductor.seconds / r.seconds:11.2f}x {r.first_seconds:9.1f} s {r.graphs:6}"
+        )
+    lines.append("")
+    lines += [
+        f"{r.name} hit the recompile limit, and ran partly in eager."
+        for r in results
+        if r.fell_back
+    ]
+    if arguments.options.freeze:
+        lines.append("Inductor ran with its freezing option.")
+    faults = [f"{r.name} DIFFERS from eager: {r.difference}" for r in results if r.difference]
+    unread = ", apart from the zeros at padding" if arguments.options.padding == "ignore" else ""
+    return lines + (faults or [f"The outputs agree with eager's{unread}."])
+
+
+def run(arguments: Namespace, console: Console) -> int:
+    if arguments.tolerance is not None and not arguments.tolerance >= 0:
+        raise CommandError(f"--tolerance must be 0 or more, but got {arguments.tolerance}")
+    target = load_target(arguments, console)
+
+    import torch
+
+    from ..report.printer import inert
+    from ..report.screen import count
+    from .timing import machine
+
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    with torch.no_grad():
+        results = _race(target, arguments, console)
+
+    examples, rounds = len(target.examples), arguments.rounds
+    if arguments.format == "json":
+        head = {"format": "ragged-compile-bench", "version": VERSION, "title": target.title}
+        setup = {"machine": machine(), "examples": examples, "rounds": rounds}
+        text = json.dumps(head | setup | {"results": results}, default=vars, indent=1)
+    else:
+        method = f"One pass over {count(examples, 'example')}, median of {count(rounds, 'round')}"
+        lines = [target.title, machine(), method, "", *_table(results, arguments)]
+        text = "\n".join(map(inert, lines))
+    console.result(text, arguments.output)
+    return CHECK_FAILED if any(result.difference for result in results) else 0
