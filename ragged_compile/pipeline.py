@@ -18,6 +18,7 @@ from .passes.chains import regroup_chains
 from .passes.heads import group_heads
 from .passes.linear import speed_up_linears
 from .passes.padding import remove_padding
+from .passes.paging import read_pages_in_place
 from .report import GraphReport
 from .rewrite import Editor, Refusal, Remark
 from .rewrite.normalize import normalize, tidy
@@ -25,6 +26,7 @@ from .rewrite.remarks import source_of
 
 PASSES: tuple[tuple[str, Callable[[Editor], None]], ...] = (
     ("attention", fuse_attention),
+    ("paging", read_pages_in_place),
     ("heads", group_heads),
     ("beams", read_through_gathers),
     ("chains", regroup_chains),
