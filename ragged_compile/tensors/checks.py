@@ -1,0 +1,131 @@
+"""Checks on the contents of offsets and lengths, which name the first bad row.
+
+Each returns a copy of what it checked. Later code reads that copy, so a compiler cannot move a
+read ahead of its check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile._torch.subclasses import has_data, runtime_op
+
+
+def refuse_first(
+    bad: Tensor, describe: Callable[[Any], str], error: type[Exception] = ValueError
+) -> None:
+    """Raise for the first true entry of a mask, if there is one."""
+    if bad.any():
+        place = bad.nonzero()[0].tolist()
+        row = place[0] if len(place) == 1 else tuple(place)
+        raise error(f"row {row}: {describe(row)}")
+
+
+def as_indices(name: str, numbers: Any, device: torch.device) -> Tensor:
+    """Convert a tensor or list of integers to contiguous int64."""
+    tensor = torch.as_tensor(numbers, device=device)
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    if not is_integer or tensor.dtype == torch.bool:
+        if not has_data(tensor) or tensor.numel() > 0:
+            raise TypeError(f"{name} must hold integers, but its dtype is {tensor.dtype}")
+    return tensor.to(torch.int64).contiguous()
+
+
+def as_offsets(offsets: Any, device: torch.device) -> Tensor:
+    offsets = as_indices("offsets", offsets, device)
+    if offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(
+            "offsets must be 1-D, with one more entry than there are rows, but its shape is "
+            f"{list(offsets.shape)}"
+        )
+    return offsets
+
+
+def like_first(first: Tensor, *rest: Any) -> Tensor:
+    return first.new_empty(first.shape)
+
+
+def fresh_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _fake_rows(offsets: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return like_first(offsets), offsets.new_empty(offsets.shape[0] - 1)
+
+
+@runtime_op(_fake_rows, keep=True)
+def checked_rows(
+    offsets: Tensor, lengths: Tensor | None, slots: int, max_length: int | None
+) -> tuple[Tensor, Tensor]:
+    """Return the offsets and the row lengths."""
+    starts, ends = offsets[:-1], offsets[1:]
+    if offsets[0] < 0:
+        raise ValueError(f"row 0: offsets start at {offsets[0]}, which is negative")
+    refuse_first(ends < starts, lambda row: f"offsets decrease from {starts[row]} to {ends[row]}")
+    refuse_first(
+        ends > slots, lambda row: f"offsets run to {ends[row]}, past the end of the {slots} values"
+    )
+    if offsets[0] > slots:
+        raise ValueError(f"offsets start at {offsets[0]}, past the end of the {slots} values")
+    room = ends - starts
+    sizes = room if lengths is None else lengths
+    refuse_first(sizes < 0, lambda row: f"the length is {sizes[row]}, which is negative")
+    refuse_first(
+        sizes > room,
+        lambda row: f"a length of {sizes[row]} from {starts[row]} runs past offset {ends[row]}",
+    )
+    if max_length is not None:
+        refuse_first(
+            sizes > max_length,
+            lambda row: f"the length is {sizes[row]}, which exceeds max_length={max_length}",
+        )
+    return fresh_copy(offsets), fresh_copy(sizes)
+
+
+@runtime_op(lambda starts, lengths, width: (like_first(starts), like_first(starts)), keep=True)
+def checked_windows(starts: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Return the starts and lengths of windows, which must lie within the padded width."""
+    refuse_first(starts < 0, lambda row: f"the start is {starts[row]}, which is negative")
+    refuse_first(lengths < 0, lambda row: f"the length is {lengths[row]}, which is negative")
+    refuse_first(
+        lengths > width - starts,
+        lambda row: f"a length of {lengths[row]} from {starts[row]} runs past the width, {width}",
+    )
+    return fresh_copy(starts), fresh_copy(lengths)
+
+
+@runtime_op(like_first)
+def matching_starts(starts: Tensor, lengths: Tensor, expected: Tensor) -> Tensor:
+    """Return ``starts``, if two operands' rows agree in length."""
+    if lengths.shape != expected.shape:
+        raise ValueError(f"the operands have {len(expected)} and {len(lengths)} rows")
+    refuse_first(
+        lengths != expected,
+        lambda row: f"the operands disagree in length, {expected[row]} against {lengths[row]}",
+    )
+    return fresh_copy(starts)
+
+
+@runtime_op(like_first)
+def checked_position(lengths: Tensor, position: int) -> Tensor:
+    """Return the position in each row, counting a negative one from that row's end."""
+    found = lengths + position if position < 0 else torch.full_like(lengths, position)
+    refuse_first(
+        (found < 0) | (found >= lengths),
+        lambda row: f"position {position} is out of range for its length, {lengths[row]}",
+        IndexError,
+    )
+    return found
+
+
+@runtime_op(like_first)
+def checked_index(index: Tensor, size: int) -> Tensor:
+    """Return the index, counted from 0. A compiled kernel's own bounds check may abort."""
+    bad = (index < -size) | (index >= size)
+    if bad.any():
+        raise IndexError(f"row {index[bad][0]} is out of range for {size} rows")
+    return torch.where(index < 0, index + size, index).contiguous()

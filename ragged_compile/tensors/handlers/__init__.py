@@ -1,0 +1,27 @@
+"""The ops of ``VarLenTensor``, by family. Importing a module adds its handlers to the table."""
+
+from ragged_compile.tensors.handlers import (
+    attention,
+    copies,
+    features,
+    indexing,
+    joining,
+    losses,
+    pointwise,
+    products,
+    reductions,
+    views,
+)
+
+__all__ = [
+    "attention",
+    "copies",
+    "features",
+    "indexing",
+    "joining",
+    "losses",
+    "pointwise",
+    "products",
+    "reductions",
+    "views",
+]
