@@ -169,7 +169,9 @@ def _why_copied(reader: Node, copy: Node) -> Refusal:
     if reader.op == "output":
         return Refusal(f"{start}, which the graph returns", "Return the past as cat gives it.")
     if reader.target is aten.cat.default and needs_grad(reader):
-        return Refusal(f"{start}, as the new tokens need gradients", "Decode under torch.no_grad().")
+        return Refusal(
+            f"{start}, as the new tokens need gradients", "Decode under torch.no_grad()."
+        )
     if reader.target is aten.cat.default:
         return Refusal(
             f"{start}, as cat joins it along the heads or the width, or to another dtype or pool",

@@ -29,6 +29,8 @@ from ragged_compile.ops.library import LIBRARY
 SPARE_SHARE = 0.125
 MIN_SPARE_PAGES = 16
 
+_SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 _pools: weakref.WeakValueDictionary[int, PagePool] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -111,6 +113,31 @@ class PagePool:
         # An inference tensor could not be written once the caller has left inference mode.
         with torch.inference_mode(False):
             return torch.empty(capacity, *like.shape[-2:], dtype=like.dtype, device=self.device)
+
+
+def first_copies(planes: Sequence[Tensor], length_dim: int) -> tuple[tuple[Tensor, ...], Tensor]:
+    """Of tokens ``[..., heads, width]``, index the distinct ones, and say which of those each is.
+
+    A token is a copy when, in every plane, its sequence agrees bit for bit with the sequence before
+    it, from the start up to this token.
+    """
+    sizes = planes[0].shape[:-2]
+    places = (
+        torch.arange(sizes.numel(), device=planes[0].device).view(sizes).movedim(length_dim, -1)
+    )
+    by_sequence = places.reshape(places.shape[:-1].numel(), places.shape[-1])
+    is_copy = torch.ones_like(by_sequence, dtype=torch.bool)
+    is_copy[:1] = False
+    for plane in planes:
+        bits = plane.view(_SAME_SIZE[plane.itemsize]).movedim(length_dim, -3)
+        bits = bits.reshape(*by_sequence.shape, plane.shape[-2:].numel())
+        is_copy[1:] &= (bits[1:] == bits[:-1]).all(-1)
+    owners = by_sequence.masked_fill(is_copy.cummin(1).values, 0).cummax(0).values
+    distinct, entries = (
+        owners.view(places.shape).movedim(-1, length_dim).unique(return_inverse=True)
+    )
+    strides = [sizes[dim + 1 :].numel() for dim in range(len(sizes))]
+    return tuple(distinct // stride % size for size, stride in zip(sizes, strides)), entries
 
 
 class PageView(NamedTuple):
@@ -213,7 +240,9 @@ def _keep(handle: Tensor, table: Tensor, sources: list[Tensor]) -> Tensor:
 
 
 def _read(pages: Tensor, handle: Tensor | None, table: Tensor) -> Tensor:
-    return _pages(pages, handle).index_select(0, table.flatten()).view(table.shape + pages.shape[1:])
+    return (
+        _pages(pages, handle).index_select(0, table.flatten()).view(table.shape + pages.shape[1:])
+    )
 
 
 def _attend(

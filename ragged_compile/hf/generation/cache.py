@@ -1,0 +1,212 @@
+"""A transformers cache in which all layers share one page table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import (
+    Cache,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
+
+from ragged_compile.ops.paging import PagePool, first_copies
+
+from .shadow import Unsupported
+
+
+class SharedTable:
+    """The pages of the layers that keep the same tokens: all of them, or those in one window."""
+
+    def __init__(self, window: int | None, device: torch.device) -> None:
+        self.window = window
+        self.pool = PagePool(device)
+        self.table: Tensor | None = None  # [sequences, tokens kept]
+        self.seen = 0
+        # While a step runs: the pages of its tokens, and the table with those at its end.
+        self.new: Tensor | None = None
+        self.visible: Tensor | None = None
+
+    def begin_step(self, sequences: int, tokens: int) -> Tensor:
+        self.new = self.visible = self.pool.allocate((sequences, tokens))
+        if self.table is not None:
+            self.visible = self.pool.hold(torch.cat([self.table, self.new], 1))
+        return self.new
+
+    def end_step(self) -> None:
+        if self.new is not None and self.visible is not None:
+            self.set(self.visible, self.seen + self.new.shape[1])
+        self.new = self.visible = None
+
+    def set(self, table: Tensor | None, seen: int) -> None:
+        if table is not None and self.window is not None:
+            table = table[:, -self.window + 1 :].contiguous()
+        self.table, self.seen = None if table is None else self.pool.hold(table), seen
+
+    def reorder(self, beams: Tensor) -> None:
+        if self.table is not None:
+            self.table = self.pool.hold(self.table.index_select(0, beams))
+
+    def blank_page(self) -> Tensor:
+        """A page for padding to point at. It is masked, but a masked NaN would still spread."""
+        page = self.pool.allocate((1,))
+        for plane in self.pool.planes:
+            plane[page] = 0
+        return page
+
+
+class PagedLayer(DynamicLayer):
+    """Answers the model's questions about sizes. Its block reads and writes the pages."""
+
+    is_croppable = False
+
+    def __init__(self, shared: SharedTable) -> None:
+        super().__init__()
+        self.shared = shared
+        self.is_sliding = shared.window is not None
+        self.is_initialized = True
+        self.planes: list[int] = []
+
+    @property
+    def pages(self) -> list[Tensor]:
+        """Those of the keys, and those of the values."""
+        return [self.shared.pool.planes[index] for index in self.planes]
+
+    def store(self, pages: Tensor, *states: Tensor) -> None:
+        """Write keys and values of shape ``[*pages.shape, heads, width]``."""
+        self.planes = self.planes or [self.shared.pool.add_plane(given) for given in states]
+        for plane, given in zip(self.pages, states):
+            plane.index_copy_(0, pages.flatten(), given.flatten(0, -3))
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        raise Unsupported("the model writes to its cache from outside its layers")
+
+    def get_seq_length(self) -> int:
+        return self.shared.seen
+
+    def get_max_length(self) -> int:
+        return self.shared.window or -1
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        kept = 0 if self.shared.table is None else self.shared.table.shape[1]
+        return kept + query_length, self.shared.seen - kept
+
+
+class PagedLayers(Cache):
+    """Stands in for a `DynamicCache` during one call of ``generate``."""
+
+    def __init__(self, stock: Any, count: int, device: torch.device) -> None:
+        if type(stock) is not DynamicCache or stock.offloading:
+            raise Unsupported(f"the cache is a {type(stock).__name__}, or is offloaded")
+        given = stock.layers or [DynamicLayer() for _ in range(count)]
+        for layer in given:
+            known = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, LazyLayer)
+            if not known or getattr(layer, "record_past", False):
+                raise Unsupported(f"the cache has a {type(layer).__name__}")
+        if len(given) < count or any(layer.get_seq_length() for layer in given[count:]):
+            raise Unsupported(f"the decoder has {count} layers, but its cache {len(given)}")
+        windows = [getattr(layer, "sliding_window", None) for layer in given[:count]]
+        tables = {window: SharedTable(window, device) for window in dict.fromkeys(windows)}
+        super().__init__(layers=[PagedLayer(tables[window]) for window in windows])
+        self.stock, self.tables = stock, list(tables.values())
+        for shared in self.tables:
+            _page_in(shared, [pair for pair in zip(self.layers, given) if pair[0].shared is shared])
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        for shared in self.tables:
+            shared.reorder(beam_idx)
+
+    def hand_back(self) -> None:
+        """Put what these layers hold into the stock cache that they stood in for."""
+        layers = [_as_stock(layer) for layer in self.layers if layer.shared.table is not None]
+        self.stock.layers[: len(layers)] = layers
+
+
+class LazyLayer(DynamicLayer):
+    """A `DynamicLayer` whose keys and values stay in their pages until something reads them."""
+
+    def __init__(self, pages: Sequence[Tensor], table: Tensor) -> None:
+        self.states: list[Any] = [(plane, table) for plane in pages]
+        self.device = table.device
+        self.is_initialized = True
+
+    def _dense(self, index: int) -> Any:
+        if isinstance(self.states[index], tuple):
+            plane, table = self.states[index]
+            self.states[index] = plane[table].transpose(1, 2).contiguous()
+        return self.states[index]
+
+    @property
+    def keys(self) -> Any:
+        return self._dense(0)
+
+    @keys.setter
+    def keys(self, keys: Any) -> None:
+        self.states = [keys, self.states[1]]
+
+    @property
+    def values(self) -> Any:
+        return self._dense(1)
+
+    @values.setter
+    def values(self, values: Any) -> None:
+        self.states = [self.states[0], values]
+
+    def get_seq_length(self) -> int:
+        paged = isinstance(self.states[0], tuple)
+        return self.states[0][1].shape[1] if paged else super().get_seq_length()
+
+
+class PagedState:
+    """The self-attention layers and, for an encoder-decoder model, the cross-attention ones."""
+
+    def __init__(self, stock: Any, count: int, device: torch.device) -> None:
+        self.stock = stock
+        self.cross: PagedLayers | None = None
+        if type(stock) is EncoderDecoderCache:
+            self.own = PagedLayers(stock.self_attention_cache, count, device)
+            self.cross = PagedLayers(stock.cross_attention_cache, count, device)
+            self.cache = EncoderDecoderCache(self.own, self.cross)
+        else:
+            self.cache = self.own = PagedLayers(stock, count, device)
+        self.tables = self.own.tables + (self.cross.tables if self.cross is not None else [])
+
+    def hand_back(self) -> Any:
+        self.own.hand_back()
+        if self.cross is not None:
+            self.cross.hand_back()
+            for index, layer in enumerate(self.cross.layers):
+                self.stock.is_updated[index] = layer.get_seq_length() > 0
+        return self.stock
+
+
+def _page_in(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) -> None:
+    """Take over a past that the caller supplied, and store what its beams share once."""
+    lengths = {stock.get_seq_length() for _, stock in layers}
+    if lengths == {0}:
+        return
+    if len(lengths) > 1 or any(stock.keys.dim() != 4 for _, stock in layers):
+        raise Unsupported("the layers of the cache differ in length, or are not 4-D")
+    states = [[s.transpose(1, 2) for s in (stock.keys, stock.values)] for _, stock in layers]
+    index, entries = first_copies([state for pair in states for state in pair], length_dim=1)
+    pages = shared.pool.allocate(index[0].shape)
+    for (layer, _), pair in zip(layers, states):
+        layer.store(pages, *(state[index] for state in pair))
+    shared.set(pages[entries], lengths.pop())
+
+
+def _as_stock(layer: PagedLayer) -> Any:
+    shared = layer.shared
+    assert shared.table is not None
+    lazy = LazyLayer(layer.pages, shared.table)
+    if shared.window is None:
+        return lazy
+    sliding = DynamicSlidingWindowLayer(shared.window)
+    sliding.update(lazy.keys, lazy.values)
+    sliding.cumulative_length = shared.seen
+    return sliding

@@ -1,0 +1,208 @@
+"""The ``generate`` that an accelerated model has, and its way back to the stock one."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from transformers.modeling_outputs import BaseModelOutput
+
+from ragged_compile import ops
+from ragged_compile._torch.paging import compile_for_layers, tracing_layers
+from ragged_compile.backend import compile_graph
+from ragged_compile.options import Options
+
+from .blocks import run_block, run_encoder
+from .decoder import Compiled, PagedDecoder
+from .shadow import Unsupported, check_modules, path_of, shadow
+
+# Settings under which generate does more with the model than step it and reorder its beams.
+_STOCK_ONLY = (
+    "assistant_early_exit",
+    "assistant_model",
+    "custom_generate",
+    "dola_layers",
+    "is_assistant",
+    "output_attentions",
+    "output_hidden_states",
+    "penalty_alpha",
+    "prompt_lookup_num_tokens",
+    "token_healing",
+    "use_mtp",
+)
+
+
+class PagedGenerate:
+    """An object, not a closure, so that a pickle or a deep copy of the model gets its own."""
+
+    def __init__(self, model: Any, options: Options, replaced: Any = None) -> None:
+        self.model, self.options, self.replaced = model, options, replaced
+        self.warned: set[str] = set()
+        # Why a graph could not be built, which would take as long to find out again.
+        self.obstacle: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"model": self.model, "replaced": self.replaced}
+        return PagedGenerate, (None, self.options), state
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.model).generate.__get__(self.model))
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        # A layer's outputs feed the next layer, so every position of them counts.
+        options = dataclasses.replace(self.options, padding="exact")
+
+        def ragged(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            return compile_graph(module, inputs, options)
+
+        functions = (run_block, run_block, run_encoder)
+        return Compiled._make(compile_for_layers(function, ragged) for function in functions)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        model = self.model
+        generate = type(model).generate
+        modules = dict(model.named_modules())
+        try:
+            self._check_call(generate, args, keywords)
+            check_modules(modules)
+        except Unsupported as reason:
+            self.warn(str(reason))
+            if self.replaced is not None:
+                return self.replaced(*args, **keywords)
+            return generate(
+                shadow(model, dict.fromkeys(_stacks(model, modules))), *args, **keywords
+            )
+
+        ops.start_build()
+        call = _Call(self, modules)
+        try:
+            with tracing_layers():
+                result = generate(call.front(), *args, **keywords)
+        finally:
+            call.finish()
+        if call.paged_cache is not None and getattr(result, "cache", None) is call.paged_cache:
+            result.cache = call.stock_cache
+        return result
+
+    def warn(self, reason: str) -> None:
+        if reason not in self.warned:
+            self.warned.add(reason)
+            warnings.warn(
+                f"ragged_compile: generate runs the stock way, because {reason}.", stacklevel=3
+            )
+
+    def _check_call(self, generate: Any, args: Any, keywords: Mapping[str, Any]) -> None:
+        model = self.model
+        if self.obstacle is not None:
+            raise Unsupported(self.obstacle)
+        if self.replaced is not None:
+            raise Unsupported("this model already had a generate of its own")
+        if model.device.type != "cpu":
+            raise Unsupported(f"there are no kernels for {model.device.type}")
+        if hasattr(model, "_reorder_cache"):
+            raise Unsupported("the model reorders its cache in its own way")
+        names = list(inspect.signature(generate).parameters)[1:]
+        given = {**dict(zip(names, args)), **keywords}
+        configs = (given.get("generation_config"), model.generation_config, model.config)
+        for name in _STOCK_ONLY:
+            found = [given.get(name), *(getattr(config, name, None) for config in configs)]
+            if next((setting for setting in found if setting is not None), None):
+                raise Unsupported(f"{name} is set")
+        if given.get("cache_implementation") == "paged":
+            raise Unsupported("cache_implementation asks for continuous batching")
+
+
+def _stacks(model: Any, modules: Mapping[str, Any]) -> list[str]:
+    """The paths of the encoder and the decoder, whose compiled forwards generate goes around."""
+    paths = [path_of(modules, stack) for stack in (model.get_encoder(), model.get_decoder())]
+    return [path for path in paths if path]
+
+
+class _Call:
+    """Takes the forward passes of one call of the stock ``generate``."""
+
+    def __init__(self, owner: PagedGenerate, modules: Mapping[str, Any]) -> None:
+        self.owner, self.modules = owner, modules
+        self.stock = shadow(owner.model, dict.fromkeys(_stacks(owner.model, modules)))
+        self.decoder: PagedDecoder | None = None
+        self.stock_cache: Any = None
+        self.paged_cache: Any = None
+        self.has_begun = False
+
+    def front(self) -> Any:
+        """The model as ``generate`` is to see it."""
+        model = self.owner.model
+        forwards: dict[str, Any] = {"": self.forward}
+        if model.config.is_encoder_decoder and (path := path_of(self.modules, model.get_encoder())):
+            forwards[path] = self.encode
+        return shadow(model, forwards)
+
+    def finish(self) -> None:
+        if self.decoder is not None:
+            self.decoder.state.hand_back()
+            self.decoder = None
+
+    def forward(self, *args: Any, **inputs: Any) -> Any:
+        is_first, self.has_begun = not self.has_begun, True
+        cache = inputs.get("cache")
+        # A logits processor may call the model too, with a cache of its own.
+        if not is_first and (self.decoder is None or cache is not self.paged_cache):
+            return self.stock(*args, **inputs)
+        try:
+            if self.decoder is not None:
+                return self.decoder.step(inputs)
+            if args or cache is None:
+                raise Unsupported("the model is called without a cache")
+            return self._begin(inputs)
+        except Exception as error:
+            if self.decoder is not None:
+                inputs["cache"] = self.stock_cache
+                self.finish()
+            failure = error
+        # Bad input fails here as well, with the model's own message.
+        output = self.stock(*args, **inputs)
+        self._report(failure)
+        return output
+
+    def encode(self, *args: Any, **inputs: Any) -> Any:
+        encoder = self.stock.get_encoder()
+        given = {name for name, found in inputs.items() if found is not None and found is not False}
+        ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+        if args or ids is None or given - {"input_ids", "attention_mask", "return_dict"}:
+            return encoder(*args, **inputs)
+        # A row that is all padding attends to its padding.
+        if mask is not None and not (mask.any(-1).all() and torch.equal(mask, mask.bool())):
+            return encoder(**inputs)
+        try:
+            return BaseModelOutput(self.owner.compiled.encoder(encoder, ids, mask))
+        except Exception as error:
+            failure = error
+        output = encoder(**inputs)
+        self._report(failure)
+        return output
+
+    def _begin(self, inputs: Mapping[str, Any]) -> Any:
+        owner = self.owner
+        decoder = PagedDecoder(
+            owner.model, self.modules, inputs["cache"], owner.compiled, owner.options
+        )
+        output = decoder.first_step(inputs)
+        self.decoder, self.stock_cache = decoder, inputs["cache"]
+        self.paged_cache = decoder.state.cache
+        return output
+
+    def _report(self, failure: Exception) -> None:
+        if isinstance(failure, Unsupported):
+            self.owner.warn(str(failure))
+            return
+        summary = " ".join(str(failure).strip().splitlines()[:2])
+        self.owner.obstacle = f"a layer could not be compiled ({type(failure).__name__}: {summary})"
+        self.owner.warn(self.owner.obstacle)
