@@ -10,6 +10,15 @@ from torch import Tensor
 
 from ragged_compile._torch.kernels import known
 
+_TABLES = (
+    "query_offsets",
+    "key_offsets",
+    "key_rows",
+    "value_rows",
+    "query_positions",
+    "key_positions",
+)
+
 
 class AttentionCall(NamedTuple):
     """In the order of the ops' schemas, which the C++ reads by position."""
@@ -20,6 +29,7 @@ class AttentionCall(NamedTuple):
     query_offsets: Tensor
     key_offsets: Tensor
     key_rows: Tensor | None
+    value_rows: Tensor | None
     query_positions: Tensor | None
     key_positions: Tensor | None
     mask: Tensor | None
@@ -60,7 +70,7 @@ def check_shapes(call: AttentionCall) -> None:
     if not 0 <= call.dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, but got {call.dropout_p}")
 
-    for name in ("query_offsets", "key_offsets", "key_rows", "query_positions", "key_positions"):
+    for name in _TABLES:
         table = getattr(call, name)
         if table is not None and (table.dtype != torch.int64 or table.dim() != 1):
             raise TypeError(
@@ -72,13 +82,19 @@ def check_shapes(call: AttentionCall) -> None:
             "query_offsets and key_offsets each need one more entry than there are sequences, "
             f"but they have {sequences + 1} and {call.key_offsets.shape[0]}"
         )
-    for name, count in (("query", count_rows(call.query)), ("key", call.entries)):
-        positions = getattr(call, f"{name}_positions")
-        if positions is not None and known(positions.shape[0] != count):
+    for name, each, count in (
+        ("query_positions", "query", count_rows(call.query)),
+        ("key_positions", "key", call.entries),
+        ("value_rows", "key", call.entries),
+    ):
+        table = getattr(call, name)
+        if table is not None and known(table.shape[0] != count):
             raise ValueError(
-                f"{name}_positions needs {count} entries, one for each {name}, "
-                f"but it has {positions.shape[0]}"
+                f"{name} needs {count} entries, one for each {each}, but it has {table.shape[0]}"
             )
+    keys, values = count_rows(call.key), count_rows(call.value)
+    if call.value_rows is None and known(keys != values):
+        raise ValueError(f"key has {keys} rows, but value has {values}")
 
     if call.mask is not None and call.mask.dtype != torch.bool:
         raise TypeError(f"mask must be bool, but it is {call.mask.dtype}. Pass floats as bias.")
@@ -113,8 +129,6 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
             )
     if known(query.shape[-1] != key.shape[-1]):
         raise ValueError(f"query heads are {query.shape[-1]} wide, but key heads {key.shape[-1]}")
-    if known(count_rows(key) != count_rows(value)):
-        raise ValueError(f"key has {count_rows(key)} rows, but value has {count_rows(value)}")
 
 
 def check_tables(call: AttentionCall) -> None:
@@ -132,8 +146,10 @@ def check_tables(call: AttentionCall) -> None:
             )
         if first == last:
             continue
-        if side == "key" and call.key_rows is not None:
-            _check_range("key_rows", call.key_rows[first:last], count_rows(call.key), "rows of key")
+        for name, rows in (("key", call.key_rows), ("value", call.value_rows)):
+            if side == "key" and rows is not None:
+                size = count_rows(getattr(call, name))
+                _check_range(f"{name}_rows", rows[first:last], size, f"rows of {name}")
         read = (offsets.diff() - 1).clamp(min=0) if positions is None else positions[first:last]
         for name, tensor in call.score_operands.items():
             if tensor.shape[dim] != 1:

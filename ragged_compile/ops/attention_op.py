@@ -30,6 +30,7 @@ def attention(
     key_offsets: Tensor,
     *,
     key_rows: Tensor | None = None,
+    value_rows: Tensor | None = None,
     query_positions: Tensor | None = None,
     key_positions: Tensor | None = None,
     mask: Tensor | None = None,
@@ -47,7 +48,8 @@ def attention(
     serves a run of adjacent query heads.
 
     Sequence ``b`` has the query rows ``query_offsets[b]:query_offsets[b + 1]`` and the key entries
-    ``key_offsets[b]:key_offsets[b + 1]``. An entry is a row, or an index into ``key_rows``.
+    ``key_offsets[b]:key_offsets[b + 1]``. An entry is a row, or an index into ``key_rows``. Values
+    are in the same rows as their keys, unless ``value_rows`` says otherwise.
 
     A score is ``where(mask, scale * q @ k + bias, fill)``. ``mask`` and ``bias`` broadcast to
     ``[sequences, heads, queries, keys]`` and are read at the positions, which default to the index
@@ -63,6 +65,7 @@ def attention(
         query_offsets,
         key_offsets,
         key_rows=key_rows,
+        value_rows=value_rows,
         query_positions=query_positions,
         key_positions=key_positions,
         mask=mask,
@@ -217,9 +220,9 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 _DEFAULTS: dict[str, Any] = attention.__kwdefaults__ or {}
 _OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets"
 _RAW = (
-    f"{_OPERANDS}, Tensor? key_rows, Tensor? query_positions, Tensor? key_positions, Tensor? mask, "
-    "Tensor? bias, Tensor? seed, float fill, float? scale, bool causal, float dropout_p, "
-    "bool nan_if_empty"
+    f"{_OPERANDS}, Tensor? key_rows, Tensor? value_rows, Tensor? query_positions, "
+    "Tensor? key_positions, Tensor? mask, Tensor? bias, Tensor? seed, float fill, float? scale, "
+    "bool causal, float dropout_p, bool nan_if_empty"
 )
 define_raw_op(
     "_attention",
@@ -246,8 +249,8 @@ _SCORING = (
 )
 define_public_op(
     "attention",
-    f"({_OPERANDS}, *, Tensor? key_rows=None, Tensor? query_positions=None, "
-    f"Tensor? key_positions=None, {_SCORING}) -> Tensor",
+    f"({_OPERANDS}, *, Tensor? key_rows=None, Tensor? value_rows=None, "
+    f"Tensor? query_positions=None, Tensor? key_positions=None, {_SCORING}) -> Tensor",
     _choose,
 )
 define_public_op(

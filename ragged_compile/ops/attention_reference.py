@@ -68,8 +68,8 @@ def backward(
         grad_scores = torch.where(visible, grad_scores, 0)
 
         batch.store(grad_query, grad_scores @ batch.key * batch.scale)
-        batch.add_to_keys(grad_key, grad_scores.mT @ batch.query * batch.scale)
-        batch.add_to_keys(grad_value, (weights * dropout).mT @ upstream)
+        batch.add_to_rows(grad_key, batch.key_rows, grad_scores.mT @ batch.query * batch.scale)
+        batch.add_to_rows(grad_value, batch.value_rows, (weights * dropout).mT @ upstream)
         if bias is call.bias:
             index = [part.expand(grad_scores.shape) for part in batch.index_of(bias)]
             totals[3].index_put_(tuple(index), grad_scores, accumulate=True)
@@ -110,9 +110,10 @@ class _Batch:
         )
         entries, self.is_key, self.key_positions = self._pad(call.key_offsets, call.key_positions)
         self.key_rows = entries if call.key_rows is None else call.key_rows[entries]
+        self.value_rows = self.key_rows if call.value_rows is None else call.value_rows[entries]
         self.query = self.load(call.query, self.query_rows)
         self.key = self.load(call.key, self.key_rows)
-        self.value = self.load(call.value, self.key_rows)
+        self.value = self.load(call.value, self.value_rows)
 
     def _pad(self, offsets: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         starts = offsets[self.sequences, None]
@@ -132,12 +133,12 @@ class _Batch:
         rows = padded.transpose(1, 2)[self.is_query]
         target[self.query_rows[self.is_query]] = rows.to(target.dtype)
 
-    def add_to_keys(self, target: Tensor, padded: Tensor) -> None:
+    def add_to_rows(self, target: Tensor, rows: Tensor, padded: Tensor) -> None:
         heads = target.shape[1]
         grouped = padded.transpose(1, 2)[self.is_key].unflatten(
             1, (heads, len(self.heads) // heads)
         )
-        target.index_add_(0, self.key_rows[self.is_key], grouped.sum(2))
+        target.index_add_(0, rows[self.is_key], grouped.sum(2))
 
     def index_of(self, operand: Tensor) -> tuple[Tensor, ...]:
         """Where each score's element of a mask or bias is."""

@@ -24,6 +24,7 @@ def written_out(
     query_offsets,
     key_offsets,
     key_rows=None,
+    value_rows=None,
     query_positions=None,
     key_positions=None,
     mask=None,
@@ -58,7 +59,8 @@ def written_out(
             scores = scores.masked_fill(j > i[:, None], -math.inf)
         empty = (scores == -math.inf).all(-1, keepdim=True)
         weights = scores.masked_fill(empty, 0).softmax(-1) * ~empty
-        output[queries] = torch.einsum("hqk,khd->qhd", weights, value[rows])
+        values = value[rows if value_rows is None else value_rows[entries]]
+        output[queries] = torch.einsum("hqk,khd->qhd", weights, values)
     return output
 
 
@@ -137,6 +139,10 @@ def random_call(seed, dtype):
     options |= {"causal": rng.random() < 0.3, "scale": rng.choice([None, 0.1])}
     query = random_rows(rng, query_count, heads, width, dtype)
     key = random_rows(rng, rows, key_heads, width, dtype)
+    if rng.random() < 0.2:
+        rows = 36
+        options["value_rows"] = options.get("key_rows", torch.arange(entries)) % rows
+        options["value_rows"][::50] = torch.randint(rows, options["value_rows"][::50].shape)
     value = random_rows(rng, rows, value_heads, value_width, dtype)
     return (query, key, value, query_offsets, key_offsets), options
 
@@ -286,6 +292,8 @@ BAD_CALLS = [
     ({"query_offsets": T([]).long(), "key_offsets": T([]).long()}, ValueError, "one more entry"),
     ({"key_rows": T([0, 1, 2, 3, 5])}, IndexError, "index 5 in key_rows"),
     ({"key_rows": T([0, -1, 2, 3, 4])}, IndexError, "index -1 in key_rows"),
+    ({"value_rows": T([0, 1, 2, 3, 9])}, IndexError, "index 9 in value_rows"),
+    ({"value_rows": T([0, 1])}, ValueError, "value_rows needs 5 entries"),
     ({"key_rows": T([0, 1])}, ValueError, "between 0 and 2"),
     ({"key_positions": T([0, 1])}, ValueError, "key_positions needs 5 entries"),
     ({"mask": torch.ones(1, 1, 3, 2).bool()}, IndexError, "dimension 3 of mask"),

@@ -1,4 +1,4 @@
-// Helpers for reading a boxed call.
+// Tensors and ops as a boxed call sees them.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -13,10 +13,14 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 
 inline std::optional<Dtype> dtype_of(const Tensor& tensor) {
   switch (tensor.scalar_type()) {
-    case at::kFloat: return Dtype::Float;
-    case at::kBFloat16: return Dtype::BFloat16;
-    case at::kHalf: return Dtype::Half;
-    default: return std::nullopt;
+    case at::kFloat:
+      return Dtype::Float;
+    case at::kBFloat16:
+      return Dtype::BFloat16;
+    case at::kHalf:
+      return Dtype::Half;
+    default:
+      return std::nullopt;
   }
 }
 

@@ -44,8 +44,8 @@ class Backward {
         run_block({sequence, first, last, key, min(kBlockKeys, keys - key)}, head);
       }
       for_rows(first, last, head, [&](int64_t row, int64_t query, int64_t h) {
-        store_row(Dtype::Float, query_sums_ + row * key_stride_, width, call_.scale,
-                  reinterpret_cast<char*>(gradients_.query + (query * call_.query.heads + h) * width));
+        store_row(query_sums_ + row * key_stride_, width, call_.scale,
+                  gradients_.query + (query * call_.query.heads + h) * width);
       });
     }
   }
@@ -64,7 +64,7 @@ class Backward {
       return Heads{data, rows, rows, heads, width, 0, heads * width, width};
     };
     const auto stage = [&](const Heads& source, float* target) {
-      stage_queries(source, call_.dtype, first, last, head, group_, target);
+      stage_queries(source, call_.dtype, first, last, head, head + group_, group_, target);
     };
     stage(call_.query, queries_);
     stage(like_output(gradients_.output), upstream_);
@@ -92,17 +92,18 @@ class Backward {
     cover_.build(block, head);
     const KeyRange range = cover_.range(0, rows, peaks_);
     if (range.empty()) return;
-    block_rows_.find(call_, block);
+    key_rows_.find(call_, block, call_.key, call_.key_rows);
+    value_rows_.find(call_, block, call_.value, call_.value_rows);
     const int64_t from = range.begin, count = min(range.end, block.count) - from;
     const int64_t key_head = head_offset(call_, call_.key, head);
     const int64_t key_width = call_.key.width, value_width = call_.value.width;
 
-    copy_transposed(call_.dtype, block_rows_.key + from, count, key_head, key_width, transposed_,
+    copy_transposed(call_.dtype, key_rows_.address + from, count, key_head, key_width, transposed_,
                     kBlockKeys);
-    multiply({queries_, key_stride_, 1, transposed_, kBlockKeys, key_width, weights_ + from,
-              kBlockKeys},
-             rows, count);
-    copy_transposed(call_.dtype, block_rows_.value + from, count,
+    multiply(
+        {queries_, key_stride_, 1, transposed_, kBlockKeys, key_width, weights_ + from, kBlockKeys},
+        rows, count);
+    copy_transposed(call_.dtype, value_rows_.address + from, count,
                     head_offset(call_, call_.value, head), value_width, transposed_, kBlockKeys);
     multiply({upstream_, value_stride_, 1, transposed_, kBlockKeys, value_width, slopes_ + from,
               kBlockKeys},
@@ -110,17 +111,18 @@ class Backward {
     differentiate_softmax(block, head, range);
     if (gradients_.bias) add_to_bias(block, head, from, count);
 
-    copy_rows(call_.dtype, block_rows_.key + from, count, key_head, key_width, keys_, key_stride_);
+    copy_rows(call_.dtype, key_rows_.address + from, count, key_head, key_width, keys_,
+              key_stride_);
     multiply({slopes_ + from, kBlockKeys, 1, keys_, key_stride_, count, query_sums_, key_stride_,
               query_sums_, key_stride_},
              rows, key_stride_);
     multiply({slopes_ + from, 1, kBlockKeys, queries_, key_stride_, rows, key_sums_, key_stride_},
              count, key_stride_);
-    add_to_rows(gradients_.key, call_.key, head, from, count, call_.scale);
-    multiply({weights_ + from, 1, kBlockKeys, upstream_, value_stride_, rows, key_sums_,
-              value_stride_},
-             count, value_stride_);
-    add_to_rows(gradients_.value, call_.value, head, from, count, 1.f);
+    add_to_rows(gradients_.key, call_.key, head, key_rows_.index + from, count, call_.scale);
+    multiply(
+        {weights_ + from, 1, kBlockKeys, upstream_, value_stride_, rows, key_sums_, value_stride_},
+        count, value_stride_);
+    add_to_rows(gradients_.value, call_.value, head, value_rows_.index + from, count, 1.f);
   }
 
   // Turns q.k into P, after dropout, and dO V^T into dS.
@@ -154,12 +156,12 @@ class Backward {
     });
   }
 
-  void add_to_rows(float* gradient, const Heads& shape, int64_t query_head, int64_t from,
+  void add_to_rows(float* gradient, const Heads& shape, int64_t query_head, const int64_t* rows,
                    int64_t count, float factor) const {
     const int64_t head = query_head / (call_.query.heads / shape.heads);
     for (int64_t i = 0; i < count; ++i) {
       const float* sums = key_sums_ + i * round_up(shape.width, kLanes);
-      float* to = gradient + (block_rows_.index[from + i] * shape.heads + head) * shape.width;
+      float* to = gradient + (rows[i] * shape.heads + head) * shape.width;
       for_vectors(shape.width, [=](int64_t j, int64_t lanes) {
         vstore(to + j, fmadd(vload(sums + j), Vec(factor), vload(to + j, lanes)), lanes);
       });
@@ -170,10 +172,10 @@ class Backward {
   const AttentionGradients& gradients_;
   const int64_t group_, queries_per_block_, key_stride_, value_stride_;
   Cover cover_;
-  BlockRows block_rows_;
+  BlockRows key_rows_, value_rows_;
   float *queries_, *query_sums_, *upstream_, *outputs_, *peaks_, *inverses_, *along_;  // by row
-  float *weights_, *slopes_;                                                   // by row and key
-  float *keys_, *transposed_, *key_sums_;                                      // by key
+  float *weights_, *slopes_;               // by row and key
+  float *keys_, *transposed_, *key_sums_;  // by key
 };
 
 }  // namespace
@@ -184,7 +186,8 @@ void attention_backward(const AttentionCall& call, const AttentionGradients& gra
   // and the order of the sums is fixed.
   const int64_t heads = call.query.heads, group = group_size(call);
   const ScoreOperand& bias = gradients.bias_layout;
-  const bool shared_by_sequences = call.key_rows || (gradients.bias && !bias.sequence_stride);
+  const bool shared_by_sequences =
+      call.key_rows || call.value_rows || (gradients.bias && !bias.sequence_stride);
   const int64_t sequence_step = shared_by_sequences ? call.sequences : 1;
   const int64_t threads = usable_threads(), runs = call.sequences / sequence_step;
   const bool all_heads = (gradients.bias && !bias.head_stride) || runs >= 8 * threads;

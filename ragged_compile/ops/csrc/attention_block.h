@@ -4,6 +4,7 @@
 // of queries by heads is one matrix, and each key is read once for all of it.
 #pragma once
 
+#include <atomic>
 #include <cstring>
 #include <numeric>
 
@@ -13,7 +14,9 @@ namespace ragged {
 namespace {
 
 constexpr int64_t kBlockKeys = 128;
-constexpr int64_t kQueryRows = 16 * kTileRows;  // rows that share the cost of staging a block
+constexpr int64_t kQueryRows = 16 * kTileRows;    // rows that share the cost of staging a block
+constexpr int64_t kFewQueryRows = 2 * kTileRows;  // up to here, a block is not staged
+constexpr int64_t kQueriesAhead = 2;              // how early a query, or its output, is fetched
 
 // A score this low has no weight in a row that has a score a tenth as low.
 constexpr float kFaint = -1e30f;
@@ -39,32 +42,41 @@ struct Block {
   int64_t sequence, first, last, key, count;
 };
 
-// target[query][head][:] = the rows of the queries [first, last) under heads [head, head + group).
+// target[group][query][head in the group][:], for the queries [first, last) and the heads
+// [head, head_end).
 inline void stage_queries(const Heads& source, Dtype dtype, int64_t first, int64_t last,
-                          int64_t head, int64_t group, float* target) {
-  const int64_t stride = round_up(source.width, kLanes);
-  const char* rows[kQueryRows];
-  for (; first < last; first += kQueryRows, target += kQueryRows * group * stride) {
-    const int64_t count = min(kQueryRows, last - first);
-    for (int64_t i = 0; i < count; ++i) rows[i] = row_address(source, dtype, first + i);
-    for (int64_t h = 0; h < group; ++h) {
-      copy_rows(dtype, rows, count, (head + h) * source.head_stride, source.width,
-                target + h * stride, group * stride);
+                          int64_t head, int64_t head_end, int64_t group, float* target) {
+  const int64_t width = source.width, stride = round_up(width, kLanes), step = source.head_stride;
+  const int64_t group_stride = (last - first) * group * stride;
+  with_type(dtype, [&]<typename T>(T) {
+    for (int64_t query = first; query < last; ++query, target += group * stride) {
+      const T* from = reinterpret_cast<const T*>(row_address(source, dtype, query)) + head * step;
+      if (query + kQueriesAhead < last) {
+        const T* later =
+            reinterpret_cast<const T*>(row_address(source, dtype, query + kQueriesAhead));
+        for (int64_t h = head; h < head_end; ++h) prefetch(later + h * step, width * sizeof(T));
+      }
+      float* to = target;
+      for (int64_t h = head; h < head_end; h += group, to += group_stride) {
+        for (int64_t i = 0; i < group; ++i, from += step) copy_row(from, width, to + i * stride);
+      }
     }
-  }
+  });
 }
 
-// The addresses of a block's keys and values.
+// Where a block's keys, or its values, are.
 struct BlockRows {
+  int64_t count = 0;
   int64_t index[kBlockKeys];
-  const char *key[kBlockKeys], *value[kBlockKeys];
+  const char* address[kBlockKeys];
 
-  void find(const AttentionCall& call, const Block& block) {
+  void find(const AttentionCall& call, const Block& block, const Heads& heads,
+            const int64_t* table) {
     const int64_t entry = call.key_offsets[block.sequence] + block.key;
+    count = block.count;
     for (int64_t j = 0; j < block.count; ++j) {
-      index[j] = call.key_rows ? call.key_rows[entry + j] : entry + j;
-      key[j] = row_address(call.key, call.dtype, index[j]);
-      value[j] = row_address(call.value, call.dtype, index[j]);
+      index[j] = table ? table[entry + j] : entry + j;
+      address[j] = row_address(heads, call.dtype, index[j]);
     }
   }
 };
@@ -228,7 +240,8 @@ INLINE uint32_t mix(uint32_t word) {
 // backward finds the same factors without storing them.
 inline void dropout_factors(const AttentionCall& call, int64_t query, int64_t head, int64_t key,
                             KeyRange range, float* factors) {
-  const uint32_t stream = mix(mix((query * call.query.heads + head) ^ call.seed) + (call.seed >> 32));
+  const uint32_t stream =
+      mix(mix((query * call.query.heads + head) ^ call.seed) + (call.seed >> 32));
   const int32_t threshold = call.dropout_p * (1 << 24);
   const float factor = call.dropout_p < 1 ? 1 / (1 - call.dropout_p) : 0;
   uint32_t counter = key + range.begin;
@@ -239,7 +252,7 @@ inline void dropout_factors(const AttentionCall& call, int64_t query, int64_t he
 
 INLINE Vec exp_below(Vec score, Vec peak) { return exp2((score - peak) * Vec(kLog2e)); }
 
-// Runs body(task) for each task, which threads take in turn, since sequences differ in length.
+// Each thread makes a body, then calls it on the next free task, since tasks differ in length.
 template <typename MakeBody>
 void share_tasks(int64_t tasks, int64_t threads, const MakeBody& make_body) {
   std::atomic<int64_t> next{0};

@@ -1,54 +1,44 @@
-// Attention by blocks of keys, with a running softmax.
+// The forward pass: each task runs its rows over blocks of keys, in one of two inner loops.
 #pragma once
 
 #include "attention_plan.h"
+#include "running_softmax.h"
 
 namespace ragged {
 namespace {
 
-// For each row so far: the largest score, the sum of exp(score - peak) in each lane, and the sum of
-// those weights times the values.
-struct Running {
-  float *weighted, *totals, *peaks;
-  int64_t stride;
+constexpr int64_t kKeysAhead = 12;  // how early keys are fetched where no earlier step did it
+constexpr int64_t kValueRun = 8;    // values multiplied between two requests for keys
 
-  static int64_t floats(int64_t rows, int64_t stride) { return rows * (stride + kLanes + 1); }
-  static Running over(float* memory, int64_t rows, int64_t stride) {
-    return {memory, memory + rows * stride, memory + rows * (stride + kLanes), stride};
-  }
-  Running from(int64_t row) const {
-    return {weighted + row * stride, totals + row * kLanes, peaks + row, stride};
-  }
+// One head of a block's keys or values.
+struct BlockHead {
+  const BlockRows* rows;
+  int64_t offset, width;  // in elements
+  Dtype dtype;
 
-  void clear(int64_t rows) const {
-    std::fill_n(weighted, rows * stride, 0.f);
-    std::fill_n(totals, rows * kLanes, 0.f);
-    std::fill_n(peaks, rows, -kInfinity);
-  }
-
-  INLINE void raise_peak(int64_t row, float peak) const {
-    if (!(peak > peaks[row])) return;
-    if (peaks[row] > -kInfinity) {
-      const Vec shrink = exp_below(Vec(peaks[row]), Vec(peak));
-      vstore(totals + row * kLanes, vload(totals + row * kLanes) * shrink);
-      float* sums = weighted + row * stride;
-      for (int64_t j = 0; j < stride; j += kLanes) vstore(sums + j, vload(sums + j) * shrink);
+  // Asks for some of the rows, to arrive while others are being multiplied.
+  INLINE void prefetch(int64_t first, int64_t count) const {
+    const int64_t bytes = size_of(dtype), last = min(first + count, rows->count);
+    for (int64_t j = first; j < last; ++j) {
+      ragged::prefetch(rows->address[j] + offset * bytes, width * bytes);
     }
-    peaks[row] = peak;
   }
 
-  // What scores are measured from: -inf would turn scores of -inf into NaN.
-  float origin(int64_t row) const { return peaks[row] > -kInfinity ? peaks[row] : 0.f; }
-
-  void absorb(const Running& other, int64_t rows) const {
-    for (int64_t row = 0; row < rows; ++row) {
-      raise_peak(row, other.peaks[row]);
-      const Vec shrink = exp_below(Vec(other.peaks[row]), Vec(origin(row)));
-      const auto add = [&](float* to, const float* from, int64_t at) {
-        vstore(to + at, fmadd(vload(from + at), shrink, vload(to + at)));
-      };
-      add(totals, other.totals, row * kLanes);
-      for (int64_t j = 0; j < stride; j += kLanes) add(weighted, other.weighted, row * stride + j);
+  // Points a product's `b` at some of the rows: where they are, if they are evenly spaced floats,
+  // and otherwise at a copy. At least `readable` rows can then be read.
+  INLINE void supply(Product& product, int64_t first, int64_t count, int64_t readable,
+                     float* scratch) const {
+    const char* const* address = rows->address + first;
+    const int64_t gap = count > 1 ? address[1] - address[0] : 0;
+    bool in_place = dtype == Dtype::Float && width % kLanes == 0 && count == readable;
+    for (int64_t j = 2; j < count; ++j) in_place &= address[j] - address[j - 1] == gap;
+    if (in_place) {
+      product.b = reinterpret_cast<const float*>(address[0]) + offset;
+      product.b_stride = gap / static_cast<int64_t>(sizeof(float));
+    } else {
+      product.b = scratch;
+      product.b_stride = round_up(width, kLanes);
+      copy_rows(dtype, address, count, offset, width, scratch, product.b_stride);
     }
   }
 };
@@ -69,27 +59,45 @@ class Forward {
     const Task& task = plan_.tasks[index];
     const Bundle& bundle = plan_.bundles[task.bundle];
     const int64_t count = bundle.last - bundle.first, rows = count * (task.head_end - task.head);
-    keys_ = keys.reserve(call_.key.width * kBlockKeys);
+    keys_ = keys.reserve(key_stride_ * kBlockKeys);
     values_ = values.reserve(kBlockKeys * value_stride_);
     float* staged = queries.reserve(rows * key_stride_);
-    const Running running =
-        bundle.parts > 1
-            ? part_of(bundle, task.part).from(count * task.head)
-            : Running::over(state.reserve(Running::floats(rows, value_stride_)), rows, value_stride_);
+    const Running running = bundle.parts > 1
+                                ? part_of(bundle, task.part).from(count * task.head)
+                                : Running::over(state.reserve(Running::floats(rows, value_stride_)),
+                                                rows, value_stride_);
     running.clear(rows);
-    for (int64_t head = task.head; head < task.head_end; head += group_) {
-      stage_queries(call_.query, call_.dtype, bundle.first, bundle.last, head, group_,
-                    staged + (head - task.head) * count * key_stride_);
-    }
+    stage_queries(call_.query, call_.dtype, bundle.first, bundle.last, task.head, task.head_end,
+                  group_, staged);
 
     // A part takes every n-th block, which evens out causal masks and the beams' short tails.
+    BlockRows located[2][2];
+    BlockRows *now = located[0], *next = located[1];
+    const auto locate = [&](int64_t i) {
+      const Block block = i < bundle.block_end ? plan_.blocks[i] : Block{};
+      next[0].find(call_, block, call_.key, call_.key_rows);
+      next[1].find(call_, block, call_.value, call_.value_rows);
+    };
+    locate(bundle.block + task.part);
     for (int64_t i = bundle.block + task.part; i < bundle.block_end; i += bundle.parts) {
       const Block& block = plan_.blocks[i];
-      block_rows_.find(call_, block);
+      std::swap(now, next);
+      locate(i + bundle.parts);
       for (int64_t head = task.head; head < task.head_end; head += group_) {
         if (head == task.head || cover_.per_head()) cover_.build(block, head);
         const int64_t row = (head - task.head) * count + (block.first - bundle.first) * group_;
-        attend(block, head, staged + row * key_stride_, running.from(row));
+        const bool last = head + group_ == task.head_end;
+        const Step step{block,
+                        head,
+                        (block.last - block.first) * group_,
+                        staged + row * key_stride_,
+                        running.from(row),
+                        head_of(now, head),
+                        last ? head_of(next, task.head) : head_of(now, head + group_),
+                        head == task.head && i == bundle.block + task.part};
+        const KeyRange range = cover_.range(0, step.rows, step.running.peaks);
+        if (range.empty()) continue;
+        step.rows <= kFewQueryRows ? attend_few(step, range) : attend_many(step, range);
       }
     }
     if (bundle.parts == 1) write(bundle, task.head, task.head_end, running);
@@ -104,93 +112,124 @@ class Forward {
   }
 
  private:
+  struct Operands {
+    BlockHead key, value;
+  };
+
+  // One block under one group of heads.
+  struct Step {
+    const Block& block;
+    int64_t head, rows;
+    const float* queries;
+    Running running;
+    Operands now, next;
+    bool is_first;
+  };
+
   Running part_of(const Bundle& bundle, int64_t part) const {
-    return partials_.from(bundle.partials + part * (bundle.last - bundle.first) * call_.query.heads);
+    return partials_.from(bundle.partials +
+                          part * (bundle.last - bundle.first) * call_.query.heads);
   }
 
-  void attend(const Block& block, int64_t head, const float* queries, const Running& running) {
-    const int64_t rows = (block.last - block.first) * group_;
-    const KeyRange needed = cover_.range(0, rows, running.peaks);
-    if (needed.empty()) return;
-    const int64_t from = needed.begin, count = min(needed.end, block.count) - from;
-    copy_transposed(call_.dtype, block_rows_.key + from, count, head_offset(call_, call_.key, head),
-                    call_.key.width, keys_ + from, kBlockKeys);
-    copy_rows(call_.dtype, block_rows_.value + from, count, head_offset(call_, call_.value, head),
-              call_.value.width, values_ + from * value_stride_, value_stride_);
+  Operands head_of(const BlockRows* rows, int64_t head) const {
+    return {{rows, head_offset(call_, call_.key, head), call_.key.width, call_.dtype},
+            {rows + 1, head_offset(call_, call_.value, head), call_.value.width, call_.dtype}};
+  }
+
+  // Bound by arithmetic: the keys are transposed once, and every tile of rows reads them from L1.
+  void attend_many(const Step& step, KeyRange needed) {
+    const auto& [key, value] = step.now;
+    const int64_t from = needed.begin, count = min(needed.end, step.block.count) - from;
+    copy_transposed(call_.dtype, key.rows->address + from, count, key.offset, key.width,
+                    keys_ + from, kBlockKeys);
+    copy_rows(call_.dtype, value.rows->address + from, count, value.offset, value.width,
+              values_ + from * value_stride_, value_stride_);
 
     alignas(kCacheLine) float scores[kTileRows * kBlockKeys];
-    for (int64_t first = 0; first < rows; first += kTileRows) {
-      const int64_t height = min(kTileRows, rows - first);
-      const KeyRange range = cover_.range(first, height, running.peaks);
+    const int64_t share = ceil_div(step.next.key.rows->count, ceil_div(step.rows, kTileRows));
+    for (int64_t first = 0, fetched = 0; first < step.rows; first += kTileRows, fetched += share) {
+      const int64_t height = min(kTileRows, step.rows - first);
+      const KeyRange range = cover_.range(first, height, step.running.peaks);
       if (range.empty()) continue;
-      multiply({queries + first * key_stride_, key_stride_, 1, keys_ + range.begin, kBlockKeys,
-                call_.key.width, scores + range.begin, kBlockKeys},
+      step.next.key.prefetch(fetched, share);
+      multiply({step.queries + first * key_stride_, key_stride_, 1, keys_ + range.begin, kBlockKeys,
+                key.width, scores + range.begin, kBlockKeys},
                height, range.end - range.begin);
-      weigh(scores, first, height, range, running);
-      if (call_.dropout_p > 0) drop(scores, block, head, first, height, range);
-      float* sums = running.weighted + first * value_stride_;
+      weigh(step, scores, first, height, range);
+      step.next.value.prefetch(fetched, share);
+      float* sums = step.running.weighted + first * value_stride_;
       multiply({scores + range.begin, kBlockKeys, 1, values_ + range.begin * value_stride_,
-                value_stride_, min(range.end, block.count) - range.begin, sums, value_stride_, sums,
-                value_stride_},
+                value_stride_, min(range.end, step.block.count) - range.begin, sums, value_stride_,
+                sums, value_stride_},
                height, value_stride_);
     }
   }
 
-  // Turns the products q.k into weights exp(score - peak).
-  void weigh(float* scores, int64_t first, int64_t height, KeyRange range, Running running) const {
-    const Vec scale(call_.scale);
-    for (int64_t i = 0; i < height; ++i) {
-      const CoverRow& cover = cover_[first + i];
-      float* row = scores + i * kBlockKeys;
-      Vec peak(-kInfinity);
-      for (int64_t j = range.begin; j < range.end; j += kLanes) {
-        const Vec score = cover.score(vload(row + j), scale, j);
-        vstore(row + j, score);
-        peak = clamp_min(peak, score);
+  // Bound by memory: rows are read where they are. The values arrive while the keys are
+  // multiplied, and the next keys while the values are.
+  void attend_few(const Step& step, KeyRange range) {
+    static constexpr float kZeros[kTileVectors] = {};
+    const auto& [key, value] = step.now;
+    const int64_t end = min(range.end, step.block.count);
+    alignas(kCacheLine) float scores[kFewQueryRows * kBlockKeys];
+    for (int64_t j = range.begin; j < end; j += kTileVectors) {
+      value.prefetch(j, kTileVectors);
+      if (step.is_first) key.prefetch(j + kKeysAhead, kTileVectors);
+      Product dots{step.queries, key_stride_, 1,          nullptr, 0,
+                   key_stride_,  scores + j,  kBlockKeys, kZeros};
+      key.supply(dots, j, min(kTileVectors, end - j), kTileVectors, keys_);
+      dots.ahead = reinterpret_cast<const char*>(dots.b);
+      for (int64_t first = 0; first < step.rows; first += kTileRows) {
+        if (first) dots.skip_rows(kTileRows);
+        find_dot_tile<false>(min(kTileRows, step.rows - first))(dots);
       }
-      running.raise_peak(first + i, max_lanes(peak));
     }
-    for (int64_t i = 0; i < height; ++i) {
-      float *row = scores + i * kBlockKeys, *totals = running.totals + (first + i) * kLanes;
-      const Vec origin(running.origin(first + i));
-      Vec total = vload(totals);
-      for (int64_t j = range.begin; j < range.end; j += kLanes) {
-        const Vec weight = exp_below(vload(row + j), origin);
-        vstore(row + j, weight);
-        total = total + weight;
-      }
-      vstore(totals, total);
+    weigh(step, scores, 0, step.rows, range);
+    float* sums = step.running.weighted;
+    for (int64_t j = range.begin; j < end; j += kValueRun) {
+      step.next.key.prefetch(j, kValueRun);
+      const int64_t count = min(kValueRun, end - j);
+      Product product{scores + j, kBlockKeys, 1, nullptr, 0, count, sums, value_stride_};
+      product.accumulate();
+      value.supply(product, j, count, count, values_);
+      multiply(product, step.rows, value_stride_);
     }
   }
 
-  void drop(float* weights, const Block& block, int64_t head, int64_t first, int64_t height,
-            KeyRange range) const {
+  void weigh(const Step& step, float* scores, int64_t first, int64_t count, KeyRange range) const {
+    step.running.weigh(scores, first, count, cover_, range, call_.scale);
+    if (call_.dropout_p == 0) return;
     float factors[kBlockKeys];
-    for (int64_t row = first; row < first + height; ++row, weights += kBlockKeys) {
-      dropout_factors(call_, block.first + row / group_, head + row % group_, block.key, range,
-                      factors);
-      for (int64_t j = range.begin; j < range.end; ++j) weights[j] *= factors[j];
+    for (int64_t row = first; row < first + count; ++row, scores += kBlockKeys) {
+      dropout_factors(call_, step.block.first + row / group_, step.head + row % group_,
+                      step.block.key, range, factors);
+      for (int64_t j = range.begin; j < range.end; ++j) scores[j] *= factors[j];
     }
   }
 
   void write(const Bundle& bundle, int64_t head, int64_t head_end, const Running& running) const {
-    const int64_t width = call_.value.width, bytes = width * size_of(call_.dtype);
-    for (int64_t row = 0; head < head_end; head += group_) {
-      for (int64_t query = bundle.first; query < bundle.last; ++query) {
-        for (int64_t h = 0; h < group_; ++h, ++row) {
-          const int64_t place = query * call_.query.heads + head + h;
-          const float total = sum_lanes(vload(running.totals + row * kLanes));
-          const float inverse = total == 0 ? 0.f : 1 / total;
-          float* sums = running.weighted + row * value_stride_;
-          if (total == 0) std::fill_n(sums, width, call_.nan_if_empty ? NAN : 0.f);
-          store_row(call_.dtype, sums, width, inverse, call_.output + place * bytes);
-          if (call_.stats) {
-            call_.stats[2 * place] = running.origin(row);
-            call_.stats[2 * place + 1] = inverse;
+    const int64_t width = call_.value.width, count = bundle.last - bundle.first;
+    with_type(call_.dtype, [&]<typename T>(T) {
+      for (int64_t query = 0; query < count; ++query) {
+        int64_t place = (bundle.first + query) * call_.query.heads + head;
+        T* output = reinterpret_cast<T*>(call_.output);
+        prefetch(output + (place + kQueriesAhead * call_.query.heads) * width,
+                 (head_end - head) * width * sizeof(T));
+        for (int64_t h = 0; h < head_end - head; h += group_) {
+          for (int64_t i = 0, row = h * count + query * group_; i < group_; ++i, ++row, ++place) {
+            const float total = sum_lanes(vload(running.totals + row * kLanes));
+            const float inverse = total == 0 ? 0.f : 1 / total;
+            float* sums = running.weighted + row * value_stride_;
+            if (total == 0) std::fill_n(sums, width, call_.nan_if_empty ? NAN : 0.f);
+            store_row(sums, width, inverse, output + place * width);
+            if (call_.stats) {
+              call_.stats[2 * place] = running.origin(row);
+              call_.stats[2 * place + 1] = inverse;
+            }
           }
         }
       }
-    }
+    });
   }
 
   const AttentionCall& call_;
@@ -198,8 +237,7 @@ class Forward {
   const Running partials_;
   const int64_t group_, key_stride_, value_stride_;
   Cover cover_;
-  BlockRows block_rows_;
-  float *keys_ = nullptr, *values_ = nullptr;  // [width][key] and [key][width]
+  float *keys_ = nullptr, *values_ = nullptr;
 };
 
 void clear_rows(const AttentionCall& call, int64_t first, int64_t last) {
@@ -217,8 +255,8 @@ void attention(const AttentionCall& call) {
   const Plan plan(call);
   const int64_t stride = round_up(call.value.width, kLanes);
   static thread_local Buffer memory;
-  const Running partials = Running::over(
-      memory.reserve(Running::floats(plan.partial_rows, stride)), plan.partial_rows, stride);
+  const Running partials = Running::over(memory.reserve(Running::floats(plan.partial_rows, stride)),
+                                         plan.partial_rows, stride);
   share_tasks(plan.tasks.size(), plan.threads, [&] { return Forward(call, plan, partials); });
   for (const Bundle& bundle : plan.bundles) {
     if (bundle.parts > 1) Forward(call, plan, partials).merge_parts(bundle);

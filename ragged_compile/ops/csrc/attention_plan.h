@@ -14,6 +14,8 @@ constexpr int64_t kSharedKeys = 16;       // a shorter prefix is not worth a blo
 constexpr int64_t kStagingRows = 12;      // reading a key costs about as much as this many rows
 constexpr int64_t kSerialCost = 1 << 18;  // multiply-adds that take about as long as waking threads
 constexpr int64_t kTasksPerThread = 4;
+constexpr int64_t kBriefRows =
+    2 * kFewQueryRows;                     // up to here, the keys are what threads share out
 constexpr int64_t kStateFloats = 1 << 15;  // for a task's queries and sums, to stay in the cache
 
 // Query rows [first, last) and the blocks [block, block_end) that cover their keys.
@@ -49,15 +51,21 @@ class Plan {
     return call_.key_offsets[sequence + 1] - call_.key_offsets[sequence];
   }
 
+  // How many of the first `limit` rows two sequences have in common.
+  int64_t count_equal(const int64_t* table, int64_t one, int64_t other, int64_t limit) const {
+    const int64_t* rows = table + call_.key_offsets[one];
+    return std::mismatch(rows, rows + limit, table + call_.key_offsets[other]).first - rows;
+  }
+
   // Returns the next sequence that is in no bundle.
   int64_t add_bundles(int64_t sequence) {
     const int64_t* offsets = call_.query_offsets;
     int64_t end = sequence + 1, shared = keys_of(sequence);
     while (call_.key_rows && end < call_.sequences &&
            offsets[end + 1] - offsets[sequence] <= queries_) {
-      const int64_t* rows = call_.key_rows + call_.key_offsets[sequence];
-      const int64_t* other = call_.key_rows + call_.key_offsets[end];
-      const int64_t same = std::mismatch(rows, rows + min(shared, keys_of(end)), other).first - rows;
+      int64_t same = count_equal(call_.key_rows, sequence, end, min(shared, keys_of(end)));
+      if (call_.value_rows != call_.key_rows)
+        same = count_equal(call_.value_rows, sequence, end, same);
       // A newcomer must save more reads than it costs the others by shortening their prefix.
       if (same < kSharedKeys || same < (shared - same) * (end - sequence - 1)) break;
       shared = same;
@@ -79,13 +87,14 @@ class Plan {
 
   void add_blocks(const Block& span) {
     if (span.first == span.last) return;
-    for (int64_t key = 0; key < span.count; key += kBlockKeys) {
-      const int64_t count = min(kBlockKeys, span.count - key);
+    const int64_t rows = (span.last - span.first) * group_;
+    const int64_t step = rows <= kFewQueryRows ? kBlockKeys / 2 : kBlockKeys;
+    for (int64_t key = 0; key < span.count; key += step) {
+      const int64_t count = min(step, span.count - key);
       blocks.push_back({span.sequence, span.first, span.last, span.key + key, count});
     }
-    const int64_t rows = (span.last - span.first) * group_ + kStagingRows;
     bundles.back().block_end = blocks.size();
-    bundles.back().cost += rows * round_up(span.count, kLanes) *
+    bundles.back().cost += (rows + kStagingRows) * round_up(span.count, kLanes) *
                            (call_.key.width + call_.value.width) * (call_.query.heads / group_);
   }
 
@@ -95,7 +104,7 @@ class Plan {
     const int64_t rows = (bundle.last - bundle.first) * group_;
     const int64_t pieces = max<int64_t>((bundle.cost + share / 2) / share, 1);
     // Parts of the keys keep each thread on memory of its own, and are cheap to merge for few rows.
-    if (rows <= kQueryRows / 4 || pieces > groups) {
+    if (rows <= kBriefRows || pieces > groups) {
       bundle.parts = std::clamp<int64_t>((bundle.block_end - bundle.block) / 2, 1, pieces);
     }
     if (bundle.parts > 1) {
@@ -103,7 +112,9 @@ class Plan {
       partial_rows += bundle.parts * rows * groups;
     }
     const int64_t fitting = kStateFloats / (rows * (call_.key.width + call_.value.width));
-    const int64_t wanted = ceil_div(groups, ceil_div(pieces, bundle.parts));
+    const bool by_keys_alone = rows <= kBriefRows && bundle.parts >= threads;
+    const int64_t wanted =
+        by_keys_alone ? groups : ceil_div(groups, ceil_div(pieces, bundle.parts));
     const int64_t step = std::clamp<int64_t>(fitting, 1, wanted) * group_;
     for (int64_t part = 0; part < bundle.parts; ++part) {
       for (int64_t head = 0; head < heads; head += step) {

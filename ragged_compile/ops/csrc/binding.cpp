@@ -3,9 +3,8 @@
 // Each `run_*` checks everything that its kernel relies on, and returns no results for a call that
 // it does not take. That call goes to the op's reference, which computes it or names the mistake.
 #include <algorithm>
-#include <cmath>
 
-#include "arguments.h"
+#include "attention_reader.h"
 #include "packed_weights.h"
 
 namespace ragged {
@@ -66,7 +65,7 @@ Results run_linear(Arguments arguments) {
       if (!bias || bias->columns != weight->rows) return {};
       projection.bias = *bias;
     }
-    if (frozen && packing_pays(call.x, *weight)) {
+    if (frozen) {
       projection.packed = PackedWeights::instance().get(weights[i].toTensor(), *weight, *dtype);
     }
     outputs += weight->rows;
@@ -79,126 +78,6 @@ Results run_linear(Arguments arguments) {
   linear(call);
   return {output};
 }
-
-// The places of the arguments in the attention ops' schemas.
-enum {
-  kQuery, kKey, kValue, kQueryOffsets, kKeyOffsets, kKeyRows, kQueryPositions, kKeyPositions, kMask,
-  kBias, kSeed, kFill, kScale, kCausal, kDropout, kNanIfEmpty, kGrad, kOutput, kStats, kBiasGrad
-};
-
-ScoreOperand layout_of(const Tensor& tensor) {
-  const auto stride = [&](int dim) { return tensor.size(dim) == 1 ? 0 : tensor.stride(dim); };
-  return {bytes_of(tensor), Dtype::Float, stride(0), stride(1), stride(2), stride(3)};
-}
-
-bool all_below(const int64_t* first, const int64_t* last, int64_t limit) {
-  return std::all_of(first, last, [=](int64_t index) { return 0 <= index && index < limit; });
-}
-
-// Fills in an AttentionCall, and keeps alive the copies that it points to.
-class AttentionReader {
- public:
-  AttentionCall call;
-
-  explicit AttentionReader(Arguments arguments) : arguments_(arguments) {}
-
-  bool read() {
-    const auto dtype = dtype_of(tensor(kQuery));
-    if (!dtype || !read_heads(kQuery, call.query) || !read_heads(kKey, call.key) ||
-        !read_heads(kValue, call.value) || call.key.width != call.query.width ||
-        call.key.rows != call.value.rows) {
-      return false;
-    }
-    call.dtype = *dtype;
-    call.fill = arguments_[kFill].toDouble();
-    call.scale = arguments_[kScale].isNone() ? 1 / std::sqrt(call.query.width)
-                                             : arguments_[kScale].toDouble();
-    call.causal = arguments_[kCausal].toBool();
-    call.dropout_p = arguments_[kDropout].toDouble();
-    call.nan_if_empty = arguments_[kNanIfEmpty].toBool();
-    if (!(0 <= call.dropout_p && call.dropout_p <= 1)) return false;
-    if (call.dropout_p > 0) {
-      if (!has(kSeed) || tensor(kSeed).scalar_type() != at::kLong || tensor(kSeed).dim()) return false;
-      call.seed = *tensor(kSeed).const_data_ptr<int64_t>();
-    }
-    return read_tables() && read_operand(kMask, call.mask) && read_operand(kBias, call.bias);
-  }
-
-  bool has(int place) const { return arguments_[place].isTensor() && tensor(place).defined(); }
-  const Tensor& tensor(int place) const { return arguments_[place].toTensor(); }
-  const Tensor& contiguous(int place) {
-    if (tensor(place).is_contiguous()) return tensor(place);
-    return copies_[place] = tensor(place).contiguous();
-  }
-
- private:
-  bool read_heads(int place, Heads& heads) {
-    const int64_t rank = tensor(place).dim();
-    if ((rank != 3 && rank != 4) || tensor(place).numel() == 0 ||
-        tensor(place).scalar_type() != tensor(kQuery).scalar_type()) {
-      return false;
-    }
-    const Tensor& source = tensor(place).stride(-1) == 1 ? tensor(place) : contiguous(place);
-    const int64_t page = source.size(-3), rows = rank == 4 ? source.size(0) * page : page;
-    // Pages that follow one another are one page, which saves a division for each row.
-    const bool flat = source.stride(0) == page * source.stride(-3);
-    heads = {bytes_of(source), rows,             flat ? rows : page, source.size(-2),
-             source.size(-1),  source.stride(0), source.stride(-3),  source.stride(-2)};
-    return call.query.heads % heads.heads == 0;
-  }
-
-  bool read_table(int place, int64_t size, const int64_t*& table) {
-    if (!has(place)) return true;
-    const Tensor& source = tensor(place);
-    if (source.scalar_type() != at::kLong || source.dim() != 1 || source.numel() != size) return false;
-    table = contiguous(place).const_data_ptr<int64_t>();
-    return true;
-  }
-
-  bool read_offsets(int place, int64_t limit, const int64_t*& offsets) {
-    if (!read_table(place, call.sequences + 1, offsets) || !offsets) return false;
-    return offsets[0] >= 0 && offsets[call.sequences] <= limit &&
-           std::is_sorted(offsets, offsets + call.sequences + 1);
-  }
-
-  bool read_tables() {
-    call.sequences = tensor(kQueryOffsets).numel() - 1;
-    const int64_t entries = has(kKeyRows) ? tensor(kKeyRows).numel() : call.key.rows;
-    if (call.sequences < 0 || !read_offsets(kQueryOffsets, call.query.rows, call.query_offsets) ||
-        !read_offsets(kKeyOffsets, entries, call.key_offsets) ||
-        !read_table(kKeyRows, entries, call.key_rows) ||
-        !read_table(kQueryPositions, call.query.rows, call.query_positions) ||
-        !read_table(kKeyPositions, entries, call.key_positions)) {
-      return false;
-    }
-    return !call.key_rows || positions_fit(call.key_offsets, call.key_rows, call.key.rows);
-  }
-
-  bool positions_fit(const int64_t* offsets, const int64_t* positions, int64_t limit) const {
-    if (positions) return all_below(positions + offsets[0], positions + offsets[call.sequences], limit);
-    for (int64_t i = 0; i < call.sequences; ++i) {
-      if (offsets[i + 1] - offsets[i] > limit) return false;
-    }
-    return true;
-  }
-
-  bool read_operand(int place, ScoreOperand& operand) const {
-    if (!has(place)) return true;
-    const Tensor& source = tensor(place);
-    const auto dtype = dtype_of(source);
-    if (source.dim() != 4 || (place == kMask ? source.scalar_type() != at::kBool : !dtype)) return false;
-    operand = layout_of(source);
-    operand.dtype = dtype.value_or(Dtype::Float);
-    const auto size = source.sizes();
-    return (size[0] == 1 || size[0] == call.sequences) &&
-           (size[1] == 1 || size[1] == call.query.heads) &&
-           (size[2] == 1 || positions_fit(call.query_offsets, call.query_positions, size[2])) &&
-           (size[3] == 1 || positions_fit(call.key_offsets, call.key_positions, size[3]));
-  }
-
-  Arguments arguments_;
-  Tensor copies_[kBiasGrad];
-};
 
 template <bool with_stats>
 Results run_attention(Arguments arguments) {

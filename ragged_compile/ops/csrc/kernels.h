@@ -44,7 +44,6 @@ struct LinearCall {
 };
 
 bool library_is_faster(const Matrix& x);
-bool packing_pays(const Matrix& x, const Matrix& weight);
 std::shared_ptr<const float> pack_weight(const Matrix& weight, Dtype x_dtype);
 void linear(const LinearCall& call);
 
@@ -71,7 +70,8 @@ struct AttentionCall {
   Heads query, key, value;
   int64_t sequences = 0;
   const int64_t *query_offsets = nullptr, *key_offsets = nullptr;
-  const int64_t *key_rows = nullptr, *query_positions = nullptr, *key_positions = nullptr;
+  const int64_t *key_rows = nullptr, *value_rows = nullptr;
+  const int64_t *query_positions = nullptr, *key_positions = nullptr;
   ScoreOperand mask, bias;
   float fill = 0, scale = 1;
   double dropout_p = 0;

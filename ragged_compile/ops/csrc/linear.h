@@ -15,17 +15,14 @@
 namespace ragged {
 namespace {
 
-constexpr int64_t kPanelDepth = 1024;    // words; a panel takes a part of the L2 cache
-constexpr int64_t kBlockRows = 768;      // rows that share the cost of packing a panel
-constexpr int64_t kDotRows = 32;         // above this, packing a panel costs less than summing lanes
-constexpr int64_t kPackedRows = 1;       // from here, a packed copy is worth its memory
-constexpr int64_t kStreamRows = 12;
-constexpr int64_t kStreamDepth = 16;     // columns of the weight that are read side by side
-constexpr int64_t kAhead = 4096;
-constexpr int64_t kHuge = 1;
-constexpr int64_t kPf = 1;
-constexpr int64_t kDotColumns = 32;
-constexpr int64_t kStreamColumns = 1024;
+constexpr int64_t kPanelDepth = 1024;  // words; a panel takes a part of the L2 cache
+constexpr int64_t kBlockRows = 768;    // rows that share the cost of packing a panel
+constexpr int64_t kFewRows = 30;  // up to here, reading the weights takes longer than multiplying
+constexpr int64_t kFewRowsDepth =
+    64;                          // words of a packed panel that few rows take at a time, within L1
+constexpr int64_t kLead = 8192;  // bytes in flight that keep the memory busy
+constexpr int64_t kStreamDepth = 16;  // columns of a transposed weight that are read side by side
+constexpr int64_t kDotColumns = 128, kStreamColumns = 512;  // the widest strips
 constexpr int64_t kSerialWork = 1 << 18;  // multiply-adds that take about as long as waking threads
 constexpr int64_t kHugePage = 2 << 20;
 
@@ -67,8 +64,8 @@ void copy_as_words(const Matrix& source, bool pairs, float* target, int64_t stri
                                         min(kColumns, source.columns - column));
       copy_matrix(block, wide, kColumns);
       for (int64_t i = 0; i < block.rows; ++i) {
-        store_row(Dtype::BFloat16, wide + i * kColumns, round_up(block.columns, kLanes), 1.f,
-                  reinterpret_cast<char*>(target + (row + i) * stride + column / 2));
+        store_row(wide + i * kColumns, round_up(block.columns, kLanes), 1.f,
+                  reinterpret_cast<c10::BFloat16*>(target + (row + i) * stride + column / 2));
       }
     }
   }
@@ -89,12 +86,12 @@ void pack_panel(const Matrix& weight, bool pairs, float* panel, Buffer& staging)
 Form choose_form(const Matrix& x, const Matrix& weight, bool packed) {
   const bool pairs = uses_pairs(x.dtype);
   if (packed) return Form::Panels;
-  if (x.rows <= kDotRows && is_words(weight, pairs) && weight.rows % kTileVectors == 0 &&
+  if (x.rows <= kFewRows && is_words(weight, pairs) && weight.rows % kTileVectors == 0 &&
       count_words(weight.columns, pairs) % kLanes == 0) {
     return Form::Dots;
   }
-  if (x.rows <= kStreamRows && !pairs && is_words(weight.transposed(), pairs) &&
-      weight.rows % kLanes == 0) {
+  if (x.rows <= kFewRows && !pairs && is_words(weight.transposed(), pairs) &&
+      weight.rows % kTileColumns == 0) {
     return Form::Stream;
   }
   return Form::Panels;
@@ -120,9 +117,9 @@ void write_rows(const float* first, const float* second, int64_t stride, const M
   });
 }
 
-constexpr std::array kRowWriters = {
-    write_rows<Activation::None>, write_rows<Activation::Gelu>, write_rows<Activation::GeluTanh>,
-    write_rows<Activation::Relu>, write_rows<Activation::Silu>};
+constexpr std::array kRowWriters = {write_rows<Activation::None>, write_rows<Activation::Gelu>,
+                                    write_rows<Activation::GeluTanh>, write_rows<Activation::Relu>,
+                                    write_rows<Activation::Silu>};
 
 struct Strip {
   const Projection* projection;  // under `gated`, the first of the two
@@ -183,10 +180,12 @@ class Linear {
     const int64_t outputs = projection.weight.rows;
     Form form = form_of(projection);
     if (call_.gated && form_of(call_.projections[1]) != form) form = Form::Panels;
-    int64_t step = form == Form::Dots ? kDotColumns : kTileColumns;
-    if (form == Form::Stream) {
-      const int64_t pieces = round_up(ceil_div(outputs, kStreamColumns), usable_threads());
-      step = round_up(ceil_div(outputs, max<int64_t>(pieces, 1)), kTileColumns);
+    int64_t step = kTileColumns;
+    if (form != Form::Panels) {
+      // Long runs of memory, and as many for each thread.
+      const int64_t widest = form == Form::Dots ? kDotColumns : kStreamColumns;
+      const int64_t pieces = round_up(ceil_div(outputs, widest), usable_threads());
+      step = round_up(ceil_div(outputs, pieces), form == Form::Dots ? kLanes : kTileColumns);
     }
     for (int64_t first = 0; first < outputs; first += step) {
       strips_.push_back({&projection, first, min(step, outputs - first), width_ + first});
@@ -210,11 +209,8 @@ class Linear {
   }
 
   // Where the weights of a strip begin, for prefetching; null unless they lie in one piece.
-  const char* weights_of(const Projection& projection, const Strip& strip) const {
+  static const char* weights_of(const Projection& projection, const Strip& strip) {
     const Matrix& weight = projection.weight;
-    if (projection.packed) {
-      return reinterpret_cast<const char*>(projection.packed.get() + strip.first * depth_);
-    }
     return weight.row_stride == weight.columns ? weight.at(strip.first, 0) : nullptr;
   }
 
@@ -277,18 +273,28 @@ class Linear {
     }
   }
 
-  // Meanwhile the weights at `following` are fetched, a little at each step.
+  // Meanwhile the weights that come next are fetched, a little at each step: the rest of a packed
+  // copy, or else those at `following`.
   template <typename Finish>
   void run_panels(const Pass& pass, const char* following, Scratch& scratch,
                   const Finish& finish) const {
-    const int64_t step = round_up(ceil_div(depth_, ceil_div(depth_, kPanelDepth)), kLanes);
-    const int64_t vectors = ceil_div(pass.weight.rows, kLanes), per_word = pairs ? 2 : 1;
-    const int64_t bytes = kTileColumns * (pass.packed ? 4 : per_word * size_of(pass.weight.dtype));
-    const int64_t pace = min(kCacheLine, ceil_div(bytes, ceil_div(pass.rows, kTileRows)));
+    const int64_t tiles = ceil_div(pass.rows, kTileRows), per_word = pairs ? 2 : 1;
+    const int64_t vectors = ceil_div(pass.weight.rows, kLanes);
+    const bool streaming = pass.packed && pass.rows <= kFewRows && vectors == kTileVectors;
+    const int64_t pieces = ceil_div(depth_, streaming ? kFewRowsDepth : kPanelDepth);
+    const int64_t step = round_up(ceil_div(depth_, pieces), kLanes);
+    const int64_t word_bytes = pass.packed ? sizeof(float) : per_word * size_of(pass.weight.dtype);
     Product product = pass.product;
     product.b_stride = kTileColumns;
-    product.ahead = kPf ? following : nullptr;
-    product.ahead_step = product.ahead ? pace : 0;
+    product.ahead = following;
+    if (pass.packed) {
+      const int64_t lead =
+          streaming ? kLead * min<int64_t>(tiles, 2) : step * kTileColumns * word_bytes;
+      product.ahead = reinterpret_cast<const char*>(pass.packed) + lead;
+    }
+    product.ahead_step = product.ahead ? ceil_div(kTileColumns * word_bytes, tiles) : 0;
+    if (!streaming) product.ahead_step = min(product.ahead_step, kCacheLine);
+
     for (int64_t word = 0; word < depth_; word += step) {
       product.depth = min(step, depth_ - word);
       if (pass.packed) {
@@ -304,12 +310,12 @@ class Linear {
         Product tile = product;
         tile.a += word;
         tile.skip_rows(first);
-        find_outer_tile<pairs>(count, vectors)(tile);
+        (streaming ? find_streaming_tile<pairs>(count)
+                   : find_outer_tile<pairs>(count, vectors))(tile);
         product.ahead += product.ahead_step * product.depth;
         if (word + step >= depth_) finish(first, count);
       });
-      product.start = product.c;
-      product.start_row = product.c_row;
+      product.accumulate();
     }
   }
 
@@ -318,10 +324,10 @@ class Linear {
     Product product = pass.product;
     product.b = words_at(weight, 0);
     product.b_stride = weight.row_stride;
-    product.ahead_step = kPf * kTileVectors * sizeof(Vec) / ceil_div(pass.rows, kTileRows);
+    product.ahead_step = kTileVectors * sizeof(Vec) / ceil_div(pass.rows, kTileRows);
     for (int64_t column = 0; column < weight.rows; column += kTileVectors) {
       if (column) product.skip_columns(kTileVectors, kTileVectors * weight.row_stride);
-      product.ahead = weight.at(column + kTileVectors, 0) + kAhead;
+      product.ahead = max(weight.at(column + kTileVectors, 0), weight.at(column, 0) + kLead);
       for_tiles(pass.rows, [&](int64_t first, int64_t count) {
         Product tile = product;
         tile.skip_rows(first);
@@ -334,13 +340,21 @@ class Linear {
   void run_stream(const Pass& pass) const {
     Product product = pass.product;
     product.b_stride = pass.weight.column_stride;
+    product.ahead_step = product.b_stride * sizeof(float);
     for (int64_t word = 0; word < depth_; word += kStreamDepth) {
       product.a = pass.product.a + word;
       product.b = words_at(pass.weight, 0, word);
       product.depth = min(kStreamDepth, depth_ - word);
-      multiply(product, pass.rows, pass.weight.rows);
-      product.start = product.c;
-      product.start_row = product.c_row;
+      for (int64_t column = 0; column < pass.weight.rows; column += kTileColumns) {
+        for_tiles(pass.rows, [&](int64_t first, int64_t count) {
+          Product tile = product;
+          tile.skip_rows(first);
+          tile.skip_columns(column, column);
+          tile.ahead = pass.weight.at(column, word + kStreamDepth);
+          find_streaming_tile<pairs>(count)(tile);
+        });
+      }
+      product.accumulate();
     }
   }
 
@@ -356,16 +370,12 @@ class Linear {
 // Torch's libraries reach matrix units that vector code cannot, once there are rows to fill them.
 bool library_is_faster(const Matrix& x) {
 #if defined(__APPLE__)
-  return x.rows > kDotRows;
+  return x.rows > kFewRows;
 #elif defined(RAGGED_BFLOAT16_MATRIX_UNIT)
-  return x.rows > kDotRows && x.dtype == Dtype::BFloat16;
+  return x.rows > kFewRows && x.dtype == Dtype::BFloat16;
 #else
   return false;
 #endif
-}
-
-bool packing_pays(const Matrix& x, const Matrix& weight) {
-  return x.rows >= kPackedRows || choose_form(x, weight, false) != Form::Dots;
 }
 
 std::shared_ptr<const float> pack_weight(const Matrix& weight, Dtype x_dtype) {
@@ -376,7 +386,7 @@ std::shared_ptr<const float> pack_weight(const Matrix& weight, Dtype x_dtype) {
   float* packed = allocate(words, bytes >= kHugePage ? kHugePage : kCacheLine);
   std::shared_ptr<const float> owner(packed, [](float* memory) { std::free(memory); });
 #ifdef MADV_HUGEPAGE
-  if (kHuge && bytes >= kHugePage) madvise(packed, bytes, MADV_HUGEPAGE);
+  if (bytes >= kHugePage) madvise(packed, bytes, MADV_HUGEPAGE);
 #endif
   in_parallel(panels, usable_threads(), [&](int64_t begin, int64_t end) {
     Buffer staging;

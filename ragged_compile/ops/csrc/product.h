@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <utility>
 
 #include "simd.h"
@@ -19,22 +20,28 @@ constexpr int64_t kTileVectors = 2;
 #endif
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
+// A Vec without the constructor, which would clear each array of sums in memory first.
+using Register = float __attribute__((vector_size(sizeof(Vec))));
+
+INLINE Register as_register(Vec values) { return std::bit_cast<Register>(values); }
+INLINE Vec as_vec(Register values) { return std::bit_cast<Vec>(values); }
+
 #if defined(CPU_CAPABILITY_AVX512) && defined(__AVX512BF16__)
 constexpr bool kHasPairs = true;
-INLINE Vec multiply_pairs(Vec a, Vec b, Vec sum) {
-  return _mm512_dpbf16_ps(sum, (__m512bh)(__m512)a, (__m512bh)(__m512)b);
+INLINE Register multiply_pairs(Register a, Register b, Register sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 #else
 constexpr bool kHasPairs = false;
-Vec multiply_pairs(Vec a, Vec b, Vec sum);
+Register multiply_pairs(Register a, Register b, Register sum);
 #endif
 
 template <bool pairs>
-INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+INLINE Register multiply_add(Register a, Register b, Register sum) {
   if constexpr (pairs) {
     return multiply_pairs(a, b, sum);
   } else {
-    return fmadd(a, b, sum);
+    return a * b + sum;
   }
 }
 
@@ -53,6 +60,9 @@ struct Product {
   const char* ahead = nullptr;
   int64_t ahead_step = 0;
 
+  // From here on, add to c.
+  void accumulate() { start = c, start_row = c_row; }
+
   void skip_rows(int64_t rows) {
     a += rows * a_row;
     c += rows * c_row;
@@ -65,26 +75,30 @@ struct Product {
   }
 };
 
-INLINE void prefetch(const char* address) { __builtin_prefetch(address, 0, 2); }
+// Where memory sets the pace, a step fetches as many vectors as it reads, right into L1.
+INLINE void fetch_ahead(const char* ahead, int64_t gap) {
+  UNROLLED for (int j = 0; j < kTileVectors; ++j) __builtin_prefetch(ahead + j * gap, 0, 3);
+}
 
 // Columns lie across the lanes, and each word of `a` is broadcast.
-template <bool pairs, int rows, int vectors>
+template <bool pairs, int rows, int vectors, bool streaming = false>
 void outer_tile(const Product& p) {
-  Vec sums[rows][vectors];
+  Register sums[rows][vectors];
   UNROLLED for (int i = 0; i < rows; ++i) {
     UNROLLED for (int j = 0; j < vectors; ++j) {
-      sums[i][j] = p.start ? vload(p.start + i * p.start_row + j * kLanes) : Vec(0.f);
+      sums[i][j] = p.start ? as_register(vload(p.start + i * p.start_row + j * kLanes)) : Register{};
     }
   }
   const float *a = p.a, *b = p.b;
   const char* ahead = p.ahead ? p.ahead : reinterpret_cast<const char*>(b);
   const int64_t a_row = p.a_row, a_step = p.a_step, b_stride = p.b_stride, step = p.ahead_step;
+  const int64_t gap = min<int64_t>(step / kTileVectors, sizeof(Vec));
   for (int64_t left = p.depth; left > 0; --left, a += a_step, b += b_stride, ahead += step) {
-    prefetch(ahead);
-    Vec columns[vectors];
-    UNROLLED for (int j = 0; j < vectors; ++j) columns[j] = vload(b + j * kLanes);
+    streaming ? fetch_ahead(ahead, gap) : __builtin_prefetch(ahead, 0, 2);
+    Register columns[vectors];
+    UNROLLED for (int j = 0; j < vectors; ++j) columns[j] = as_register(vload(b + j * kLanes));
     UNROLLED for (int i = 0; i < rows; ++i) {
-      const Vec word(a[i * a_row]);
+      const Register word = as_register(Vec(a[i * a_row]));
       UNROLLED for (int j = 0; j < vectors; ++j) {
         sums[i][j] = multiply_add<pairs>(word, columns[j], sums[i][j]);
       }
@@ -93,20 +107,20 @@ void outer_tile(const Product& p) {
   float* c = p.c;
   const int64_t c_row = p.c_row;
   UNROLLED for (int i = 0; i < rows; ++i) {
-    UNROLLED for (int j = 0; j < vectors; ++j) vstore(c + i * c_row + j * kLanes, sums[i][j]);
+    UNROLLED for (int j = 0; j < vectors; ++j) vstore(c + i * c_row + j * kLanes, as_vec(sums[i][j]));
   }
 }
 
 // Writes the sum of the lanes of values[i] to totals[i], by adding neighbours level by level.
 template <int count, int lanes = kLanes>
-INLINE void sum_each(const Vec* values, float* totals) {
+INLINE void sum_each(const Register* values, float* totals) {
   if constexpr (lanes == 1) {
-    UNROLLED for (int i = 0; i < count; ++i) vstore(totals + i * kLanes, values[i]);
+    UNROLLED for (int i = 0; i < count; ++i) vstore(totals + i * kLanes, as_vec(values[i]));
   } else {
-    Vec halved[(count + 1) / 2];
+    Register halved[(count + 1) / 2];
     UNROLLED for (int i = 0; i < count; i += 2) {
-      const auto [even, odd] = at::vec::deinterleave2(values[i], values[min(i + 1, count - 1)]);
-      halved[i / 2] = even + odd;
+      const auto [even, odd] = at::vec::deinterleave2(as_vec(values[i]), as_vec(values[min(i + 1, count - 1)]));
+      halved[i / 2] = as_register(even + odd);
     }
     sum_each<(count + 1) / 2, lanes / 2>(halved, totals);
   }
@@ -117,22 +131,22 @@ INLINE void sum_each(const Vec* values, float* totals) {
 template <bool pairs, int rows>
 void dot_tile(const Product& p) {
   constexpr int columns = kTileVectors;
-  Vec sums[rows * columns];
-  UNROLLED for (int i = 0; i < rows * columns; ++i) sums[i] = Vec(0.f);
+  Register sums[rows * columns];
+  UNROLLED for (int i = 0; i < rows * columns; ++i) sums[i] = Register{};
   const float *a = p.a, *b = p.b;
   const char* ahead = p.ahead;
-  const int64_t a_row = p.a_row, b_stride = p.b_stride, step = p.ahead_step / columns;
-  for (int64_t left = p.depth; left > 0; left -= kLanes, a += kLanes, b += kLanes) {
-    Vec weights[columns];
-    UNROLLED for (int j = 0; j < columns; ++j, ahead += step) {
-      prefetch(ahead);
-      weights[j] = vload(b + j * b_stride);
+  const int64_t a_row = p.a_row, b_stride = p.b_stride, step = p.ahead_step;
+  for (int64_t left = p.depth; left > 0; left -= kLanes, a += kLanes, b += kLanes, ahead += step) {
+    fetch_ahead(ahead, step / columns);
+    Register weights[columns];
+    UNROLLED for (int j = 0; j < columns; ++j) {
+      weights[j] = as_register(vload(b + j * b_stride));
     }
     UNROLLED for (int i = 0; i < rows; ++i) {
-      Vec words = vload(a + i * a_row);
+      Register words = as_register(vload(a + i * a_row));
 #if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
       // Left alone, the compiler loads these words again for every column.
-      asm("" : "+v"(reinterpret_cast<float __attribute__((vector_size(sizeof(Vec))))&>(words)));
+      asm("" : "+v"(words));
 #endif
       UNROLLED for (int j = 0; j < columns; ++j) {
         sums[i * columns + j] = multiply_add<pairs>(words, weights[j], sums[i * columns + j]);
@@ -157,6 +171,14 @@ inline Tile find_outer_tile(int64_t rows, int64_t vectors) {
         outer_tile<pairs, n / kTileVectors + 1, n % kTileVectors + 1>...};
   }(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   return tiles[(rows - 1) * kTileVectors + vectors - 1];
+}
+
+template <bool pairs>
+inline Tile find_streaming_tile(int64_t rows) {
+  static constexpr auto tiles = []<int... n>(std::integer_sequence<int, n...>) {
+    return std::array<Tile, sizeof...(n)>{outer_tile<pairs, n + 1, kTileVectors, true>...};
+  }(std::make_integer_sequence<int, kTileRows>());
+  return tiles[rows - 1];
 }
 
 template <bool pairs>

@@ -73,9 +73,12 @@ class Buffer {
 template <typename Body>
 INLINE void with_type(Dtype dtype, const Body& body) {
   switch (dtype) {
-    case Dtype::Float: return body(float());
-    case Dtype::BFloat16: return body(c10::BFloat16());
-    case Dtype::Half: return body(c10::Half());
+    case Dtype::Float:
+      return body(float());
+    case Dtype::BFloat16:
+      return body(c10::BFloat16());
+    case Dtype::Half:
+      return body(c10::Half());
   }
 }
 
@@ -98,6 +101,12 @@ INLINE void vstore(T* target, Vec values, int64_t count = kLanes) {
   }
 }
 
+INLINE void prefetch(const void* start, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(start) + at, 0, 3);
+  }
+}
+
 // Calls body(start, lanes) over [0, size), with a constant lane count for the whole vectors.
 template <typename Body>
 INLINE void for_vectors(int64_t size, const Body& body) {
@@ -116,14 +125,17 @@ INLINE float max_lanes(Vec v) {
 // The copies below read `rows[i] + offset`, which serves strided and gathered rows alike. They
 // write whole vectors, padded with zeros.
 
+template <typename T>
+INLINE void copy_row(const T* row, int64_t width, float* target) {
+  for_vectors(width, [=](int64_t j, int64_t lanes) { vstore(target + j, vload(row + j, lanes)); });
+}
+
 // target[i][j] = rows[i][j]
 inline void copy_rows(Dtype dtype, const char* const* rows, int64_t count, int64_t offset,
                       int64_t width, float* target, int64_t target_stride) {
   with_type(dtype, [&]<typename T>(T) {
     for (int64_t i = 0; i < count; ++i) {
-      const T* row = reinterpret_cast<const T*>(rows[i]) + offset;
-      float* to = target + i * target_stride;
-      for_vectors(width, [=](int64_t j, int64_t lanes) { vstore(to + j, vload(row + j, lanes)); });
+      copy_row(reinterpret_cast<const T*>(rows[i]) + offset, width, target + i * target_stride);
     }
   });
 }
@@ -159,7 +171,7 @@ inline void copy_transposed(Dtype dtype, const char* const* rows, int64_t count,
       int64_t j = 0;
       for (; j + kLanes <= width; j += kLanes) {
         at::vec::VectorizedN<float, kLanes> block;
-        UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = vload(source[i] + j);
+  UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = vload(source[i] + j);
         transpose(block);
         UNROLLED for (int i = 0; i < kLanes; ++i, to += target_stride) vstore(to, block[i] & present);
       }
@@ -201,13 +213,11 @@ inline void copy_matrix(const Matrix& source, float* target, int64_t target_stri
   }
 }
 
-// target[j] = source[j] * factor, rounded to `dtype`.
-inline void store_row(Dtype dtype, const float* source, int64_t width, float factor, char* target) {
-  with_type(dtype, [&]<typename T>(T) {
-    T* to = reinterpret_cast<T*>(target);
-    for_vectors(width, [=](int64_t j, int64_t lanes) {
-      vstore(to + j, vload(source + j) * Vec(factor), lanes);
-    });
+// target[j] = source[j] * factor. The source is padded to whole vectors.
+template <typename T>
+INLINE void store_row(const float* source, int64_t width, float factor, T* target) {
+  for_vectors(width, [=](int64_t j, int64_t lanes) {
+    vstore(target + j, vload(source + j) * Vec(factor), lanes);
   });
 }
 

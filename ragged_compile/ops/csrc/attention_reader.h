@@ -1,0 +1,160 @@
+// Checks the arguments of an attention op, so that the kernels never read out of bounds.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "arguments.h"
+
+namespace ragged {
+
+// The places of the arguments in the attention ops' schemas.
+enum {
+  kQuery,
+  kKey,
+  kValue,
+  kQueryOffsets,
+  kKeyOffsets,
+  kKeyRows,
+  kValueRows,
+  kQueryPositions,
+  kKeyPositions,
+  kMask,
+  kBias,
+  kSeed,
+  kFill,
+  kScale,
+  kCausal,
+  kDropout,
+  kNanIfEmpty,
+  kGrad,
+  kOutput,
+  kStats,
+  kBiasGrad
+};
+
+inline ScoreOperand layout_of(const Tensor& tensor) {
+  const auto stride = [&](int dim) { return tensor.size(dim) == 1 ? 0 : tensor.stride(dim); };
+  return {bytes_of(tensor), Dtype::Float, stride(0), stride(1), stride(2), stride(3)};
+}
+
+inline bool all_below(const int64_t* first, const int64_t* last, int64_t limit) {
+  return std::all_of(first, last, [=](int64_t index) { return 0 <= index && index < limit; });
+}
+
+// Fills in an AttentionCall, and keeps alive the copies that it points to.
+class AttentionReader {
+ public:
+  AttentionCall call;
+
+  explicit AttentionReader(Arguments arguments) : arguments_(arguments) {}
+
+  bool read() {
+    const auto dtype = dtype_of(tensor(kQuery));
+    if (!dtype || !read_heads(kQuery, call.query) || !read_heads(kKey, call.key) ||
+        !read_heads(kValue, call.value) || call.key.width != call.query.width ||
+        (call.key.rows != call.value.rows && !has(kValueRows))) {
+      return false;
+    }
+    call.dtype = *dtype;
+    call.fill = arguments_[kFill].toDouble();
+    call.scale = arguments_[kScale].isNone() ? 1 / std::sqrt(call.query.width)
+                                             : arguments_[kScale].toDouble();
+    call.causal = arguments_[kCausal].toBool();
+    call.dropout_p = arguments_[kDropout].toDouble();
+    call.nan_if_empty = arguments_[kNanIfEmpty].toBool();
+    if (!(0 <= call.dropout_p && call.dropout_p <= 1)) return false;
+    if (call.dropout_p > 0) {
+      if (!has(kSeed) || tensor(kSeed).scalar_type() != at::kLong || tensor(kSeed).dim())
+        return false;
+      call.seed = *tensor(kSeed).const_data_ptr<int64_t>();
+    }
+    return read_tables() && read_operand(kMask, call.mask) && read_operand(kBias, call.bias);
+  }
+
+  bool has(int place) const { return arguments_[place].isTensor() && tensor(place).defined(); }
+  const Tensor& tensor(int place) const { return arguments_[place].toTensor(); }
+  const Tensor& contiguous(int place) {
+    if (tensor(place).is_contiguous()) return tensor(place);
+    return copies_[place] = tensor(place).contiguous();
+  }
+
+ private:
+  bool read_heads(int place, Heads& heads) {
+    const int64_t rank = tensor(place).dim();
+    if ((rank != 3 && rank != 4) || tensor(place).numel() == 0 ||
+        tensor(place).scalar_type() != tensor(kQuery).scalar_type()) {
+      return false;
+    }
+    const Tensor& source = tensor(place).stride(-1) == 1 ? tensor(place) : contiguous(place);
+    const int64_t page = source.size(-3), rows = rank == 4 ? source.size(0) * page : page;
+    // Pages that follow one another are one page, which saves a division for each row.
+    const bool flat = source.stride(0) == page * source.stride(-3);
+    heads = {bytes_of(source),   rows,
+             flat ? rows : page, source.size(-2),
+             source.size(-1),    source.stride(0),
+             source.stride(-3),  source.stride(-2)};
+    return call.query.heads % heads.heads == 0;
+  }
+
+  bool read_table(int place, int64_t size, const int64_t*& table) {
+    if (!has(place)) return true;
+    const Tensor& source = tensor(place);
+    if (source.scalar_type() != at::kLong || source.dim() != 1 || source.numel() != size)
+      return false;
+    table = contiguous(place).const_data_ptr<int64_t>();
+    return true;
+  }
+
+  bool read_offsets(int place, int64_t limit, const int64_t*& offsets) {
+    if (!read_table(place, call.sequences + 1, offsets) || !offsets) return false;
+    return offsets[0] >= 0 && offsets[call.sequences] <= limit &&
+           std::is_sorted(offsets, offsets + call.sequences + 1);
+  }
+
+  bool read_tables() {
+    call.sequences = tensor(kQueryOffsets).numel() - 1;
+    const int64_t entries = has(kKeyRows) ? tensor(kKeyRows).numel() : call.key.rows;
+    if (call.sequences < 0 || !read_offsets(kQueryOffsets, call.query.rows, call.query_offsets) ||
+        !read_offsets(kKeyOffsets, entries, call.key_offsets) ||
+        !read_table(kKeyRows, entries, call.key_rows) ||
+        !read_table(kValueRows, entries, call.value_rows) ||
+        !read_table(kQueryPositions, call.query.rows, call.query_positions) ||
+        !read_table(kKeyPositions, entries, call.key_positions)) {
+      return false;
+    }
+    if (call.key_rows && !indices_fit(call.key_offsets, call.key_rows, call.key.rows)) return false;
+    if (call.value_rows) return indices_fit(call.key_offsets, call.value_rows, call.value.rows);
+    call.value_rows = call.key_rows;
+    return true;
+  }
+
+  // Without a table, the indices count up from 0 in each sequence.
+  bool indices_fit(const int64_t* offsets, const int64_t* table, int64_t limit) const {
+    if (table) return all_below(table + offsets[0], table + offsets[call.sequences], limit);
+    for (int64_t i = 0; i < call.sequences; ++i) {
+      if (offsets[i + 1] - offsets[i] > limit) return false;
+    }
+    return true;
+  }
+
+  bool read_operand(int place, ScoreOperand& operand) const {
+    if (!has(place)) return true;
+    const Tensor& source = tensor(place);
+    const auto dtype = dtype_of(source);
+    if (source.dim() != 4 || (place == kMask ? source.scalar_type() != at::kBool : !dtype))
+      return false;
+    operand = layout_of(source);
+    operand.dtype = dtype.value_or(Dtype::Float);
+    const auto size = source.sizes();
+    return (size[0] == 1 || size[0] == call.sequences) &&
+           (size[1] == 1 || size[1] == call.query.heads) &&
+           (size[2] == 1 || indices_fit(call.query_offsets, call.query_positions, size[2])) &&
+           (size[3] == 1 || indices_fit(call.key_offsets, call.key_positions, size[3]));
+  }
+
+  Arguments arguments_;
+  Tensor copies_[kBiasGrad];
+};
+
+}  // namespace ragged
