@@ -96,7 +96,7 @@ def _tokenize(transformers: Any, arguments: Namespace, model: Any, console: Cons
     # Without its files, a tokenizer loads all the same, and knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise CommandError(f"{arguments.hf} has no tokenizer files, which --text needs")
-    if model.config.pad_token_id is None:
+    if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
     stated = tokenizer.model_max_length
     limit = min(stated, _length_limit(model) or (stated if stated < 2**31 else DEFAULT_LIMIT))
@@ -125,10 +125,10 @@ def _random_tokens(model: Any, count: int) -> list[Any]:
 
 def _pad_id(model: Any) -> int:
     """A decoder without a padding token pads with its end token, and must be told so."""
-    config = model.config
-    if getattr(config, "pad_token_id", None) is None:
-        end = getattr(config, "eos_token_id", None) or 0
-        config.pad_token_id = end[0] if isinstance(end, list) else end
+    config, known = model.config, range(model.get_input_embeddings().weight.shape[0])
+    choices = [getattr(config, name, None) for name in ("pad_token_id", "eos_token_id")]
+    ids = [choice[0] if isinstance(choice, list) else choice for choice in choices]
+    config.pad_token_id = next((i for i in ids if i is not None and i in known), 0)
     return config.pad_token_id
 
 

@@ -84,8 +84,8 @@ def _find_function(text: str) -> Callable[[], Any]:
             raise CommandError(f"{where} has no function {name}{listed}")
         function = getattr(function, part)
     if not callable(function) or hasattr(function, "forward"):
-        kind = "model" if callable(function) else type(function).__name__
-        raise CommandError(f"{text} is a {kind}, but a target is a function, which {_EXPECTED}")
+        kind = "a model" if callable(function) else f"of type {type(function).__name__}"
+        raise CommandError(f"{text} is {kind}, but a target is a function, which {_EXPECTED}")
     try:
         inspect.signature(function).bind()
     except (TypeError, ValueError) as error:

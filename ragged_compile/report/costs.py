@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 from .._torch.graphs import arguments, schema, storages_in, tensors_in
 from .._torch.reporting import faking_without_guards
+from ..ops.paging import PageView
 from ..rewrite import expression
 from ..rewrite.effects import viewed_by, written_by
 from ..rewrite.match import value
@@ -61,6 +62,16 @@ def _dense_attention(node: Node) -> Any:
     return 2 * math.prod(rows) * keys * (key_width + value_width)
 
 
+def _page_view(node: Node, name: str) -> PageView:
+    return PageView.unflatten([expression(n) for n in map_arg(arguments(node)[name], value)])
+
+
+def _paged_attention(node: Node) -> Any:
+    *rows, value_width = _shape(node)
+    keys = _page_view(node, "key_view")
+    return 2 * math.prod(rows) * keys.sizes[-1] * (keys.width + value_width)
+
+
 def _counted_by_torch(node: Node) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), value)
     with faking_without_guards(value(node)), FlopCounterMode(display=False) as counter:
@@ -78,6 +89,7 @@ _FLOPS: dict[str, Callable[[Node], Any]] = {
     "ragged::linear": _merged_linear,
     "scaled_dot_product_attention": _dense_attention,
     "ragged::dense_attention": _dense_attention,
+    "ragged::paged_attention": _paged_attention,
     "convolution": _convolution,
     **{f"conv{kind}{rank}d": _convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
     **dict.fromkeys(
@@ -118,6 +130,12 @@ def bytes_of(node: Node) -> Any:
         return written
     if name in _GATHERS:
         return 2 * written + sum(reads[1:])
+    if name == "ragged::paged_read":
+        return 2 * written + reads[-1]
+    if name == "ragged::paged_attention":
+        views = _page_view(node, "key_view"), _page_view(node, "value_view")
+        elements = sum(math.prod(view.sizes) * view.heads * view.width for view in views)
+        reads.append(elements * value(node).element_size())
     if name in _SCATTERS:
         return sum(reads[1:]) + reads[-1]
     return written + sum(reads)

@@ -58,6 +58,7 @@ class _Symbols:
         self.letters: dict[Unknown, sympy.Symbol] = {}
         self.values: dict[sympy.Symbol, sympy.Integer] = {}
         self.sizes: list[Size] = []
+        self.input_names: set[str] = set()
         self._shown: dict[sympy.Expr, str] = {}
 
     def _add(
@@ -65,7 +66,7 @@ class _Symbols:
     ) -> None:
         if key in self.letters:
             return
-        taken = {size.symbol for size in self.sizes}
+        taken = {size.symbol for size in self.sizes} | self.input_names
         numbered = (f"{letters[0]}{number}" for number in itertools.count(2))
         name = next(name for name in itertools.chain(letters, numbered) if name not in taken)
         self.letters[key] = sympy.Symbol(name, integer=True, nonnegative=True)
@@ -76,6 +77,7 @@ class _Symbols:
     def name_inputs(self, graph: Graph) -> None:
         inputs = graph.find_nodes(op="placeholder")
         tensors = [node for node in inputs if is_tensor(node)]
+        self.input_names = set(map(_readable_input, tensors))
         # Token ids or a mask come first, as [B, L]. Other sizes get letters that claim nothing.
         tokens = [n for n in tensors if value(n).dim() == 2 and not value(n).is_floating_point()]
         found = [
@@ -87,7 +89,7 @@ class _Symbols:
         for size, letter, meaning in found:
             if _is_symbol(size):
                 known = self.measured.get(expression(size), example_value(size))
-                self._add(expression(size), letter or "abcdefghmnpqr", meaning, known)
+                self._add(expression(size), letter or "mnkrstuvw", meaning, known)
         for size in (value(node) for node in inputs if _is_setting(node)):
             if _is_symbol(size) and example_value(size) is not None:
                 self.letters.setdefault(expression(size), sympy.Integer(example_value(size)))

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import screen
 from .printer import format_stage
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ _LISTING = re.compile(r"graph\d+-\d+-[a-z]+\.txt")
 def write_files(report: Report, folder: Path) -> None:
     """Write the report, and each graph before the passes and after each one that changed it."""
     files = {
-        "report.txt": screen.format_report(report, everything=True),
+        "report.txt": report.to_text(everything=True),
         "report.json": report.to_json(),
     }
     for number, graph in enumerate(report.graphs, 1):

@@ -66,7 +66,8 @@ class _Runner:
 
     def _evaluate(self, node: Node, values: dict[Node, Any]) -> Any:
         if node.op == "call_function":
-            if is_random(node) or not (is_pure(node) or written_by(node)):
+            takes_pages = str(node.target).startswith("ragged.paged")
+            if takes_pages or is_random(node) or not (is_pure(node) or written_by(node)):
                 raise NotImplementedError(f"{node.name} cannot be run a second time")
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             return node.target(*args, **kwargs)  # type: ignore[operator]

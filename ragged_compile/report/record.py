@@ -77,6 +77,10 @@ class Report:
         self.breaks.append(found)
         return True
 
+    def to_text(self, *, everything: bool = False) -> str:
+        """One screen, or with ``everything`` also what one screen has no room for."""
+        return screen.format_report(self, everything=everything)
+
     def to_json(self) -> str:
         graphs = tuple(stored.StoredGraph(tuple(g.remarks), g.details) for g in self.graphs)
         return stored.dumps(stored.StoredReport(self.title, tuple(self.breaks), graphs))
@@ -95,7 +99,7 @@ class Report:
         return format_page(self)
 
     def __repr__(self) -> str:
-        return screen.format_report(self)
+        return self.to_text()
 
 
 _open_reports: ContextVar[tuple[Report, ...]] = ContextVar("open_reports", default=())

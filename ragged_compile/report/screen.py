@@ -27,6 +27,7 @@ MAX_CODE = 72
 
 _COLORS = {"fired": 32, "refused": 33, "break": 31, "way out:": 36}
 _INDENT = " " * 24
+_SEE_ALL = "see dump --all, or report.to_text(everything=True)"
 
 
 def wants_color(stream: Any) -> bool:
@@ -140,7 +141,9 @@ def _remark_lines(groups: list[Group], everything: bool) -> Iterator[str]:
                 yield f"{_INDENT}way out: {group.first.way_out}"
         if hidden := alike[len(shown) :]:
             head = f"{name:<9} {verdict:<7} x{sum(len(group.remarks) for group in hidden)}"
-            yield from _entry(head, f"{len(hidden)} more kinds", (), everything)
+            yield from _entry(
+                head, f"{count(len(hidden), 'more kind')} ({_SEE_ALL})", (), everything
+            )
 
 
 def _break_lines(breaks: list[GraphBreak], everything: bool) -> Iterator[str]:
@@ -150,7 +153,9 @@ def _break_lines(breaks: list[GraphBreak], everything: bool) -> Iterator[str]:
         if found.way_out:
             yield f"{_INDENT}way out: {found.way_out}"
     if len(breaks) > MAX_BREAKS and not everything:
-        yield from _entry("graph     break", f"{len(breaks) - MAX_BREAKS} more", (), everything)
+        yield from _entry(
+            "graph     break", f"{len(breaks) - MAX_BREAKS} more ({_SEE_ALL})", (), everything
+        )
 
 
 def _graph_lines(number: int, details: Details, everything: bool) -> Iterator[str]:
@@ -188,6 +193,8 @@ def format_report(report: Report, *, everything: bool = False, color: bool = Fal
         *(list(_graph_lines(number, details, everything)) for number, details in shown),
     ]
     if hidden := len(numbered) - len(shown):
-        parts.append([f"Not shown: {count(hidden, 'graph')} with no more FLOPs than these."])
+        parts.append(
+            [f"Not shown: {count(hidden, 'graph')} with no more FLOPs than these ({_SEE_ALL})."]
+        )
     lines = [inert(line) for part in parts if part for line in (*part, "")][:-1]
     return "\n".join(map(_paint, lines) if color else lines)

@@ -61,8 +61,8 @@ def _build(kind: Any, data: Any, path: str) -> Any:
     is_record, is_list = dataclasses.is_dataclass(kind), typing.get_origin(kind) is tuple
     expected = dict if is_record else list if is_list else kind
     if type(data) is not expected:
-        found = "missing" if data is None else f"a {type(data).__name__}"
-        raise ValueError(f"{path} must be a {expected.__name__}, but it is {found}")
+        found = "missing" if data is None else type(data).__name__
+        raise ValueError(f"{path} must be of type {expected.__name__}, but it is {found}")
     if is_record:
         fields = _field_types(kind).items()
         return kind(**{name: _build(own, data.get(name), f"{path}.{name}") for name, own in fields})

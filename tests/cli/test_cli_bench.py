@@ -1,0 +1,83 @@
+import dataclasses
+import io
+import json
+
+import pytest
+import torch
+
+from ragged_compile.cli.agreement import difference, values_in
+from ragged_compile.cli.console import Console
+
+MODEL = """
+def product(a, b): return {"product": a @ b}
+def agreeing(): return product, [(torch.randn(n, 4), torch.randn(4, 3)) for n in (5, 6)]
+
+def two_faced(a, b): return a @ b if torch.compiler.is_compiling() else a @ b + 1
+def differing(): return two_faced, agreeing()[1]
+
+def noisy(): return torch.nn.Dropout(), [(torch.ones(99),)]
+def mute(): return lambda x: None, [(torch.ones(2),)]
+"""
+
+
+def test_the_three_contenders_are_timed_and_compared(cli, write_model):
+    write_model(MODEL)
+    status, out, err = cli("bench model.py:agreeing --rounds 1 --format json")
+    results = json.loads(out)["results"]
+    assert status == 0
+    assert [(r["name"], r["graphs"], r["difference"]) for r in results] == [
+        ("eager", 0, None),
+        ("inductor", 1, None),
+        ("ragged", 1, None),
+    ]
+    assert all(result["seconds"] > 0 for result in results)
+    assert "compiling ragged, example 2 of 2" in err
+
+
+def test_outputs_that_differ_fail_the_command(cli, write_model):
+    write_model(MODEL)
+    status, out, _ = cli("bench model.py:differing --rounds 1")
+    assert status == 1 and "vs inductor" in out
+    assert "ragged DIFFERS from eager: example 1, output" in out
+
+
+@pytest.mark.parametrize(("name", "message"), [("noisy", "model.eval()"), ("mute", "no tensor")])
+def test_a_model_that_cannot_be_compared_is_refused(error_of, write_model, name, message):
+    write_model(MODEL)
+    assert message in error_of(f"bench model.py:{name}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ["pooled --freeze", "unpooled --padding ignore"])
+def test_a_packed_encoder_agrees(cli, line):
+    status, out, _ = cli(f"bench report_models:{line} --rounds 1")
+    assert status == 0 and "The outputs agree" in out
+
+
+def test_tensors_inside_objects_are_compared():
+    @dataclasses.dataclass(slots=True)
+    class Output:
+        layers: list
+
+    ones, twos = (values_in(Output([torch.full((2,), n)])) for n in (1.0, 2.0))
+    assert difference(ones, ones, None) is None
+    assert "layers" in difference(ones, twos, None)
+
+
+def test_only_zeros_are_excused_as_padding():
+    expected = values_in(torch.tensor([1.0, 2.0]))
+    agrees = [
+        difference(values_in(torch.tensor(found)), expected, None, zeros_are_padding=True) is None
+        for found in ([1.0, 0.0], [3.0, 0.0], [0.0, 0.0])
+    ]
+    assert agrees == [True, False, False]
+
+
+def test_progress_on_a_terminal_counts_seconds_and_clears_itself():
+    console = Console()
+    console.stderr = io.StringIO()
+    console.stderr.isatty = lambda: True
+    with console.progress("compiling"):
+        pass
+    assert console.stderr.getvalue().startswith("compiling ... ")
+    assert console.stderr.getvalue().endswith(" s\r\x1b[K")
