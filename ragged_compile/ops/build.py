@@ -215,7 +215,12 @@ def _run_all(commands: list[list[str]]) -> None:
     with contextlib.ExitStack() as stack:
         running = [
             stack.enter_context(
-                subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+                subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                )
             )
             for command in commands
         ]

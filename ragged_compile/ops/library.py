@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from ragged_compile.ops.build import kernels_available
 
 LIBRARY = torch.library.Library("ragged", "FRAGMENT")
+
+_is_second_try = ContextVar("is_second_try", default=False)
 
 
 def define_raw_op(
@@ -27,9 +30,15 @@ def define_raw_op(
             return reference(first, *rest)
 
     def load_and_run(first: torch.Tensor, *rest: Any) -> Any:
-        if all(map(_is_dense_on_cpu, _tensors((first, *rest)))) and kernels_available():
+        # The second try comes back here for another layout or a mix of devices, and under a
+        # tracer that chose this implementation before the kernels were loaded.
+        if not first.is_cpu or _is_second_try.get() or not kernels_available():
+            return run_reference(first, *rest)
+        token = _is_second_try.set(True)
+        try:
             return getattr(torch.ops.ragged, name).default(first, *rest)
-        return run_reference(first, *rest)
+        finally:
+            _is_second_try.reset(token)
 
     for op, run in ((name, load_and_run), (f"{name}_reference", run_reference)):
         LIBRARY.define(
@@ -48,13 +57,3 @@ def define_public_op(name: str, signature: str, choose: Callable[..., Any]) -> N
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _tensors(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
-    flat = [item for arg in arguments for item in (arg if isinstance(arg, list) else [arg])]
-    return [item for item in flat if isinstance(item, torch.Tensor)]
-
-
-def _is_dense_on_cpu(tensor: torch.Tensor) -> bool:
-    special = tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested
-    return tensor.is_cpu and not special

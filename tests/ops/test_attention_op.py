@@ -162,19 +162,11 @@ def assert_all_close(actual, expected, tolerance):
         torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=tolerance * size)
 
 
-@pytest.fixture
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize(
     ("dtype", "seeds", "threads"),
     [
         (torch.float32, range(120), 1),
-        (torch.float32, range(120, 160), 2),
+        (torch.float32, range(120, 160), 3),
         (torch.bfloat16, range(200, 230), 1),
         (torch.float16, range(300, 315), 1),
         (torch.float64, range(400, 430), 1),

@@ -73,6 +73,16 @@ def test_random_calls_match_the_written_out_form(dtype, count):
             assert_near(actual, expected, dtype)
 
 
+@pytest.mark.parametrize("threads", [2, 5], indirect=True)
+@pytest.mark.parametrize("rows", [1, 14, 211])
+def test_threads_share_the_work(threads, rows):
+    x, weight = torch.randn(rows, 320), torch.randn(1088, 320) / 18
+    for weights in ([weight, weight[:40]], [weight.t().contiguous().t()]):
+        arguments = (x, weights, [w[:, 0] for w in weights])
+        for frozen in (False, True):
+            assert_near(ops.linear(*arguments, frozen=frozen), written_out(*arguments), x.dtype)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_gradients_match_the_written_out_form(dtype):
     for seed in range(1000, 1050):
@@ -153,9 +163,9 @@ def test_weights_made_in_inference_mode_can_be_frozen():
     torch.testing.assert_close(actual, x @ weight.t())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_autocast_is_ignored(dtype):
-    x = torch.randn(0 if dtype == torch.float64 else 3, 4)
+@pytest.mark.parametrize("rows", [0, 3])
+def test_autocast_is_ignored(rows):
+    x = torch.randn(rows, 4)
     with torch.autocast("cpu"):
         assert ops.linear(x, [torch.randn(2, 4)], [None]).dtype == torch.float32
 
