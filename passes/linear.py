@@ -1,7 +1,191 @@
-"""speed_up_linears"""
+"""Linear layers on our own kernel: projections of one input merged, activations fused.
 
-from ragged_compile.rewrite import Editor
+Before: ``linear(x, wq), linear(x, wk), linear(x, wv)`` and ``gelu(linear(x, w))``.
+After: ``ragged.linear(x, [wq, wk, wv])`` and ``ragged.linear(x, [w], activation="gelu")``.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ragged_compile import ops
+from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, hint
+from ragged_compile.rewrite.match import (
+    CASTS,
+    calls,
+    is_tensor,
+    is_weight,
+    needs_grad,
+    operand,
+    permutation,
+    rank,
+    same_sizes,
+    shape,
+    value,
+)
+
+aten = torch.ops.aten
+
+_TUNED_DTYPES = (torch.float32, torch.bfloat16)
+_ACTIVATIONS = {aten.gelu.default: "gelu", aten.relu.default: "relu", aten.silu.default: "silu"}
+_CONVOLUTIONS = (aten.conv2d.default, aten.conv3d.default)
+
+
+@dataclass(frozen=True)
+class Linear:
+    node: Node
+    x: Node
+    weight: Node
+    bias: Node | None
+    transposed: bool  # whether the weight is [inputs, outputs]
+
+    @property
+    def width(self) -> Any:
+        return shape(self.node)[-1]
+
+
+def match_linear(node: Any) -> Linear | None:
+    if calls(node, (aten.linear.default,)):
+        named = arguments(node)
+        x, weight, bias, transposed = named["input"], named["weight"], named["bias"], False
+    elif calls(node, (aten.addmm.default,)):
+        named = arguments(node)
+        if named["alpha"] != 1 or named["beta"] != 1:
+            return None
+        x, weight, bias, transposed = named["mat1"], named["mat2"], named["self"], True
+    elif calls(node, (aten.matmul.default, aten.mm.default)):
+        x, weight, bias, transposed = operand(node), operand(node, 1), None, True
+    else:
+        return None
+    if rank(weight) != 2 or value(node).device.type != "cpu":
+        return None
+    if bias is not None and not same_sizes(shape(bias), shape(node)[-1:]):
+        return None
+    if permutation(weight) == [1, 0]:
+        weight, transposed = operand(weight), not transposed
+    weight = _before_rounding(weight)
+    # A product of two activations is no layer, and Inductor has its own ideas for it.
+    if node.target is not aten.linear.default and weight.op != "placeholder":
+        return None
+    return Linear(node, x, weight, bias and _before_rounding(bias), transposed)
+
+
+def _before_rounding(node: Node) -> Node:
+    """The kernel rounds a float32 weight itself, and under ``freeze`` does so only once."""
+    if not calls(node, CASTS) or needs_grad(node):
+        return node
+    source = operand(node)
+    same_place = value(source).device == value(node).device
+    rounded = (value(source).dtype, value(node).dtype) == (torch.float32, torch.bfloat16)
+    return source if rounded and same_place else node
+
+
+def _activation(node: Node) -> str | None:
+    name = _ACTIVATIONS.get(node.target)  # type: ignore[call-overload]
+    return "gelu_tanh" if name == "gelu" and arguments(node)["approximate"] == "tanh" else name
+
+
+def _only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
 
 
 def speed_up_linears(editor: Editor) -> None:
-    return
+    # In a convolutional network the few linears are no part of the time.
+    if not any(node.target in _CONVOLUTIONS for node in editor.graph.nodes) or _is_mostly_linear(editor):
+        apply(editor, functools.partial(_rewrite, editor))
+
+
+def _is_mostly_linear(editor: Editor) -> bool:
+    cost = {True: 0, False: 0}
+    for node in editor.graph.nodes:
+        if (linear := match_linear(node)) or node.target in _CONVOLUTIONS:
+            weight = linear.weight if linear else operand(node, 1)
+            outputs = shape(node)[-1] if linear else shape(weight)[0]
+            per_output = hint(value(weight).numel()) // max(hint(outputs), 1)
+            cost[linear is not None] += hint(value(node).numel()) * per_output
+    return cost[True] * 20 > cost[False]
+
+
+def _rewrite(editor: Editor, node: Node) -> Replacement | None:
+    first = match_linear(node)
+    if first is None or not value(node).is_floating_point():
+        return None
+    if value(node).dtype not in _TUNED_DTYPES:
+        raise Refusal(f"the linear kernel is not tuned for {value(node).dtype}")
+
+    siblings = [first] + [
+        other
+        for user in sorted(first.x.users)
+        if user is not node and (other := match_linear(user)) and other.x is first.x
+    ]
+    if gated := _match_gate(first, siblings):
+        product, activation, pair = gated
+        return _replacement(editor, pair, [product], activation, gated=True)
+    user = _only_user(node)
+    if user is not None and (activation := _activation(user)):
+        return _replacement(editor, [first], [user], activation)
+    group = [first]
+    if _can_merge(editor, first, node):
+        group += [other for other in siblings[1:] if _can_merge(editor, other, node)]
+    return _replacement(editor, group, [linear.node for linear in group], "none")
+
+
+def _match_gate(first: Linear, siblings: list[Linear]) -> tuple[Node, str, list[Linear]] | None:
+    """``activation(linear(x, gate)) * linear(x, up)``, of which ``first`` is either linear."""
+    for other in siblings[1:]:
+        for gate, up in ((first, other), (other, first)):
+            activated, product = _only_user(gate.node), _only_user(up.node)
+            if activated is None or not (name := _activation(activated)):
+                continue
+            joined = calls(product, (aten.mul.Tensor,)) and _only_user(activated) is product
+            if joined and same_sizes([gate.width], [up.width]):
+                return product, name, [gate, up]  # type: ignore[return-value]
+    return None
+
+
+def _can_merge(editor: Editor, linear: Linear, anchor: Node) -> bool:
+    """A merged result is a slice, so nothing may write to it or see its strides."""
+    effects, node = editor.effects, linear.node
+    user = _only_user(node)
+    operands = [given for given in (linear.x, linear.weight, linear.bias) if is_tensor(given)]
+    return (
+        not (effects.escapes(node) or effects.writes(node))
+        and not (user is not None and _activation(user))
+        and all(given < anchor and not effects.writes(given) for given in operands)  # type: ignore[operator,arg-type]
+        and node.meta["autocast"] == anchor.meta["autocast"]
+        and node.meta.get("ac_graph_id") == anchor.meta.get("ac_graph_id")
+        and needs_grad(node) == needs_grad(anchor)
+        and needs_grad(linear.weight) == needs_grad(match_linear(anchor).weight)  # type: ignore[union-attr]
+    )
+
+
+def _replacement(
+    editor: Editor, group: list[Linear], outputs: list[Node], activation: str, gated: bool = False
+) -> Replacement:
+    parameters = [given for linear in group for given in (linear.weight, linear.bias) if given]
+    frozen = editor.options.freeze and all(
+        is_weight(given) and not needs_grad(given) and not editor.effects.writes(given)
+        for given in parameters
+    )
+
+    def run(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> Any:
+        weights = [w.t() if linear.transposed else w for w, linear in zip(weights, group)]
+        result = ops.linear(x, weights, biases, activation=activation, gated=gated, frozen=frozen)
+        return result.split([w.shape[0] for w in weights], -1) if len(outputs) > 1 else result
+
+    if gated:
+        message = f"fused a gated pair of linears with {activation}"
+    elif activation != "none":
+        message = f"fused a linear with {activation}"
+    elif len(group) > 1:
+        message = f"merged {len(group)} linears of one input"
+    else:
+        message = "ran a linear on the tuned kernel"
+    inputs = (group[0].x, [linear.weight for linear in group], [linear.bias for linear in group])
+    return Replacement(run, inputs, message + ", with packed weights" * frozen, outputs)

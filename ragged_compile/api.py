@@ -12,25 +12,30 @@ import torch
 from torch.fx import GraphModule
 
 from . import ops
-from ._torch import compiler
+from ._torch import compiler, varying
 from .backend import compile_graph
 from .options import OPTION_NAMES, Options
 from .report import Report, recording
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _Backend:
-    options: Options
-
-    __name__ = "ragged"
-    backend_ctx_ctor = compiler.FewRecompiles
+    def __init__(self, options: Options, *, isolated: bool, adaptive: bool) -> None:
+        self.options, self.isolated = options, isolated
+        self.numbers = varying.Numbers() if adaptive else None
+        # Dynamo wraps the backend, and copies only what is in the instance's own dict.
+        self.__name__ = "ragged"
+        self.backend_ctx_ctor = varying.CallSettings
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if self.numbers is not None:
+            self.numbers.restart_if_varying()
         return compile_graph(module, inputs, self.options)
 
     def __eq__(self, other: object) -> bool:
         """Dynamo reuses a graph only for an equal backend."""
-        return isinstance(other, _Backend) and self.options == other.options
+        if not isinstance(other, _Backend) or self.isolated or other.isolated:
+            return self is other
+        return self.options == other.options
 
     def __hash__(self) -> int:
         return hash(self.options.padding)
@@ -49,9 +54,8 @@ def compile_with(
         raise TypeError(f"Expected a module or a function, but got {type(model).__name__}.")
     compiler.inductor_settings(options.mode, options.inductor)
     fullgraph = fullgraph or options.padding == "ignore"
-    return compiler.optimize(
-        model, _Backend(options), fullgraph=fullgraph, dynamic=dynamic, isolated=isolated
-    )
+    backend = _Backend(options, isolated=isolated, adaptive=dynamic is not False)
+    return compiler.optimize(model, backend, fullgraph=fullgraph, dynamic=dynamic, isolated=isolated)
 
 
 def compile(

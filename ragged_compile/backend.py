@@ -60,7 +60,8 @@ def compile_graph(
             compiled = compiler.compile_with_inductor(module, inputs, settings, rewrite, key)
         if record.is_wanted():
             # A cache hit skips the passes.
-            record.publish(reports[0] if reports else rewrite_graph(module, inputs, options))
+            report = reports[0] if reports else rewrite_graph(module, inputs, options)
+            record.publish(report, module, inputs, options)
     return compiled
 
 

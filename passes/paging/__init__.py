@@ -30,7 +30,6 @@ from ragged_compile.rewrite.match import (
     needs_grad,
     operand,
     readers,
-    same_sizes,
     shape,
     value,
 )
@@ -100,10 +99,8 @@ def _attend_in_place(node: Node) -> Replacement | None:
     *batch, queries, width = shape(node)
     views = [as_page_view(follow(given), batch) for given in (call.key, call.value)]
     keys, values = ([*read.args, view.flatten()] for read, view in zip(reads, views))
-    if None in (keys[1], values[1]):
-        entries = [(*view.sizes, *view.strides, view.table_offset) for view in views]
-        if keys[1:3] != values[1:3] or not same_sizes(*entries):
-            raise Refusal("the keys and the values have different tables")
+    if (keys[1] is None) != (values[1] is None):
+        raise Refusal("only one of the keys and the values is in a pool that may grow")
 
     groups = (batch[0], math.prod(batch[1:]))
     query = View(call.query).regroup(batch, groups)
@@ -156,15 +153,19 @@ def _attend(
 
 
 def _report_copies(editor: Editor) -> None:
+    explained: set[Node] = set()
     for node in editor.graph.nodes:
-        if calls(node, VIEWS) or match_attention(node) is not None:
+        if node in explained or calls(node, VIEWS) or match_attention(node) is not None:
             continue
         copies = [read for read in node.all_input_nodes if read_behind(read) is not None]
         if copies and node in readers(copies[0]):
-            editor.refused(copies[0] if node.op == "output" else node, _why_copied(node, copies[0]))
+            scores = _path_to_next_product(node)
+            explained.update(scores)
+            refusal = _why_copied(node, copies[0], scores)
+            editor.refused(copies[0] if node.op == "output" else node, refusal)
 
 
-def _why_copied(reader: Node, copy: Node) -> Refusal:
+def _why_copied(reader: Node, copy: Node, scores: list[Node]) -> Refusal:
     start = "the cache is copied to a dense tensor"
     if reader.op == "output":
         return Refusal(f"{start}, which the graph returns", "Return the past as cat gives it.")
@@ -180,7 +181,9 @@ def _why_copied(reader: Node, copy: Node) -> Refusal:
     if calls(reader, CASTS):
         types = f"from {value(copy).dtype} to {value(reader).dtype}"
         return Refusal(f"{start} to be cast {types}", "Store it in the dtype that attention uses.")
-    if calls(reader, _PRODUCTS) and (steps := _steps_to_next_product(reader)):
+    if scores:
+        pairs = zip(scores[1:-1], scores)
+        steps = [_described(step, given) for step, given in pairs if not calls(step, VIEWS)]
         return Refusal(
             f"{start}, as the attention around it cannot be carried over: its scores go through "
             + ", ".join(steps),
@@ -189,19 +192,17 @@ def _why_copied(reader: Node, copy: Node) -> Refusal:
     return Refusal(f"{start} for {_described(reader, copy)}")
 
 
-def _steps_to_next_product(first: Node) -> list[str] | None:
-    """What happens to the scores of a written-out attention, with the masks that take part."""
-    node, steps = first, []
-    for _ in range(_LONGEST_ATTENTION):
-        following = [user for user in readers(node) if is_tensor(user)]
+def _path_to_next_product(first: Node) -> list[Node]:
+    """The nodes of what looks like a written-out attention, from one product to the other."""
+    path = [first]
+    while calls(first, _PRODUCTS) and len(path) < _LONGEST_ATTENTION:
+        following = [user for user in readers(path[-1]) if is_tensor(user)]
         if not following:
             break
-        scores, node = node, min(following)
-        if calls(node, _PRODUCTS):
-            return steps
-        if not calls(node, VIEWS):
-            steps.append(_described(node, scores))
-    return None
+        path.append(min(following))
+        if calls(path[-1], _PRODUCTS):
+            return path
+    return []
 
 
 def _described(node: Node, main: Node) -> str:

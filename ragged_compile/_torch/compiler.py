@@ -7,32 +7,11 @@ from typing import Any
 
 import torch
 import torch._dynamo
-import torch.fx.experimental._config as shape_config
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_custom_graph_passes
 from torch.fx import Graph, GraphModule
-
-# Each of these keeps a value that varies between calls from causing a recompile, except
-# specialize_float: with it an epsilon or a scale is a constant, and costs no second trace.
-_PATCHERS = (
-    torch._dynamo.config._make_closure_patcher(  # type: ignore[attr-defined]
-        allow_unspec_int_on_nn_module=True, specialize_float=True
-    ),
-    shape_config._make_closure_patcher(use_duck_shape=False),  # type: ignore[attr-defined]
-)
-
-
-class FewRecompiles:
-    """The settings of ``ragged_compile.compile``. They are per thread, so each call enters them."""
-
-    def __enter__(self) -> None:
-        self.reverts = [patch() for patch in _PATCHERS]
-
-    def __exit__(self, *exception: object) -> None:
-        for revert in self.reverts:
-            revert()
 
 
 def optimize(

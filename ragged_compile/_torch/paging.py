@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -21,15 +22,46 @@ def mark_growing(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def mark_fixed(tensor: Tensor, first_dim: int = 0) -> Tensor:
-    """Have Dynamo treat the sizes from ``first_dim`` on as constants, even under ``dynamic=True``."""
-    torch._dynamo.mark_static(tensor, list(range(first_dim, tensor.dim())))
+def mark_fixed(tensor: Tensor) -> Tensor:
+    """Have Dynamo treat the sizes as constants, even under ``dynamic=True``."""
+    torch._dynamo.mark_static(tensor)
     return tensor
 
 
 def never_traced(function: Function) -> Function:
     """``torch.compiler.disable``, without importing Dynamo before the first call."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """A torch function's name, which Dynamo cannot read as a constant by itself."""
+    return getattr(function, "__name__", "")
+
+
+name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def find_in_tuples(kind: type) -> None:
+    """Have Dynamo call ``kind.__torch_function__`` for ``torch.cat((x, y))``, as eager does.
+
+    It looks for such objects in lists, but not in tuples. Nothing changes for any other type.
+    """
+    from torch._dynamo.variables import TupleVariable, torch_function
+
+    flatten = torch_function._flatten_vts
+
+    def is_of_kind(variable: Any) -> bool:
+        if not variable.is_realized():
+            return variable.peek_type() is kind
+        return type(getattr(variable, "value", None)) is kind
+
+    def flatten_tuples_too(variables: Any) -> Any:
+        found = flatten(variables)
+        tuples = [each for each in found if each.is_realized() and isinstance(each, TupleVariable)]
+        return found + [item for each in tuples for item in each.items if is_of_kind(item)]
+
+    torch_function._flatten_vts = flatten_tuples_too  # type: ignore[assignment]
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:

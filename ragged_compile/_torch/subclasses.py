@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._dynamo.exc import Unsupported
+from torch._functorch._aot_autograd import subclass_utils
+from torch._guards import detect_fake_mode
 from torch._library.effects import EffectType
 from torch.fx.experimental.symbolic_shapes import (
     _constrain_range_for_size,
@@ -16,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import (
     guard_or_true,
     statically_known_true,
 )
+from torch.nested._internal import nested_tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = ["default_collate_fn_map", "guard_or_false", "guard_or_true", "statically_known_true"]
@@ -48,6 +53,25 @@ def new_ragged_wrapper(cls: type[Subclass], size: Sequence[int], like: Tensor) -
     return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
         cls, size, dtype=like.dtype, device=like.device, _extra_dispatch_keys=_RAGGED_KEYS
     )
+
+
+def hidden_from_calling_convention(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap ``size`` or ``stride`` so that AOTAutograd passes no outer size between graphs.
+
+    It counts an output's symbolic sizes before the trace and emits them after. If a guard fixes one
+    in between, as ``x[1:]`` does for two rows, the outputs are misaligned. Our unflatten reads the
+    sizes from the inner tensors, so it needs none of them.
+    """
+
+    @never_traced
+    def read(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with without_torch_function():
+            found = method(self, *args, **kwargs)
+        if sys._getframe(1).f_code.co_filename != subclass_utils.__file__:
+            return found
+        return tuple(-1 if isinstance(size, torch.SymInt) else size for size in found)
+
+    return read
 
 
 def has_data(tensor: Tensor) -> bool:
@@ -106,6 +130,27 @@ def data_dependent_size() -> Any:
     size = torch.library.get_ctx()._shape_env.create_unbacked_symint()
     _constrain_range_for_size(size)
     return size
+
+
+def allow_unbound_sizes(tensor: Tensor) -> None:
+    """Let a handler read numbers from tensors without showing each as a size of its result."""
+    mode = None if has_data(tensor) else detect_fake_mode()
+    if mode is not None and (env := mode.shape_env) is not None:
+        env.ignorable_fresh_unbacked_symbols.extend(env.pending_fresh_unbacked_symbols)
+
+
+def break_graph(reason: str) -> NoReturn:
+    """Break the graph from code that Dynamo itself runs on a fake tensor."""
+    raise Unsupported(reason)
+
+
+def as_jagged(values: Tensor, offsets: Tensor, lengths: Tensor | None, ragged_dim: int) -> Tensor:
+    """``torch.nested.nested_tensor_from_jagged``, which refuses to be traced by AOTAutograd."""
+    if lengths is None:
+        return nested_tensor.nested_view_from_values_offsets(values, offsets, ragged_dim)
+    return nested_tensor.nested_view_from_values_offsets_lengths(
+        values, offsets, lengths, ragged_dim
+    )
 
 
 def ragged_dim_of(nested: Tensor) -> int:

@@ -126,7 +126,9 @@ def _load() -> ctypes.CDLL:
 
 
 def _flags() -> list[str]:
-    flags = "-std=c++20 -fPIC -DNDEBUG -fvisibility=hidden -fno-math-errno -ffp-contract=fast -w"
+    flags = "-std=c++20 -fPIC -DNDEBUG -fvisibility=hidden -ffp-contract=fast -w"
+    # A word of the products holds a float or two bfloat16, and is read as either.
+    flags += " -fno-strict-aliasing -fno-math-errno"
     flags += f" -D_GLIBCXX_USE_CXX11_ABI={int(uses_cxx11_abi())}"
     flags += " -Xclang -fopenmp" if sys.platform == "darwin" else " -fopenmp"
     isa, features = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()

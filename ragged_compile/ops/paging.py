@@ -59,7 +59,9 @@ class PagePool:
         """Keep the pages that ``table`` names for as long as its memory lives."""
         storage, tables = table.untyped_storage(), self._tables
         key = id(storage)
-        tables[key] = weakref.ref(storage, lambda _: tables.pop(key, None))
+        # A search for unused pages must see either this table or those that it was made from.
+        with self.lock:
+            tables[key] = weakref.ref(storage, lambda _: tables.pop(key, None))
         return mark_growing(table)
 
     def allocate(self, sizes: Sequence[int]) -> Tensor:
@@ -197,23 +199,17 @@ def attend_to_pages(
     """Attention for ``[sequences, queries, heads, width]``, with a result in that order too."""
     keys, values = PageView.unflatten(key_view), PageView.unflatten(value_view)
     sequences, queries, heads, _ = query.shape
-    key_rows = keys.entries_of(key_table)
-    key_pages, value_pages = keys.heads_of(key_pages), values.heads_of(value_pages)
-    same_view = len(key_view) == len(value_view) and all(
-        known(ours == theirs) for ours, theirs in zip(key_view[4:], value_view[4:])
-    )
-    if not (value_table is key_table and same_view):
-        value_rows = values.entries_of(value_table)
-        if len(key_pages) != len(value_pages) or not torch.equal(key_rows, value_rows):
-            key_pages, value_pages, key_rows = key_pages[key_rows], value_pages[value_rows], None
+    same_rows = value_table is key_table and len(key_view) == len(value_view)
+    same_rows = same_rows and all(known(a == b) for a, b in zip(key_view[4:], value_view[4:]))
     steps = torch.arange(sequences + 1, device=query.device)
     output = attention(
         query,
-        key_pages,
-        value_pages,
+        keys.heads_of(key_pages),
+        values.heads_of(value_pages),
         steps * queries,
         steps * keys.sizes[-1],
-        key_rows=key_rows,
+        key_rows=keys.entries_of(key_table),
+        value_rows=None if same_rows else values.entries_of(value_table),
         **settings,
     )
     return output.view(sequences, queries, heads, values.width)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
@@ -140,9 +141,9 @@ class Editor:
         return node is not None and not graphs.is_erased(node) and node < self._anchor
 
     def _as_argument(self, argument: Any) -> Any:
-        if not isinstance(argument, torch.SymInt):
+        if not isinstance(argument, torch.SymInt | sympy.Expr):
             return argument
-        size = expression(argument)
+        size = expression(argument) if isinstance(argument, torch.SymInt) else argument
         return int(size) if size.is_Integer else self._size_node(size)
 
     def _size_node(self, size: Any) -> Node:

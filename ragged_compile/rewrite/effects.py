@@ -11,10 +11,18 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .._torch.graphs import arguments, is_erased, schema, storages_in, tensors_in
+from ..ops.rowwise import overloads
 from .match import CASTS, is_tensor, is_weight, value
 
 aten = torch.ops.aten
 
+# What these give depends on how their operand lies in memory.
+_SEE_MEMORY = frozenset(
+    overloads("""
+        as_strided as_strided_copy as_strided_scatter _reshape_alias sym_stride.int
+        sym_storage_offset view.dtype view_as_complex
+    """)
+)
 _PURE_NAMESPACES = ("aten", "prims", "ragged")
 _PURE_MODULES = ("_operator", "math", "torch")
 
@@ -96,7 +104,7 @@ class Effects:
 
     def add(self, node: Node) -> None:
         self._memory[node] = _Memory([node], is_input=node.op in ("placeholder", "get_attr"))
-        if node.op == "output":
+        if node.op == "output" or node.target in _SEE_MEMORY:
             for result in node.all_input_nodes:
                 self._memory[result].is_output = True
         for base in viewed_by(node):
@@ -152,5 +160,5 @@ class Effects:
         return self._memory[node].is_input
 
     def escapes(self, node: Node) -> bool:
-        """Whether the caller gets this memory back."""
+        """Whether the caller gets this memory back, or an op depends on its layout."""
         return self._memory[node].is_output

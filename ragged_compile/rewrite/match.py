@@ -23,7 +23,7 @@ RESHAPES = frozenset(
         squeeze squeeze.dim squeeze.dims
     """)
 )
-PERMUTES = frozenset(overloads("permute transpose.int t mT numpy_T"))
+PERMUTES = frozenset(overloads("permute transpose.int t mT numpy_T movedim.int movedim.intlist"))
 COPIES = frozenset(overloads("clone contiguous alias"))
 CASTS = frozenset(overloads("to.dtype to.dtype_layout to.device _to_copy"))
 MATMULS = frozenset(overloads("matmul mm bmm"))
@@ -91,6 +91,11 @@ def permutation(node: Node) -> list[int] | None:
         return [order[dim] for dim in arguments(node)["dims"]]
     if node.target in (aten.t.default, aten.numpy_T.default) or not order:
         return order[::-1]
+    if node.target in (aten.movedim.int, aten.movedim.intlist):
+        sources, places = (dims if isinstance(dims, list) else [dims] for dims in node.args[1:])
+        moved = {order[place]: order[source] for source, place in zip(sources, places)}
+        rest = (dim for dim in order if dim not in moved.values())
+        return [moved[dim] if dim in moved else next(rest) for dim in order]
     first, second = (-2, -1) if node.target is aten.mT.default else node.args[1:]
     order[first], order[second] = order[second], order[first]  # type: ignore[index]
     return order

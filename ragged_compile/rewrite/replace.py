@@ -169,6 +169,11 @@ def with_strides_of(editor: Editor, new: Node, old: Node, *, copy: bool = False)
         return new
     order = sorted(range(wanted.dim()), key=lambda dim: -hint(wanted.stride(dim)))
     if order == sorted(order):
+        # Gaps between the rows show only to whoever gets, or writes to, this very memory.
+        steps = [hint(found.stride(dim)) for dim in dims]
+        hidden = not (copy or editor.effects.escapes(old) or editor.effects.writes(old))
+        if hidden and 0 not in steps and steps == sorted(steps, reverse=True):
+            return new
         return editor.emit(aten.clone.default, new, memory_format=torch.contiguous_format)
     new = editor.emit(aten.permute.default, new, order)
     new = editor.emit(aten.clone.default, new, memory_format=torch.contiguous_format)

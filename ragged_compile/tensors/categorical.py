@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.subclasses import has_data, never_traced, one_node
+from ragged_compile._torch.subclasses import has_data, never_traced
 from ragged_compile.tensors import arrow, checks, pool
 from ragged_compile.tensors.coded import CodedTensor, collate_by_stacking
 from ragged_compile.tensors.layout import list_true

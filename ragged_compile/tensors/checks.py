@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.subclasses import has_data, runtime_op
+from ragged_compile._torch.subclasses import runtime_op
 
 
 def refuse_first(
@@ -28,10 +28,10 @@ def refuse_first(
 def as_indices(name: str, numbers: Any, device: torch.device) -> Tensor:
     """Convert a tensor or list of integers to contiguous int64."""
     tensor = torch.as_tensor(numbers, device=device)
-    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
-    if not is_integer or tensor.dtype == torch.bool:
-        if not has_data(tensor) or tensor.numel() > 0:
-            raise TypeError(f"{name} must hold integers, but its dtype is {tensor.dtype}")
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+    # An empty list becomes a float tensor.
+    if not is_integer and (isinstance(numbers, Tensor) or tensor.numel() > 0):
+        raise TypeError(f"{name} must hold integers, but its dtype is {tensor.dtype}")
     return tensor.to(torch.int64).contiguous()
 
 

@@ -149,7 +149,7 @@ def compare(func: Any, x: Any, other: Any) -> Any:
 def equal(func: Any, x: Any, other: Any) -> bool:
     """Unlike ``==``, this takes a missing value to equal another."""
     if not (isinstance(x, CodedTensor) and isinstance(other, CodedTensor)):
-        return False
+        raise UnsupportedOp("against numbers")
     return x.shape == other.shape and bool(
         ((x == other) | x.is_missing() & other.is_missing()).all()
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.paging import mark_fixed, never_traced
+from ragged_compile._torch.paging import find_in_tuples, mark_fixed, name_of, never_traced
 from ragged_compile.ops.paging import KEEP, READ, WRITE, PagePool, first_copies
 
 __all__ = ["PagedCache"]
@@ -203,7 +203,7 @@ class PagedCache:
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, function.__name__
+        kwargs, name = kwargs or {}, name_of(function)
         first_is_paged = len(args) > 0 and isinstance(args[0], PagedCache)
         in_place = name.endswith("_") or kwargs.get("inplace")
         if isinstance(kwargs.get("out"), PagedCache) or (first_is_paged and in_place):
@@ -282,6 +282,7 @@ def rebuild_cache(
 
 
 def _in_new_pool(pages: Tensor, entries: Tensor, layout: str, max_pages: int | None) -> PagedCache:
+    find_in_tuples(PagedCache)
     pool = PagePool(pages.device, max_pages)
     pool.add_plane(pages)
     written = WRITE(pool.handle, pages)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -175,9 +175,7 @@ class VarLenTensor(WrapperTensor):
         """Share the values with a jagged nested tensor."""
         if self.batch_dim != 0:
             raise ValueError(f"a nested tensor has its rows in dimension 0, not {self.batch_dim}")
-        return torch.nested.nested_tensor_from_jagged(
-            self.values(), self._offsets, self._lengths, jagged_dim=self.ragged_dim
-        )
+        return subclasses.as_jagged(self.values(), self._offsets, self._lengths, self.ragged_dim)
 
     @never_traced
     def to_arrow(self) -> Any:
@@ -190,6 +188,13 @@ class VarLenTensor(WrapperTensor):
     @never_traced
     def tolist(self) -> list[Any]:
         return [part.tolist() for part in self.detach().unbind()]
+
+    @never_traced
+    def __iter__(self) -> Iterator[Tensor]:
+        if not has_data(self._values):
+            # Dynamo writes a loop as indexing, and comes here only to trace tolist().
+            subclasses.break_graph("VarLenTensor.tolist() makes lists whose lengths are data")
+        return iter(self.unbind())
 
     @never_traced
     def __repr__(self) -> str:  # type: ignore[override]
@@ -262,7 +267,8 @@ class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: VarLenTensor) -> Tensor:
         ctx.layout, ctx.dims = x._layout, x._dims
-        return x._values.detach()
+        # Autograd refuses writes to a view made here; they would be missing from the history of x.
+        return x._values.view_as(x._values) if has_data(x._values) else x._values.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> VarLenTensor:

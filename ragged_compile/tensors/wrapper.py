@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.subclasses import never_traced, without_base, without_torch_function
+from ragged_compile._torch.subclasses import hidden_from_calling_convention, never_traced, schemas, without_base, without_torch_function
 
 FORMAT_VERSION = 1
 
@@ -26,6 +26,13 @@ FORMAT_VERSION = 1
 Handler = Callable[..., Any]
 
 NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+
+# ATen ops that touch no data. Those named is_* and sym_* need no entry.
+METADATA_OPS = (
+    *("size", "stride", "dim", "numel", "storage_offset", "element_size", "dense_dim", "sparse_dim"),
+    *("get_device", "device", "dtype", "layout", "result_type"),
+    *("requires_grad_", "retain_grad", "retains_grad", "output_nr", "grad", "_version", "detach_"),
+)
 
 _STORED_CLASSES: dict[str, type[WrapperTensor]] = {}
 
@@ -37,7 +44,9 @@ class UnsupportedOp(NotImplementedError):
 def name_of(func: Any) -> str:
     """Give ``torch.sum``, ``Tensor.sum`` and ``aten.sum.default`` one name; so too a property."""
     name = func.__name__
-    return func.__self__.__name__ if name == "__get__" else name.partition(".")[0]
+    if name in ("__get__", "__set__"):
+        return func.__self__.__name__ + ("" if name == "__get__" else "=")
+    return name.partition(".")[0]
 
 
 class WrapperTensor(Tensor):
@@ -48,6 +57,9 @@ class WrapperTensor(Tensor):
     _remedy: ClassVar[str]  # what to do about an unsupported op
     _handlers: ClassVar[dict[Any, Handler]]
     _resolved: ClassVar[dict[Any, Handler]]
+
+    size = hidden_from_calling_convention(Tensor.size)
+    stride = hidden_from_calling_convention(Tensor.stride)
 
     def __init_subclass__(cls) -> None:
         cls._handlers = dict(getattr(cls, "_handlers", {}))
@@ -115,7 +127,10 @@ class WrapperTensor(Tensor):
             handler = cls._handlers.get(func, _run_body)
         else:
             name = name_of(func)
-            handler = cls._handlers.get(name) or cls._handler_for_family(name) or _run_on_wrapper
+            handler = cls._handlers.get(name) or cls._handler_for_family(name)
+            if handler is None:
+                is_metadata = name in METADATA_OPS or name.startswith(("is_", "_is_", "sym_"))
+                handler = _run_on_wrapper if is_metadata or not schemas(name) else _refuse
         cls._resolved[func] = handler
         return handler
 
@@ -193,6 +208,15 @@ def _run_on_wrapper(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Read or set metadata. Anything that needs the data fails in ``__torch_dispatch__``."""
     with without_torch_function():
         return func(*args, **kwargs)
+
+
+def _refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Some kernels read their arguments' memory without dispatching, and a wrapper has none."""
+    raise UnsupportedOp
+
+
+# New data would change the wrapper's metadata and leave its inner tensors as they were.
+WrapperTensor._handlers = {"data=": _refuse}
 
 
 def _signature(tensor: Tensor) -> str:

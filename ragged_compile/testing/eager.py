@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +23,13 @@ TOLERANCES = {
     torch.bfloat16: 5e-2,
 }
 
-Record = dict[str, Any]
+
+class Item(NamedTuple):
+    value: Any
+    is_row: bool = False  # of a ragged tensor, whose strides say nothing about a dense one's
+
+
+Record = dict[str, Item]
 
 
 def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -45,15 +51,16 @@ def _is_ragged(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_nested or hasattr(value, "to_padded"))
 
 
-def _contents(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _contents(path: str, value: Any) -> Iterator[tuple[str, Item]]:
     """Like ``_leaves``, but ragged tensors give their rows and text tensors their strings."""
     for name, leaf in _leaves(path, value):
         if _is_ragged(leaf):
-            yield from _leaves(name, [row.contiguous() for row in leaf.unbind()])
-        elif hasattr(leaf, "to_arrow"):
-            yield name, (leaf.tolist(), tuple(leaf.shape), _strides(leaf))
+            rows = _leaves(name, leaf.unbind(getattr(leaf, "batch_dim", 0)))
+            yield from ((row_name, Item(row, is_row=True)) for row_name, row in rows)
+        elif hasattr(leaf, "to_strings"):
+            yield name, Item((leaf.tolist(), tuple(leaf.shape), _strides(leaf)))
         else:
-            yield name, leaf
+            yield name, Item(leaf)
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
@@ -81,11 +88,11 @@ def _copy_inputs(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return copy.deepcopy(args, memo)
 
 
-def _gradients(output: Any, sources: dict[str, Tensor]) -> Record:
+def _gradients(output: Any, sources: dict[str, Tensor]) -> dict[str, Tensor]:
     """Differentiate a fixed random weighting of the outputs; unused sources get zeros."""
     generator = torch.Generator().manual_seed(0)
     terms = []
-    for _, value in _contents("", output):
+    for _, (value, _) in _contents("", output):
         if isinstance(value, Tensor):
             weight = torch.randn(value.shape, generator=generator).to(value.device)
             if value.requires_grad:
@@ -192,8 +199,10 @@ def assert_matches_eager(
                 if path not in actual or path not in expected:
                     difference = "is missing" if path in expected else "is absent in eager"
                     raise AssertionError(f"call {number}: {path} {difference}")
-                strides = check_strides and path.startswith("output")
-                if found := _difference(actual[path], expected[path], rtol, atol, strides):
+                got, wanted = actual[path], expected[path]
+                is_dense_output = path.startswith("output") and not (got.is_row or wanted.is_row)
+                strides = check_strides and is_dense_output
+                if found := _difference(got.value, wanted.value, rtol, atol, strides):
                     raise AssertionError(f"call {number}: {path} differs from eager: {found}")
     if log.fell_back:
         raise AssertionError(f"some calls ran in eager, and so were not checked:\n{log}")

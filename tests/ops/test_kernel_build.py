@@ -21,7 +21,7 @@ OP_TESTS = [str(Path(__file__).with_name(f"test_{op}_op.py")) for op in ("attent
 
 @pytest.fixture
 def sandbox(tmp_path, monkeypatch):
-    """A new loader, cache and source. The compiler logs its calls, and waits while `hold` exists."""
+    """A new loader, cache and source. The compiler logs calls, and waits while `hold` exists."""
     (tmp_path / "answer.cpp").write_text(source_for(42))
     compiler = tmp_path / "compiler"
     compiler.write_text(

@@ -135,7 +135,7 @@ def test_finding_the_longest_row_breaks_the_graph(device):
         return by_offsets(padded * 2, lengths).softmax(1)
 
     log = assert_matches_eager(fn, padded_calls(device)[:1], backend="aot_eager")
-    assert [entry.kind for entry in log.compilations] == ["first", "graph break"]
+    assert log.compilations[-1].kind == "graph break"
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

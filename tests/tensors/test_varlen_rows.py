@@ -73,6 +73,11 @@ def test_an_unused_output_of_a_compiled_function(holes, device):
     assert torch.equal(x.grad, torch.ones_like(x))
 
 
+def test_a_size_that_is_fixed_late_in_the_trace(holes, device):
+    calls = [batch(holes, device, lengths) for lengths in [(2, 1), (3, 1, 4)]]
+    assert_matches_eager(lambda x: (x * 2, x.sum(1)[1:], x[1:], x[:, 1:]), calls, backend="aot_eager")
+
+
 def test_second_derivatives(holes, device):
     x = batch(holes, device)
     (grad,) = torch.autograd.grad((x**3).sum(), x, create_graph=True)
@@ -109,6 +114,8 @@ def test_writes_that_would_spoil_a_gradient_raise(holes, device):
         x.sum().backward()
     with pytest.raises(RuntimeError, match="another tensor shares"):
         x.transpose(1, 2).mul_(2)
+    with pytest.raises(RuntimeError, match="view .* modified inplace"):
+        x[0].mul_(2)
     with pytest.raises(RuntimeError, match="leaf Variable"):
         batch(holes, device).add_(1)
 

@@ -4,7 +4,6 @@
 // of queries by heads is one matrix, and each key is read once for all of it.
 #pragma once
 
-#include <atomic>
 #include <cstring>
 #include <numeric>
 
@@ -251,16 +250,6 @@ inline void dropout_factors(const AttentionCall& call, int64_t query, int64_t he
 }
 
 INLINE Vec exp_below(Vec score, Vec peak) { return exp2((score - peak) * Vec(kLog2e)); }
-
-// Each thread makes a body, then calls it on the next free task, since tasks differ in length.
-template <typename MakeBody>
-void share_tasks(int64_t tasks, int64_t threads, const MakeBody& make_body) {
-  std::atomic<int64_t> next{0};
-  in_parallel(min(threads, tasks), threads, [&](int64_t, int64_t) {
-    auto body = make_body();
-    for (int64_t task = next++; task < tasks; task = next++) body(task);
-  });
-}
 
 }  // namespace
 }  // namespace ragged

@@ -10,9 +10,8 @@
 namespace ragged {
 namespace {
 
-constexpr int64_t kSharedKeys = 16;       // a shorter prefix is not worth a block of its own
-constexpr int64_t kStagingRows = 12;      // reading a key costs about as much as this many rows
-constexpr int64_t kSerialCost = 1 << 18;  // multiply-adds that take about as long as waking threads
+constexpr int64_t kSharedKeys = 16;   // a shorter prefix is not worth a block of its own
+constexpr int64_t kStagingRows = 12;  // reading a key costs about as much as this many rows
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kBriefRows =
     2 * kFewQueryRows;                     // up to here, the keys are what threads share out
@@ -41,9 +40,9 @@ class Plan {
     for (int64_t sequence = 0; sequence < call.sequences;) sequence = add_bundles(sequence);
     int64_t total = 0;
     for (const Bundle& bundle : bundles) total += bundle.cost;
-    threads = total < kSerialCost ? 1 : usable_threads();
+    threads = total < kSerialWork ? 1 : usable_threads();
     const int64_t share = threads == 1 ? total : total / (threads * kTasksPerThread);
-    for (size_t i = 0; i < bundles.size(); ++i) add_tasks(i, max(share, kSerialCost / 2));
+    for (size_t i = 0; i < bundles.size(); ++i) add_tasks(i, max(share, kSerialWork / 2));
   }
 
  private:

@@ -6,82 +6,22 @@
 //   Stream  few rows, and a weight stored transposed: its columns are read where they are
 #pragma once
 
-#include <sys/mman.h>
-
-#include <cstring>
-
-#include "product.h"
+#include "panels.h"
 
 namespace ragged {
 namespace {
 
-constexpr int64_t kPanelDepth = 1024;  // words; a panel takes a part of the L2 cache
-constexpr int64_t kBlockRows = 768;    // rows that share the cost of packing a panel
+constexpr int64_t kPanelDepth = 1024;      // words; a panel takes a part of the L2 cache
+constexpr int64_t kBlockRows = 768;        // rows that share the cost of packing a panel
+constexpr int64_t kPackedBlockRows = 192;  // where nothing is packed, few enough to stay in L2
 constexpr int64_t kFewRows = 30;  // up to here, reading the weights takes longer than multiplying
 constexpr int64_t kFewRowsDepth =
     64;                          // words of a packed panel that few rows take at a time, within L1
 constexpr int64_t kLead = 8192;  // bytes in flight that keep the memory busy
 constexpr int64_t kStreamDepth = 16;  // columns of a transposed weight that are read side by side
 constexpr int64_t kDotColumns = 128, kStreamColumns = 512;  // the widest strips
-constexpr int64_t kSerialWork = 1 << 18;  // multiply-adds that take about as long as waking threads
-constexpr int64_t kHugePage = 2 << 20;
 
 enum class Form { Panels, Dots, Stream };
-
-bool uses_pairs(Dtype x_dtype) { return kHasPairs && x_dtype == Dtype::BFloat16; }
-
-int64_t count_words(int64_t inputs, bool pairs) { return pairs ? ceil_div(inputs, 2) : inputs; }
-
-bool is_words(const Matrix& matrix, bool pairs) {
-  if (matrix.column_stride != 1) return false;
-  if (!pairs) return matrix.dtype == Dtype::Float;
-  return matrix.dtype == Dtype::BFloat16 && matrix.columns % 2 == 0 && matrix.row_stride % 2 == 0 &&
-         reinterpret_cast<uintptr_t>(matrix.data) % sizeof(float) == 0;
-}
-
-const float* words_at(const Matrix& matrix, int64_t row, int64_t column = 0) {
-  return reinterpret_cast<const float*>(matrix.at(row, column));
-}
-
-// The words of a matrix that is_words, as if each were a float.
-Matrix as_words(const Matrix& matrix, bool pairs) {
-  if (!pairs) return matrix;
-  return {matrix.data, Dtype::Float, matrix.rows, matrix.columns / 2, matrix.row_stride / 2, 1};
-}
-
-Matrix float_matrix(const float* data, int64_t rows, int64_t columns, int64_t stride) {
-  return {reinterpret_cast<const char*>(data), Dtype::Float, rows, columns, stride, 1};
-}
-
-// Writes each row of `source` as words, padded with zeros to whole vectors.
-void copy_as_words(const Matrix& source, bool pairs, float* target, int64_t stride) {
-  if (!pairs) return copy_matrix(source, target, stride);
-  constexpr int64_t kRows = 16, kColumns = 256;
-  alignas(kCacheLine) float wide[kRows * kColumns];
-  for (int64_t row = 0; row < source.rows; row += kRows) {
-    for (int64_t column = 0; column < source.columns; column += kColumns) {
-      const Matrix block = source.block(row, column, min(kRows, source.rows - row),
-                                        min(kColumns, source.columns - column));
-      copy_matrix(block, wide, kColumns);
-      for (int64_t i = 0; i < block.rows; ++i) {
-        store_row(wide + i * kColumns, round_up(block.columns, kLanes), 1.f,
-                  reinterpret_cast<c10::BFloat16*>(target + (row + i) * stride + column / 2));
-      }
-    }
-  }
-}
-
-// panel[word][output], for at most kTileColumns outputs.
-void pack_panel(const Matrix& weight, bool pairs, float* panel, Buffer& staging) {
-  Matrix words = as_words(weight, pairs);
-  if (pairs && !is_words(weight, pairs)) {
-    const int64_t depth = count_words(weight.columns, pairs), stride = round_up(depth, kLanes);
-    float* rows = staging.reserve(weight.rows * stride);
-    copy_as_words(weight, pairs, rows, stride);
-    words = float_matrix(rows, weight.rows, depth, stride);
-  }
-  copy_matrix(words.transposed(), panel, kTileColumns);
-}
 
 Form choose_form(const Matrix& x, const Matrix& weight, bool packed) {
   const bool pairs = uses_pairs(x.dtype);
@@ -144,18 +84,16 @@ class Linear {
 
     // More blocks of rows even out the threads' shares, but each block packs the panels again.
     const int64_t strips = strips_.size();
-    int64_t blocks = ceil_div(rows_, kBlockRows);
+    int64_t blocks = ceil_div(rows_, call_.projections[0].packed ? kPackedBlockRows : kBlockRows);
     const auto uneven = [&](int64_t tasks) { return round_up(tasks, threads) * 25 > tasks * 26; };
     while (uneven(blocks * strips) && rows_ / (blocks + 1) >= 4 * kTileRows) ++blocks;
     const int64_t height = round_up(ceil_div(rows_, blocks), kTileRows);
     const int64_t tasks = ceil_div(rows_, height) * strips;
 
-    in_parallel(tasks, threads, [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) {
-        const int64_t row = task / strips * height;
-        const Strip* next = task + 1 < end ? &strips_[(task + 1) % strips] : nullptr;
-        run_task(strips_[task % strips], next, row, min(height, rows_ - row));
-      }
+    run_in_order(tasks, threads, [&](int64_t task, bool next_follows) {
+      const int64_t row = task / strips * height;
+      const Strip* next = next_follows ? &strips_[(task + 1) % strips] : nullptr;
+      run_task(strips_[task % strips], next, row, min(height, rows_ - row));
     });
   }
 
@@ -246,6 +184,9 @@ class Linear {
                 projection.weight.block(strip.first, 0, strip.count, call_.x.columns),
                 projection.packed ? projection.packed.get() + strip.first * depth_ : nullptr};
 
+      pass.product.destination = output.data;
+      pass.product.destination_row = width_ * size_of(output.dtype);
+
       const Form form = form_of(projection);
       if (form == Form::Panels) {
         const char* following = !last  ? weights_of(strip.projection[1], strip)
@@ -280,19 +221,19 @@ class Linear {
                   const Finish& finish) const {
     const int64_t tiles = ceil_div(pass.rows, kTileRows), per_word = pairs ? 2 : 1;
     const int64_t vectors = ceil_div(pass.weight.rows, kLanes);
-    const bool streaming = pass.packed && pass.rows <= kFewRows && vectors == kTileVectors;
+    const bool streaming = pass.packed && pass.rows <= kFewRows;
     const int64_t pieces = ceil_div(depth_, streaming ? kFewRowsDepth : kPanelDepth);
     const int64_t step = round_up(ceil_div(depth_, pieces), kLanes);
     const int64_t word_bytes = pass.packed ? sizeof(float) : per_word * size_of(pass.weight.dtype);
     Product product = pass.product;
     product.b_stride = kTileColumns;
-    product.ahead = following;
+    product.ahead = following ? following : reinterpret_cast<const char*>(product.a);
     if (pass.packed) {
       const int64_t lead =
           streaming ? kLead * min<int64_t>(tiles, 2) : step * kTileColumns * word_bytes;
       product.ahead = reinterpret_cast<const char*>(pass.packed) + lead;
     }
-    product.ahead_step = product.ahead ? ceil_div(kTileColumns * word_bytes, tiles) : 0;
+    product.ahead_step = following || pass.packed ? ceil_div(kTileColumns * word_bytes, tiles) : 0;
     if (!streaming) product.ahead_step = min(product.ahead_step, kCacheLine);
 
     for (int64_t word = 0; word < depth_; word += step) {
@@ -310,8 +251,10 @@ class Linear {
         Product tile = product;
         tile.a += word;
         tile.skip_rows(first);
-        (streaming ? find_streaming_tile<pairs>(count)
-                   : find_outer_tile<pairs>(count, vectors))(tile);
+        const Tile run_tile = vectors < kTileVectors ? find_outer_tile<pairs>(count, vectors)
+                              : streaming            ? find_wide_tile<pairs, Fetch::Flood>(count)
+                                                     : find_wide_tile<pairs, Fetch::Trickle>(count);
+        run_tile(tile);
         product.ahead += product.ahead_step * product.depth;
         if (word + step >= depth_) finish(first, count);
       });
@@ -351,7 +294,7 @@ class Linear {
           tile.skip_rows(first);
           tile.skip_columns(column, column);
           tile.ahead = pass.weight.at(column, word + kStreamDepth);
-          find_streaming_tile<pairs>(count)(tile);
+          find_wide_tile<pairs, Fetch::Flood>(count)(tile);
         });
       }
       product.accumulate();
@@ -376,27 +319,6 @@ bool library_is_faster(const Matrix& x) {
 #else
   return false;
 #endif
-}
-
-std::shared_ptr<const float> pack_weight(const Matrix& weight, Dtype x_dtype) {
-  const bool pairs = uses_pairs(x_dtype);
-  const int64_t depth = count_words(weight.columns, pairs);
-  const int64_t panels = ceil_div(weight.rows, kTileColumns);
-  const int64_t words = panels * depth * kTileColumns, bytes = words * sizeof(float);
-  float* packed = allocate(words, bytes >= kHugePage ? kHugePage : kCacheLine);
-  std::shared_ptr<const float> owner(packed, [](float* memory) { std::free(memory); });
-#ifdef MADV_HUGEPAGE
-  if (bytes >= kHugePage) madvise(packed, bytes, MADV_HUGEPAGE);
-#endif
-  in_parallel(panels, usable_threads(), [&](int64_t begin, int64_t end) {
-    Buffer staging;
-    for (int64_t first = begin * kTileColumns; first < end * kTileColumns; first += kTileColumns) {
-      const int64_t count = min(kTileColumns, weight.rows - first);
-      pack_panel(weight.block(first, 0, count, weight.columns), pairs, packed + first * depth,
-                 staging);
-    }
-  });
-  return owner;
 }
 
 void linear(const LinearCall& call) {

@@ -59,6 +59,9 @@ struct Product {
   // Memory that the caller reads next, to fetch `ahead_step` bytes of at each step of the depth.
   const char* ahead = nullptr;
   int64_t ahead_step = 0;
+  // Where the caller writes the finished rows, and the bytes between them.
+  const char* destination = nullptr;
+  int64_t destination_row = 0;
 
   // From here on, add to c.
   void accumulate() { start = c, start_row = c_row; }
@@ -66,6 +69,7 @@ struct Product {
   void skip_rows(int64_t rows) {
     a += rows * a_row;
     c += rows * c_row;
+    destination += rows * destination_row;
     if (start) start += rows * start_row;
   }
   void skip_columns(int64_t columns, int64_t b_words) {
@@ -80,8 +84,15 @@ INLINE void fetch_ahead(const char* ahead, int64_t gap) {
   UNROLLED for (int j = 0; j < kTileVectors; ++j) __builtin_prefetch(ahead + j * gap, 0, 3);
 }
 
+// What a tile asks memory for while it works.
+enum class Fetch {
+  Nothing,
+  Trickle,  // a line of `ahead` a step, the next tile's rows of `a`, and the destination
+  Flood,    // `ahead`, as fast as `b` is read
+};
+
 // Columns lie across the lanes, and each word of `a` is broadcast.
-template <bool pairs, int rows, int vectors, bool streaming = false>
+template <bool pairs, int rows, int vectors, Fetch fetch>
 void outer_tile(const Product& p) {
   Register sums[rows][vectors];
   UNROLLED for (int i = 0; i < rows; ++i) {
@@ -90,17 +101,27 @@ void outer_tile(const Product& p) {
     }
   }
   const float *a = p.a, *b = p.b;
-  const char* ahead = p.ahead ? p.ahead : reinterpret_cast<const char*>(b);
+  const char* ahead = p.ahead;
   const int64_t a_row = p.a_row, a_step = p.a_step, b_stride = p.b_stride, step = p.ahead_step;
   const int64_t gap = min<int64_t>(step / kTileVectors, sizeof(Vec));
-  for (int64_t left = p.depth; left > 0; --left, a += a_step, b += b_stride, ahead += step) {
-    streaming ? fetch_ahead(ahead, gap) : __builtin_prefetch(ahead, 0, 2);
-    Register columns[vectors];
-    UNROLLED for (int j = 0; j < vectors; ++j) columns[j] = as_register(vload(b + j * kLanes));
-    UNROLLED for (int i = 0; i < rows; ++i) {
-      const Register word = as_register(Vec(a[i * a_row]));
-      UNROLLED for (int j = 0; j < vectors; ++j) {
-        sums[i][j] = multiply_add<pairs>(word, columns[j], sums[i][j]);
+  const int64_t run = fetch == Fetch::Trickle ? kCacheLine / sizeof(float) : p.depth;
+  for (int64_t left = p.depth; left > 0; left -= run) {
+    if constexpr (fetch == Fetch::Trickle) {
+      UNROLLED for (int i = 0; i < rows; ++i) __builtin_prefetch(a + (rows + i) * a_row, 0, 2);
+      if (const int64_t row = (left - 1) / run; row < rows) {
+        prefetch(p.destination + row * p.destination_row, vectors * sizeof(Vec));
+      }
+    }
+    for (int64_t k = min(left, run); k > 0; --k, a += a_step, b += b_stride, ahead += step) {
+      if constexpr (fetch == Fetch::Trickle) __builtin_prefetch(ahead, 0, 2);
+      if constexpr (fetch == Fetch::Flood) fetch_ahead(ahead, gap);
+      Register columns[vectors];
+      UNROLLED for (int j = 0; j < vectors; ++j) columns[j] = as_register(vload(b + j * kLanes));
+      UNROLLED for (int i = 0; i < rows; ++i) {
+        const Register word = as_register(Vec(a[i * a_row]));
+        UNROLLED for (int j = 0; j < vectors; ++j) {
+          sums[i][j] = multiply_add<pairs>(word, columns[j], sums[i][j]);
+        }
       }
     }
   }
@@ -168,15 +189,15 @@ template <bool pairs>
 inline Tile find_outer_tile(int64_t rows, int64_t vectors) {
   static constexpr auto tiles = []<int... n>(std::integer_sequence<int, n...>) {
     return std::array<Tile, sizeof...(n)>{
-        outer_tile<pairs, n / kTileVectors + 1, n % kTileVectors + 1>...};
+        outer_tile<pairs, n / kTileVectors + 1, n % kTileVectors + 1, Fetch::Nothing>...};
   }(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   return tiles[(rows - 1) * kTileVectors + vectors - 1];
 }
 
-template <bool pairs>
-inline Tile find_streaming_tile(int64_t rows) {
+template <bool pairs, Fetch fetch>
+inline Tile find_wide_tile(int64_t rows) {
   static constexpr auto tiles = []<int... n>(std::integer_sequence<int, n...>) {
-    return std::array<Tile, sizeof...(n)>{outer_tile<pairs, n + 1, kTileVectors, true>...};
+    return std::array<Tile, sizeof...(n)>{outer_tile<pairs, n + 1, kTileVectors, fetch>...};
   }(std::make_integer_sequence<int, kTileRows>());
   return tiles[rows - 1];
 }
@@ -189,8 +210,7 @@ inline Tile find_dot_tile(int64_t rows) {
   return tiles[rows - 1];
 }
 
-// A product of any size. The columns of `b` and `c` are padded to whole vectors.
-template <bool pairs = false>
+// A product of floats, of any size. The columns of `b` and `c` are padded to whole vectors.
 inline void multiply(Product product, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; row += kTileRows) {
     if (row) product.skip_rows(kTileRows);
@@ -198,7 +218,7 @@ inline void multiply(Product product, int64_t rows, int64_t columns) {
     for (int64_t column = 0; column < columns; column += kTileColumns) {
       if (column) tile.skip_columns(kTileColumns, kTileColumns);
       const int64_t vectors = min(kTileVectors, ceil_div(columns - column, kLanes));
-      find_outer_tile<pairs>(min(kTileRows, rows - row), vectors)(tile);
+      find_outer_tile<false>(min(kTileRows, rows - row), vectors)(tile);
     }
   }
 }

@@ -1,17 +1,13 @@
 // Vector building blocks: loads in any dtype, transposing copies, exp and the activations.
 #pragma once
 
-#include <ATen/Parallel.h>
 #include <ATen/cpu/vec/functional_base.h>
 #include <ATen/cpu/vec/vec.h>
-#include <pthread.h>
 
-#include <algorithm>
-#include <cstdlib>
 #include <limits>
-#include <new>
 
 #include "kernels.h"
+#include "workers.h"
 
 #define UNROLLED _Pragma("GCC unroll 32")
 #define INLINE inline __attribute__((always_inline))
@@ -22,52 +18,10 @@ using Vec = at::vec::Vectorized<float>;
 using at::vec::clamp_max;
 using at::vec::clamp_min;
 using at::vec::fmadd;
-using std::max;
-using std::min;
 
 constexpr int64_t kLanes = Vec::size();
-constexpr int64_t kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2e = 1.44269504f;
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-// OpenMP's threads do not survive a fork, and a child that waited for them would hang.
-inline bool lost_threads = false;
-inline const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { lost_threads = true; });
-
-inline int64_t usable_threads() { return lost_threads ? 1 : at::get_num_threads(); }
-
-// Calls body(begin, end) on equal shares of [0, count).
-template <typename Body>
-void in_parallel(int64_t count, int64_t threads, const Body& body) {
-  at::parallel_for(0, count, max<int64_t>(ceil_div(count, threads), 1), body);
-}
-
-inline float* allocate(int64_t floats, int64_t alignment = kCacheLine) {
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, max<int64_t>(floats, 1) * sizeof(float))) {
-    throw std::bad_alloc();
-  }
-  return static_cast<float*>(memory);
-}
-
-// Aligned scratch that only grows. Growing loses the contents.
-class Buffer {
- public:
-  float* reserve(int64_t floats) {
-    if (floats > capacity_) {
-      data_.reset(allocate(floats));
-      capacity_ = floats;
-    }
-    return data_.get();
-  }
-
- private:
-  std::unique_ptr<float, void (*)(void*)> data_{nullptr, std::free};
-  int64_t capacity_ = -1;
-};
 
 // Calls `body` with a value of the C++ type of `dtype`.
 template <typename Body>

@@ -117,7 +117,8 @@ implements("roll")(_along_argument(1, "dims", None))
 
 @implements("flip")
 def flip(func: Any, x: VarLenTensor, *listed: Any, dims: Any = None) -> Any:
-    dims = dims or (listed if isinstance(listed[0], int) else listed[0])
+    if dims is None:
+        dims = listed if isinstance(listed[0], int) else listed[0]
     return _along_argument(0, "dims", None)(torch.flip, x, dims)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.subclasses import assume, guard_or_false, has_data
+from ragged_compile._torch.subclasses import allow_unbound_sizes, assume, guard_or_false, has_data
 from ragged_compile.tensors import checks
 from ragged_compile.tensors.handlers.features import after_dropping, canonical, run_on_slots
 from ragged_compile.tensors.handlers.pointwise import implements
@@ -29,6 +29,10 @@ def _row(values: Tensor, dim: int, start: int, length: int) -> Tensor:
         assume(length >= 0)
         assume(start <= values.shape[dim])
         assume(start + length <= values.shape[dim])
+        allow_unbound_sizes(values)
+        if values.requires_grad:
+            # AOTAutograd cannot return several differentiable views beside a subclass.
+            return values.narrow(dim, start, length).clone()
     return values.narrow(dim, start, length)
 
 
@@ -102,7 +106,7 @@ def slice_dim(
 
 @implements("narrow")
 def narrow(func: Any, x: VarLenTensor, dim: int, start: int, length: int) -> VarLenTensor:
-    size = x.shape[dim]
+    size, start = x.shape[dim], _as_integer(start)
     if length < 0 or start < -size or (start + size if start < 0 else start) + length > size:
         raise IndexError(f"cannot take {length} entries from {start} in a dimension of size {size}")
     end = start + length
@@ -165,10 +169,12 @@ def _pick(x: VarLenTensor, dim: int, key: Any) -> VarLenTensor:
     if index.dtype == torch.bool:
         if index.dim() != 1 or index.shape[0] != x.shape[dim]:
             raise IndexError(
-                f"a mask for dimension {dim} needs shape [{x.shape[dim]}], but got {list(index.shape)}"
+                f"a mask for dimension {dim} needs shape [{x.shape[dim]}], "
+                f"but got {list(index.shape)}"
             )
         index = index.nonzero().squeeze(1)
-    index = checks.as_indices("an index", index, x.device)
+    else:
+        index = checks.as_indices("an index", key, x.device)
     if dim not in x._dims:
         index = torch.where(index < 0, index + x.shape[dim], index)
     return index_select(None, x, dim, index)
@@ -215,7 +221,8 @@ def get_item(func: Any, x: Tensor, key: Any) -> Tensor:
     dim = 0
     for number, part in enumerate(keys):
         if not isinstance(result, VarLenTensor):
-            return result[(slice(None),) * dim + tuple(keys[number:])]
+            result = result[(slice(None),) * dim + tuple(keys[number:])]
+            break
         if isinstance(part, (int, torch.SymInt)):
             result = select(func, result, dim, part)  # type: ignore[arg-type]
             continue
@@ -227,6 +234,7 @@ def get_item(func: Any, x: Tensor, key: Any) -> Tensor:
             start, end, step = map(_as_integer, (part.start, part.stop, part.step))
             result = slice_dim(func, result, dim, start, end, 1 if step is None else step)
         dim += 1
+    allow_unbound_sizes(x._values)
     return result
 
 

@@ -75,6 +75,8 @@ def cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> VarLenTensor:
     first = next(tensor for tensor in tensors if isinstance(tensor, VarLenTensor))
     rank, dims, layout = first.dim(), first._dims, first._layout
     dim = canonical(dim, rank)
+    # Like torch, pass over the 1-D empty tensor that starts an accumulation.
+    tensors = [tensor for tensor in tensors if tensor.dim() != 1 or tensor.shape[0] != 0]
     if any(tensor.dim() != rank for tensor in tensors):
         raise ValueError(f"cannot join tensors of shapes {[list(t.shape) for t in tensors]}")
     if any(getattr(tensor, "_dims", dims) != dims for tensor in tensors):

@@ -154,15 +154,27 @@ def in_place(func: Any, x: Any, *args: Any, **kwargs: Any) -> VarLenTensor:
             f"{name_of(func)} would write to values that another tensor shares, which autograd "
             "cannot follow for a VarLenTensor. Use the out-of-place op, or clone() first."
         )
+    source = args[0] if name_of(func) == "copy_" and args else None
+    if not training and isinstance(source, VarLenTensor) and _same_form(source, x):
+        # AOTAutograd writes inputs back this way, and allows no other write in that code.
+        return _overwrite(x, source)
     (values, *lowered), keywords, layout, dims = _lower_call(func, (x, *args), kwargs)
     if not training and not layout.has_holes:
         func(values, *lowered, **keywords)
         return x
     # Autograd keeps the operands, so none of them may be the memory that is about to be written.
     copies = [a.clone() if isinstance(a, Tensor) else a for a in (values, *lowered)]
-    result = wrap(func(*copies, **keywords), layout, dims)
+    return _overwrite(x, wrap(func(*copies, **keywords), layout, dims))
+
+
+def _same_form(x: VarLenTensor, other: VarLenTensor) -> bool:
+    return x._dims == other._dims and x.dim() == other.dim() and x.device == other.device
+
+
+def _overwrite(x: VarLenTensor, source: VarLenTensor) -> VarLenTensor:
+    """Copy through the dispatcher, so that autograd gives ``x`` the history of ``source``."""
     with without_torch_function():
-        x.copy_(result)
+        x.copy_(source)
     return x
 
 

@@ -1,0 +1,95 @@
+"""Which values can be known before the model's real work starts, and so may choose its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Node
+
+from ragged_compile._torch.graphs import ENTER_AUTOCAST, tensors_in
+from ragged_compile.ops.rowwise import is_pointwise
+from ragged_compile.rewrite import Editor
+from ragged_compile.rewrite.attention import match_attention
+from ragged_compile.rewrite.effects import is_pure, is_random, viewed_by, written_by
+from ragged_compile.rewrite.match import is_tensor, is_weight, rank, value
+
+from .layouts import sizes
+from .rules import PRODUCTS, broadcasts
+
+aten = torch.ops.aten
+
+
+def is_costly(node: Node) -> bool:
+    """Whether this is the kind of work that packing is meant to save."""
+    return node.target in PRODUCTS or match_attention(node) is not None
+
+
+def varying_dims(node: Node) -> set[int]:
+    """The dimensions along which a tensor's elements may differ."""
+    wide = {dim for dim, size in enumerate(sizes(node)) if size != 1}
+    if node.op != "call_function" or is_random(node):
+        return wide
+    if node.target is aten.repeat.default or broadcasts(node):
+        operands = filter(is_tensor, node.all_input_nodes)
+        return {d + rank(node) - rank(given) for given in operands for d in varying_dims(given)}
+    return wide
+
+
+class Masks:
+    """A value is early when nothing costly, random or hidden has to run before it."""
+
+    def __init__(self, editor: Editor) -> None:
+        self.effects = editor.effects
+        self.early: set[Node] = set()
+        self.from_inputs: set[Node] = set()
+        self._has_blocks = any(node.target is ENTER_AUTOCAST for node in editor.graph.nodes)
+        for node in editor.graph.nodes:
+            is_input = node.op == "placeholder" and is_tensor(node) and not is_weight(node)
+            if is_input or self.from_inputs.intersection(self._comes_after(node)):
+                self.from_inputs.add(node)
+            if self._can_move(node) and self.early.issuperset(self._comes_after(node)):
+                self.early.add(node)
+
+    def is_known(self, node: Node, reader: Node) -> bool:
+        """Whether the value that ``reader`` sees can be had before any packed work."""
+        writes = self.effects.writes(node)
+        return node in self.early and all(w in self.early and w < reader for w in writes)
+
+    def varies_by_call(self, node: Node) -> bool:
+        return bool(self.from_inputs.intersection((node, *self.effects.writes(node))))
+
+    def hoist(self, nodes: Iterable[Node], anchor: Node) -> None:
+        """Move known values, and what must precede them, before ``anchor``."""
+        late: set[Node] = set()
+        pending = [step for node in nodes for step in (node, *self.effects.writes(node))]
+        while pending:
+            node = pending.pop()
+            if node not in late and anchor < node:
+                late.add(node)
+                pending += self._comes_after(node)
+        for node in sorted(late):
+            anchor.prepend(node)
+            node.meta["autocast"] = anchor.meta["autocast"]
+
+    def _comes_after(self, node: Node) -> list[Node]:
+        reads = node.all_input_nodes
+        others = [write for read in reads for write in self.effects.writes(read)]
+        for target in written_by(node):
+            others += [user for alias in self.effects.aliases(target) for user in alias.users]
+        return reads + [other for other in others if other < node]
+
+    def _can_move(self, node: Node) -> bool:
+        if node.op != "call_function":
+            return node.op != "output"
+        if node.target is aten.embedding.default:
+            # A table of position biases is early, but a lookup of tokens is the model's own work.
+            return node not in self.from_inputs
+        if is_costly(node) or is_random(node) or "unbacked_bindings" in node.meta:
+            return False
+        if self._has_blocks and not (is_pointwise(node.target) or viewed_by(node)):
+            # Autocast treats a few ops differently, and only when they are given 16-bit floats.
+            given = tensors_in([value(read) for read in node.all_input_nodes])
+            if any(tensor.is_floating_point() and tensor.itemsize == 2 for tensor in given):
+                return False
+        return is_pure(node) or (getattr(node.target, "namespace", "") == "aten" and bool(written_by(node)))

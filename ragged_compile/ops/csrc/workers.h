@@ -1,0 +1,94 @@
+// Sharing work among torch's threads, and the scratch memory that they use.
+#pragma once
+
+#include <ATen/Parallel.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <new>
+#include <vector>
+
+namespace ragged {
+
+using std::max;
+using std::min;
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kSerialWork = 1 << 18;  // multiply-adds that take as long as waking threads
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// OpenMP's threads do not survive a fork, and a child that waited for them would hang.
+inline bool lost_threads = false;
+inline const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { lost_threads = true; });
+
+inline int64_t usable_threads() { return lost_threads ? 1 : at::get_num_threads(); }
+
+// Calls body(begin, end) on equal shares of [0, count).
+template <typename Body>
+void in_parallel(int64_t count, int64_t threads, const Body& body) {
+  at::parallel_for(0, count, max<int64_t>(ceil_div(count, threads), 1), body);
+}
+
+// Each thread makes a body, then calls it on the next free task, since tasks differ in length.
+template <typename MakeBody>
+void share_tasks(int64_t tasks, int64_t threads, const MakeBody& make_body) {
+  std::atomic<int64_t> next{0};
+  in_parallel(min(threads, tasks), threads, [&](int64_t, int64_t) {
+    auto body = make_body();
+    for (int64_t task = next++; task < tasks; task = next++) body(task);
+  });
+}
+
+// For tasks of one size. A thread runs its share in order, so that it can fetch ahead, calling
+// body(task, whether task + 1 follows). It then helps its neighbour, whose core may be busy with
+// other work, from the far end of that share.
+template <typename Body>
+void run_in_order(int64_t tasks, int64_t threads, const Body& body) {
+  struct alignas(kCacheLine) Claims {
+    std::atomic<int64_t> count{0};
+  };
+  const int64_t shares = min(tasks, threads);
+  std::vector<Claims> claims(shares);
+  const auto start = [&](int64_t share) { return tasks * share / shares; };
+  const auto claim = [&](int64_t share) {
+    return claims[share].count++ < start(share + 1) - start(share);
+  };
+  in_parallel(shares, threads, [&](int64_t first, int64_t last) {
+    for (int64_t own = first; own < last; ++own) {
+      for (int64_t task = start(own); claim(own); ++task) body(task, task + 1 < start(own + 1));
+      const int64_t other = (own + 1) % shares;
+      for (int64_t task = start(other + 1) - 1; claim(other); --task) body(task, false);
+    }
+  });
+}
+
+inline float* allocate(int64_t floats, int64_t alignment = kCacheLine) {
+  void* memory = nullptr;
+  if (posix_memalign(&memory, alignment, max<int64_t>(floats, 1) * sizeof(float))) {
+    throw std::bad_alloc();
+  }
+  return static_cast<float*>(memory);
+}
+
+// Aligned scratch that only grows. Growing loses the contents.
+class Buffer {
+ public:
+  float* reserve(int64_t floats) {
+    if (floats > capacity_) {
+      data_.reset(allocate(floats));
+      capacity_ = floats;
+    }
+    return data_.get();
+  }
+
+ private:
+  std::unique_ptr<float, void (*)(void*)> data_{nullptr, std::free};
+  int64_t capacity_ = -1;
+};
+
+}  // namespace ragged

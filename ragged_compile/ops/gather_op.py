@@ -1,0 +1,93 @@
+"""Checking an index as eager does, and gathering tensors straight into their concatenation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile.ops.library import define_public_op, define_raw_op, needs_gradient
+
+
+class IndexOutOfRange(IndexError, RuntimeError):
+    """Eager raises the one or the other, depending on the op and even on the dimension."""
+
+
+def checked_index(index: Tensor, size: int, wraps: bool) -> Tensor:
+    """A 1-D index as int64 entries from 0 to ``size - 1``. Negative ones count back if it wraps."""
+    return torch.ops.ragged._checked_index.default(index, size, wraps)
+
+
+def gather_cat(
+    index: Tensor, parts: Sequence[Tensor], gathered: Sequence[bool], dim: int, cat_dim: int
+) -> Tensor:
+    """``cat(parts, cat_dim)``, with ``index_select(dim, index)`` of the ``gathered`` parts.
+
+    The two dimensions differ and count from 0. The result is contiguous.
+    """
+    return torch.ops.ragged.gather_cat.default(index, list(parts), list(gathered), dim, cat_dim)
+
+
+def _check_index(index: Tensor, size: int, wraps: bool) -> Tensor:
+    outside = (index < (-size if wraps else 0)) | (index >= size)
+    if outside.any():
+        entry = int(index[outside][0])
+        raise IndexOutOfRange(f"index {entry} is out of bounds for a dimension with size {size}")
+    return torch.where(index < 0, index + size, index).to(torch.int64).contiguous()
+
+
+def _gather_then_cat(
+    index: Tensor, parts: list[Tensor], gathered: list[bool], dim: int, cat_dim: int
+) -> Tensor:
+    parts = [p.index_select(dim, index) if chosen else p for p, chosen in zip(parts, gathered)]
+    return torch.cat(parts, cat_dim).contiguous()
+
+
+def _fake_gather_cat(
+    index: Tensor, parts: list[Tensor], gathered: list[bool], dim: int, cat_dim: int
+) -> Tensor:
+    sizes = list(parts[0].shape)
+    sizes[cat_dim] = sum(part.shape[cat_dim] for part in parts)
+    if gathered[0]:
+        sizes[dim] = index.shape[0]
+    return parts[0].new_empty(sizes)
+
+
+class _GatherCat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, index: Tensor, layout: tuple[Any, ...], *parts: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.layout, ctx.shapes = layout, [part.shape for part in parts]
+        return torch.ops.ragged._gather_cat.default(index, parts, *layout)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (index,), (gathered, dim, cat_dim) = ctx.saved_tensors, ctx.layout
+        pieces = grad.split([sizes[cat_dim] for sizes in ctx.shapes], cat_dim)
+        grads: list[Tensor | None] = [None, None]
+        for piece, sizes, chosen, needed in zip(
+            pieces, ctx.shapes, gathered, ctx.needs_input_grad[2:]
+        ):
+            if needed and chosen:
+                piece = piece.new_zeros(sizes).index_add(dim, index, piece)
+            grads.append(piece if needed else None)
+        return tuple(grads)
+
+
+def _choose(index: Tensor, parts: list[Tensor], *layout: Any) -> Tensor:
+    if needs_gradient(*parts):
+        return _GatherCat.apply(index, layout, *parts)
+    return torch.ops.ragged._gather_cat.default(index, parts, *layout)
+
+
+_GATHER_CAT = "(Tensor index, Tensor[] parts, bool[] gathered, int dim, int cat_dim) -> Tensor"
+define_raw_op(
+    "_checked_index",
+    "(Tensor index, SymInt size, bool wraps) -> Tensor",
+    _check_index,
+    lambda index, size, wraps: index.new_empty(index.shape, dtype=torch.int64),
+)
+define_raw_op("_gather_cat", _GATHER_CAT, _gather_then_cat, _fake_gather_cat)
+define_public_op("gather_cat", _GATHER_CAT, _choose)
