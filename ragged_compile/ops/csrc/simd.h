@@ -1,7 +1,7 @@
 // Vector building blocks: loads in any dtype, transposing copies, exp and the activations.
 #pragma once
 
-#include <ATen/cpu/vec/functional_base.h>
+#include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
 #include <limits>
