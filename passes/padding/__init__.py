@@ -43,9 +43,10 @@ def _rows_of(region: Region) -> str:
 
 def _explain_padded_work(editor: Editor, analysis: Analysis) -> None:
     """Name each reader that makes costly work run on the padding of a masked batch."""
-    after_work: set[Node] = set()
+    after_work: set[Node] = set()  # read whole, and computed from costly work that therefore is
     for node in editor.graph.nodes:
-        if is_costly(node) or after_work.intersection(node.all_input_nodes):
+        follows = is_costly(node) or after_work.intersection(node.all_input_nodes)
+        if follows and node not in analysis.regions:
             after_work.add(node)
         call = match_attention(node)
         if call is None or (call.mask is None and call.bias is None):
