@@ -41,7 +41,7 @@ from ragged_compile.rewrite.match import (
 )
 from ragged_compile.rewrite.replace import is_lossless
 
-from .products import Product, Scale, match_product, match_scalar_factor, match_scalings
+from .products import Product, Scale, match_product, match_scalar_factor, match_scalings, weighted
 from .views import Step, View, run_steps, with_later_views
 
 aten = torch.ops.aten
@@ -121,9 +121,7 @@ def _attend(
                 given = query.new_ones(()) * given
             elif not given.is_floating_point():
                 given = given.to(torch.promote_types(dtype, torch.float32))
-            term = (
-                given if isinstance(edit.weight, int) and edit.weight == 1 else given * edit.weight
-            )
+            term = weighted(given, edit.weight)
             bias = term if bias is None else bias + term
         else:
             scaling = Scale(given, edit.divides)

@@ -1,7 +1,184 @@
-"""read_through_gathers"""
+"""A cache that is gathered by a beam index is copied once at most.
 
-from ragged_compile.rewrite import Editor
+attention(q, k[beams], v[beams]) -> dense_attention(q, k, v, key_batch=beams)
+cat([k[beams], new], 2) -> gather_cat(beams, [k, new])
+k[first][second] -> k[first[second]]
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ragged_compile.ops.gather_op import gather_cat
+from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
+from ragged_compile.rewrite.attention import match_attention
+from ragged_compile.rewrite.match import calls, is_empty, rank, readers, value, without_copies
+
+from .grouped import attend_to_stored, batch_and_heads, in_four_dims, is_readable, readable
+from .indexed import (
+    Indexed,
+    Runs,
+    is_gathered,
+    is_plain,
+    is_view_of,
+    match_gather,
+    match_gathered,
+    quotient,
+    table_of,
+)
+from .views import View
+
+aten = torch.ops.aten
 
 
 def read_through_gathers(editor: Editor) -> None:
-    return
+    apply(editor, _attend_through_index)
+    apply(editor, _gather_into_append)
+    apply(editor, _merge_gathers, backwards=True)
+    apply(editor, _gather_before_append)
+
+
+def _is_avoidable(node: Node) -> bool:
+    """Whether all that reads this copy could read through its index instead."""
+    for reader in readers(node):
+        if is_view_of(reader, node):
+            can_do_without = _is_avoidable(reader)
+        elif call := match_attention(reader):
+            can_do_without = node not in (call.query, call.mask, call.bias, call.key_batch)
+        elif gather := match_gather(reader):
+            can_do_without = gather.source is node
+        else:
+            can_do_without = reader.target is aten.cat.default
+        if not can_do_without:
+            return False
+    return True
+
+
+def _match_avoidable(operands: Sequence[Node]) -> list[Indexed] | None:
+    """Each operand by what it gathers, unless none of them is gathered."""
+    found = [match_gathered(given, _is_avoidable) for given in operands]
+    if any(side.gathers for side in found):
+        return found
+    if any(match_gathered(given).gathers for given in operands):
+        raise Refusal("the gathered value is also read elsewhere, so it is copied anyway")
+    return None
+
+
+def _attend_through_index(node: Node) -> Replacement | None:
+    """attention(q, k[beams], v[beams]) -> dense_attention(q, k, v, key_batch=beams)"""
+    call = match_attention(node)
+    if call is None or is_empty(node):
+        return None
+    operands = (call.key, call.value)
+    if (found := _match_avoidable(operands)) is None:
+        return None
+    if call.key_batch is not None:
+        found = [side.gather(0, View(call.key_batch), wraps=False) for side in found]
+
+    groups = batch_and_heads(node)
+    sides = [in_four_dims(side, node, groups) for side in found]
+    if any(is_gathered(side.dims[1]) for side in sides):
+        groups = _with_heads_in_batch(groups, sides)
+        sides = [in_four_dims(side, node, groups) for side in found]
+    if not all(map(is_readable, sides)) and (
+        call.key_batch is not None or not any(is_readable(s) and s.gathers for s in sides)
+    ):
+        raise Refusal("attention reads only whole keys and values through an index")
+    key, values = (readable(side, given, node, groups) for side, given in zip(sides, operands))
+    message = "attention reads the cache through the index"
+    return attend_to_stored(node, call, groups, key, values, message)
+
+
+def _with_heads_in_batch(groups: Sequence[Size], sides: Sequence[Indexed]) -> tuple[Size, Size]:
+    """The kernel indexes batches, so each stored head becomes one, with the queries it serves."""
+    key, values = (math.prod(r.size for r in side.dims[1][-1:] if r.is_copies) for side in sides)
+    heads = quotient(groups[1], key) if provably(key == values) else None
+    return (math.prod(groups), 1) if heads is None else (groups[0] * heads, key)
+
+
+def _match_append(node: Node) -> tuple[list[Node], int] | None:
+    """The parts of a ``cat`` that casts none of them, and its dimension."""
+    if not calls(node, (aten.cat.default,)) or is_empty(node):
+        return None
+    parts, dim = arguments(node).values()
+    if any(rank(part) != rank(node) or value(part).dtype != value(node).dtype for part in parts):
+        return None
+    return list(parts), dim % rank(node)
+
+
+def _only_gathered_dim(found: Indexed) -> int | None:
+    dims = [dim for dim, runs in enumerate(found.dims) if not is_plain(runs)]
+    return dims[0] if len(dims) == 1 and found.gathers else None
+
+
+def _gather_into_append(node: Node) -> Replacement | None:
+    """cat([k[beams], new], 2) -> gather_cat(beams, [k, new])"""
+    if (append := _match_append(node)) is None:
+        return None
+    parts, cat_dim = append
+    if (found := _match_avoidable(parts)) is None:
+        return None
+    candidates = [(_only_gathered_dim(part), part) for part in found]
+    indexes = [(dim, part.dims[dim]) for dim, part in candidates if dim not in (None, cat_dim)]
+    if not indexes:
+        return None
+    # Runs hold symbolic sizes, on which == would add a guard.
+    chosen = [
+        dim is not None and repr((dim, part.dims[dim])) == repr(indexes[0])
+        for dim, part in candidates
+    ]
+    views = [part.stored if on else View(given) for part, on, given in zip(found, chosen, parts)]
+    return _one_copy(views, chosen, *indexes[0], cat_dim, "the gather and the append are one copy")
+
+
+def _gather_before_append(node: Node) -> Replacement | None:
+    """cat([k, new], 2)[beams] -> gather_cat(beams, [k, new])"""
+    if (gather := match_gather(node)) is None:
+        return None
+    joined = without_copies(gather.source)
+    if (append := _match_append(joined)) is None or append[1] == gather.dim:
+        return None
+    if len(readers(joined)) > 1 or len(readers(gather.source)) > 1:
+        raise Refusal("the appended value is also read elsewhere, so it is copied anyway")
+    parts, cat_dim = append
+    runs = Indexed.of(View(joined)).gather(gather.dim, gather.index, gather.wraps).dims[gather.dim]
+    views, message = [View(part) for part in parts], "the append and the gather are one copy"
+    return _one_copy(views, [True] * len(parts), gather.dim, runs, cat_dim, message)
+
+
+def _one_copy(
+    parts: list[View], gathered: list[bool], dim: int, runs: Runs, cat_dim: int, message: str
+) -> Replacement:
+    def copy(parts: list[View], runs: Runs) -> Tensor:
+        tensors = [part.build() for part in parts]
+        return gather_cat(table_of(runs, tensors[0].device), tensors, gathered, dim, cat_dim)
+
+    return Replacement(copy, (parts, runs), message)
+
+
+def _merge_gathers(node: Node) -> Replacement | None:
+    """k[first][second] -> k[first[second]]"""
+    if (gather := match_gather(node)) is None:
+        return None
+    if (earlier := _match_avoidable([gather.source])) is None:
+        return None
+    found = earlier[0].gather(gather.dim, gather.index, gather.wraps)
+    indexed = [dim for dim, runs in enumerate(found.dims) if not is_plain(runs)]
+    first, last = indexed[0], indexed[-1]
+
+    def gather_once(stored: View, dims: Sequence[Runs]) -> Tensor:
+        source = stored.build()
+        tables = [table_of(runs, source.device) for runs in dims]
+        if len(tables) == 1:
+            return source.index_select(first, tables[0])
+        # Indexing keeps its dimensions in place only when they are adjacent.
+        grid = [table.reshape(-1, *[1] * after) for after, table in enumerate(reversed(tables))]
+        return aten.index.Tensor(source, [*[None] * first, *reversed(grid)])
+
+    message = f"{len(found.gathers) + 1} gathers in a row are one"
+    return Replacement(gather_once, (found.stored, found.dims[first : last + 1]), message)

@@ -53,6 +53,18 @@ def is_grouped(heads: Runs) -> bool:
     return is_plain(heads[:-1]) and all(run.index is None for run in heads[-1:])
 
 
+def is_readable(found: Indexed) -> bool:
+    """Whether the kernel can read these 4-D keys or values where they are stored."""
+    return is_grouped(found.dims[1]) and is_plain(found.dims[3])
+
+
+def readable(found: Indexed, given: Node, node: Node, groups: Sequence[Size]) -> Indexed:
+    """``found`` if the kernel can read it, and otherwise the operand that it describes."""
+    if not is_readable(found):
+        found = in_four_dims(Indexed.of(View(given)), node, groups)
+    return found if is_readable(found) else found.spread(1)
+
+
 def needs_table(runs: Runs) -> bool:
     """Whether a dimension is more than plain or broadcast."""
     return not is_plain(runs) and not all(run.is_copies for run in runs)
@@ -62,6 +74,9 @@ def attend_to_stored(
     node: Node, call: Attention, groups: Sequence[Size], key: Indexed, values: Indexed, message: str
 ) -> Replacement:
     """The keys and values are 4-D, with grouped heads and a plain width."""
+    require_cpu(node)
+    if any(isinstance(setting, Node) for setting in call.settings.values()):
+        raise Refusal("the scale or the dropout probability is not a constant")
     batch, sizes = shape(node)[:-2], shape(node)
     query = View(call.query).regroup(batch, groups).expand([*groups, *shape(call.query)[-2:]])
     scores = [given and View(given).regroup(batch, groups) for given in (call.mask, call.bias)]

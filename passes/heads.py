@@ -1,7 +1,133 @@
-"""group_heads"""
+"""Key and value heads that serve several query heads are read where they are stored.
 
-from ragged_compile.rewrite import Editor
+attention(q, repeat(k), repeat(v)) -> dense_attention(q, k, v)
+q @ repeat(k).mT -> (q, with each group of heads as more rows) @ k.mT
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments
+from ragged_compile.rewrite.attention import SDPA, match_attention
+from ragged_compile.rewrite.match import is_empty, is_one, rank, same_sizes, shape, value
+
+from .grouped import (
+    KERNEL_DTYPES,
+    attend_to_stored,
+    batch_and_heads,
+    in_four_dims,
+    is_grouped,
+    is_readable,
+    needs_table,
+    readable,
+)
+from .indexed import Indexed, Runs, is_plain, match_repeat, size_of_runs
+from .products import Ending, Product, broadcast, match_product
+from .views import View
+
+_TILED = "heads are tiled (0 1 0 1), not repeated in place (0 0 1 1)"
 
 
 def group_heads(editor: Editor) -> None:
-    return
+    apply(editor, _attend_to_stored_heads)
+    apply(editor, _fold_heads_into_rows)
+
+
+def _attend_to_stored_heads(node: Node) -> Replacement | None:
+    """attention(q, repeat(k), repeat(v)) -> dense_attention(q, k, v)"""
+    call = match_attention(node)
+    if call is None or call.key_batch is not None or any(map(is_empty, (node, call.key))):
+        return None
+    operands = (call.key, call.value)
+    repeats = [match_repeat(given) for given in operands]
+    if all(found.is_plain for found in repeats) and not _widens_by_itself(node, operands):
+        return None
+
+    groups = batch_and_heads(node)
+    sides = [in_four_dims(found, node, groups) for found in repeats]
+    if is_one(groups[1]) and all(is_grouped(side.dims[0]) for side in sides):
+        # As heads, the queries that share keys also share one pass over them.
+        groups = groups[::-1]
+        sides = [in_four_dims(found, node, groups) for found in repeats]
+    if not any(is_readable(side) and not side.is_plain for side in sides):
+        if all(is_grouped(side.dims[1]) for side in sides):
+            return None
+        raise Refusal(_TILED, "Order the query heads so that repeat_interleave serves.")
+    key, values = (readable(side, given, node, groups) for side, given in zip(sides, operands))
+    message = "attention reads the stored key and value heads, with no copy"
+    return attend_to_stored(node, call, groups, key, values, message)
+
+
+def _widens_by_itself(node: Node, operands: Sequence[Node]) -> bool:
+    """Whether this is torch's call, and it has fewer sets of keys or values than of queries."""
+    if node.target is not SDPA:
+        return False
+    if arguments(node)["enable_gqa"] and value(node).dtype not in KERNEL_DTYPES:
+        return False
+    return not all(same_sizes(shape(given)[:-2], shape(node)[:-2]) for given in operands)
+
+
+def _fold_heads_into_rows(node: Node) -> Replacement | None:
+    """q @ repeat(k) -> (q, with each group of heads as more rows) @ k"""
+    product = match_product(node)
+    if product is None or product.has_vector or rank(node) < 3 or is_empty(node):
+        return None
+    return _fold(node, product, product.left, product.right, swapped=False) or _fold(
+        node, product, product.right.transpose(), product.left.transpose(), swapped=True
+    )
+
+
+def _fold(
+    node: Node, product: Product, rows: View, shared: View, *, swapped: bool
+) -> Replacement | None:
+    batch = broadcast(rows.shape[:-2], shared.shape[:-2])
+    repeat = match_repeat(shared)
+    found = repeat.expand([*batch, *shared.shape[-2:]])
+    if found is None or not all(map(is_plain, found.dims[-2:])) or _is_one_matrix(found, shared):
+        return None
+    outer, count = _without_last_copies(found.dims[:-2])
+    if is_one(count) or any(map(needs_table, outer)):
+        if len(repeat.dims) > 3 and not is_grouped(repeat.dims[-3]):
+            raise Refusal(_TILED, "Order the query heads so that repeat_interleave serves.")
+        return None
+    if value(node).dtype == torch.float16 and product.alpha != 1:
+        raise Refusal("in float16 the product can overflow before it is scaled")
+
+    length, width = rows.shape[-2:]
+    rows = rows.expand([*batch, length, width])
+    rows = rows.reshape([*map(size_of_runs, outer), count * length, width])
+
+    def multiply(rows: View, stored: View, sizes: list[Size], ending: Ending) -> Tensor:
+        result = (rows.build() @ stored.build()).reshape(sizes)
+        return ending.apply(result.mT if swapped else result)
+
+    inputs = (rows, found.stored, [*batch, length, shared.shape[-1]], product.ending)
+    return Replacement(multiply, inputs, "a product reads the stored heads, with no copy")
+
+
+def _is_one_matrix(found: Indexed, given: View) -> bool:
+    """Whether this is a weight that the whole batch shares, which matmul never copies."""
+    if not is_one(math.prod(found.stored.shape[:-2])):
+        return False
+    return len(given.shape) < 4 and (found.stored.source is given.source or _is_view(given, found))
+
+
+def _is_view(given: View, found: Indexed) -> bool:
+    return value(given.source).untyped_storage() is value(found.stored.source).untyped_storage()
+
+
+def _without_last_copies(batch: Sequence[Runs]) -> tuple[list[Runs], Size]:
+    """The batch without the copies that are adjacent in memory order, and how many they are."""
+    outer, count = list(batch), 1
+    for dim in reversed(range(len(outer))):
+        while outer[dim] and outer[dim][-1].is_copies:
+            count, outer[dim] = count * outer[dim][-1].size, outer[dim][:-1]
+        if outer[dim]:
+            break
+    return outer, count

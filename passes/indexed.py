@@ -25,6 +25,7 @@ from ragged_compile.rewrite.match import (
     PERMUTES,
     RESHAPES,
     calls,
+    is_empty,
     is_one,
     operand,
     permutation,
@@ -211,6 +212,11 @@ class Indexed(NamedTuple):
         stored = self.stored.then(aten.narrow.default, dim, first * step, sizes[dim], sizes=sizes)
         return self.with_dim(dim, (*plain(count), *inner), stored)
 
+    def gather(self, dim: int, index: View, wraps: bool) -> Indexed:
+        runs = self.dims[dim]
+        run = Run(index.shape[0], stored_size(runs), False, Index(index, wraps, runs))
+        return self.with_dim(dim, (run,))
+
     def spread(self, dim: int) -> Indexed:
         """The same value, with this dimension stored in full."""
         runs, sizes = self.dims[dim], list(self.stored.shape)
@@ -250,7 +256,7 @@ def match_gather(node: Node) -> Gather | None:
         entries = repeated.spread(dim).stored
         if not same_sizes(sizes, shape(node)) or not provably(math.prod(entries.shape) == sizes[dim]):
             return None
-    if provably(value(node).numel() == 0) or provably(value(source).numel() == 0):
+    if is_empty(node) or is_empty(source):
         return None
     return Gather(source, dim, entries.reshape([shape(node)[dim]]), node.target is aten.index.Tensor)
 
@@ -260,12 +266,12 @@ def match_repeat(given: Node | View) -> Indexed:
     return _follow(given, lambda node: _viewed(node) or _mapped(node))
 
 
-def match_gathered(given: Node | View) -> Indexed:
-    """See through gathers and repeats."""
+def match_gathered(given: Node, allowed: Callable[[Node], bool] = lambda _: True) -> Indexed:
+    """See through repeats, and through the gathers that are allowed."""
 
     def behind(node: Node) -> Node | None:
         gather = match_gather(node)
-        return gather.source if gather else _viewed(node)
+        return gather.source if gather and allowed(node) else _viewed(node)
 
     return _follow(given, behind)
 
@@ -300,7 +306,7 @@ def _follow(given: Node | View, behind: Callable[[Node], Node | None]) -> Indexe
     found: Indexed | None = None
     for node in reversed(path):
         found = found and _through(found, node)
-        if found is None or found.is_plain or provably(value(node).numel() == 0):
+        if found is None or found.is_plain or is_empty(node):
             found = Indexed.of(View(node))
     for step in view.steps:
         assert step.op in (aten.permute.default, aten.reshape.default)
@@ -329,11 +335,7 @@ def _through(found: Indexed, node: Node) -> Indexed | None:
 
     gather = match_gather(node)
     assert gather is not None
-    if not all(is_plain(runs) for dim, runs in enumerate(found.dims) if dim != gather.dim):
-        found = Indexed.of(View(gather.source))
-    runs = found.dims[gather.dim]
-    run = Run(shape(node)[gather.dim], stored_size(runs), False, Index(*gather[2:], runs))
-    return found.with_dim(gather.dim, (run,))._replace(gathers=(*found.gathers, node))
+    return found.gather(*gather[1:])._replace(gathers=(*found.gathers, node))
 
 
 def _repeated(found: Indexed, node: Node) -> Indexed | None:

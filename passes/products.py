@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.ops.rowwise import overloads
-from ragged_compile.rewrite import arguments, provably
+from ragged_compile.rewrite import Size, arguments, provably
 from ragged_compile.rewrite.match import (
     MATMULS,
     calls,
+    is_one,
     is_tensor,
     number,
     operand,
@@ -34,6 +37,38 @@ _WITH_VECTORS = frozenset(overloads("mv dot"))
 _WITH_ADDEND = frozenset(overloads("addmm baddbmm addmv"))
 
 
+class Ending(NamedTuple):
+    """What a call does to its product. As an input of a replacement, it can be applied."""
+
+    addend: Any = None
+    alpha: Any = 1
+    beta: Any = 1
+    order: tuple[int, ...] = ()
+
+    def apply(self, product: Tensor) -> Tensor:
+        product = weighted(product, self.alpha)
+        if self.addend is not None:
+            product = product + weighted(self.addend, self.beta)
+        return product.permute(self.order) if self.order else product
+
+
+def weighted(tensor: Tensor, weight: Any) -> Tensor:
+    if isinstance(weight, int | float) and weight == 1:
+        return tensor
+    # A product of integers truncates its weights.
+    is_whole = isinstance(weight, float) and not (tensor.is_floating_point() or tensor.is_complex())
+    return tensor * (int(weight) if is_whole else weight)
+
+
+def broadcast(*shapes: Sequence[Size]) -> tuple[Size, ...]:
+    """The shape that these broadcast to, given that they do."""
+    result: list[Size] = [1] * max(map(len, shapes))
+    for sizes in shapes:
+        for dim in range(-len(sizes), 0):
+            result[dim] = result[dim] if is_one(sizes[dim]) else sizes[dim]
+    return tuple(result)
+
+
 @dataclass(frozen=True)
 class Product:
     """``(alpha * left @ right + beta * addend).permute(order)``"""
@@ -44,6 +79,10 @@ class Product:
     alpha: Any = 1
     beta: Any = 1
     order: tuple[int, ...] = ()  # empty when nothing is permuted
+
+    @property
+    def ending(self) -> Ending:
+        return Ending(self.addend, self.alpha, self.beta, self.order)
 
     @property
     def has_vector(self) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import sympy
 import torch
 
 from ragged_compile._torch.constants import real_tensors
@@ -20,6 +22,8 @@ Shapes = Sequence[Sequence[Any]]
 
 # From this many factors on, the search is quicker in tensors than in Python.
 _VECTORIZED_FROM = 40
+# The symbolic search gives up on a part of a chain with more orders than this in contention.
+_MOST_CONTENDERS = 8
 
 
 def follow(plan: Plan, factors: Sequence[T], multiply: Callable[[T, T], T]) -> T:
@@ -51,6 +55,45 @@ def _padded(batch: list[Any], rank: int) -> list[Any]:
 def cost_of(plan: Plan, shapes: Shapes) -> Any:
     weights = span_weights(shapes)
     return sum(weights[first][last] * shapes[split][-1] for first, split, last in plan)
+
+
+def as_polynomials(groups: Sequence[Shapes]) -> list[Shapes]:
+    """Sympy sizes as polynomials in how far each symbol is above 2, its least value in a graph."""
+    sizes = list({size: None for shapes in groups for shape in shapes for size in shape})
+    if all(size.is_Integer for size in sizes):
+        found = [int(size) for size in sizes]
+    else:
+        ring, found = sympy.sring(sizes)
+        shifts = [(symbol, symbol + 2) for symbol in ring.gens]
+        found = [size.compose(shifts) for size in found]
+    converted = dict(zip(sizes, found))
+    return [[tuple(map(converted.get, shape)) for shape in shapes] for shapes in groups]
+
+
+def is_never_more(cost: Any, other: Any) -> bool:
+    """Whether the coefficients show that one polynomial cost never exceeds another."""
+    excess = other - cost
+    return excess >= 0 if isinstance(excess, int) else all(c >= 0 for c in excess.coeffs())
+
+
+def contenders(shapes: Shapes) -> list[Plan]:
+    """The orders that may be cheapest for some sizes, or none if there are too many of them."""
+    weights, count = span_weights(shapes), len(shapes)
+    best: dict[tuple[int, int], list[tuple[Any, Plan]]] = {(n, n): [(0, ())] for n in range(count)}
+    for first in reversed(range(count)):
+        for last in range(first + 1, count):
+            kept: list[tuple[Any, Plan]] = []
+            for split in reversed(range(first, last)):
+                join = weights[first][last] * shapes[split][-1]
+                for left, right in itertools.product(best[first, split], best[split + 1, last]):
+                    cost = left[0] + right[0] + join
+                    if not any(is_never_more(other, cost) for other, _ in kept):
+                        kept = [other for other in kept if not is_never_more(cost, other[0])]
+                        kept.append((cost, (*left[1], *right[1], (first, split, last))))
+            if len(kept) > _MOST_CONTENDERS:
+                return []
+            best[first, last] = kept
+    return [plan for _, plan in best[0, count - 1]]
 
 
 @functools.lru_cache(maxsize=1024)

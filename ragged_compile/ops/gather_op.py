@@ -31,21 +31,28 @@ def gather_cat(
 
 
 def _check_index(index: Tensor, size: int, wraps: bool) -> Tensor:
-    outside = (index < (-size if wraps else 0)) | (index >= size)
-    if outside.any():
-        entry = int(index[outside][0])
+    low, high = map(int, index.aminmax()) if index.numel() else (0, -1)
+    if low < (-size if wraps else 0) or high >= size:
+        entry = high if high >= size else low
         raise IndexOutOfRange(f"index {entry} is out of bounds for a dimension with size {size}")
-    return torch.where(index < 0, index + size, index).to(torch.int64).contiguous()
+    places = index.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+    return places.remainder_(size) if low < 0 else places
 
 
-def _gather_then_cat(
+def _gather_into_place(
     index: Tensor, parts: list[Tensor], gathered: list[bool], dim: int, cat_dim: int
 ) -> Tensor:
-    parts = [p.index_select(dim, index) if chosen else p for p, chosen in zip(parts, gathered)]
-    return torch.cat(parts, cat_dim).contiguous()
+    result = _empty_result(index, parts, gathered, dim, cat_dim)
+    places = result.split_with_sizes([part.shape[cat_dim] for part in parts], cat_dim)
+    for place, part, chosen in zip(places, parts, gathered):
+        if chosen:
+            torch.index_select(part, dim, index, out=place)
+        else:
+            place.copy_(part)
+    return result
 
 
-def _fake_gather_cat(
+def _empty_result(
     index: Tensor, parts: list[Tensor], gathered: list[bool], dim: int, cat_dim: int
 ) -> Tensor:
     sizes = list(parts[0].shape)
@@ -89,5 +96,5 @@ define_raw_op(
     _check_index,
     lambda index, size, wraps: index.new_empty(index.shape, dtype=torch.int64),
 )
-define_raw_op("_gather_cat", _GATHER_CAT, _gather_then_cat, _fake_gather_cat)
+define_raw_op("_gather_cat", _GATHER_CAT, _gather_into_place, _empty_result)
 define_public_op("gather_cat", _GATHER_CAT, _choose)

@@ -246,3 +246,5 @@ _define(
 )
 define_public_op("multi_dot", "(Tensor[] factors) -> Tensor", _choose_chain)
 define_public_op("matprod", "(Tensor x) -> Tensor", _choose_reduction)
+
+MULTI_DOT = torch.ops.ragged.multi_dot.default

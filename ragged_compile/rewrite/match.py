@@ -74,6 +74,10 @@ def is_one(size: Size) -> bool:
     return provably(size == 1)
 
 
+def is_empty(node: Node) -> bool:
+    return provably(value(node).numel() == 0)
+
+
 def same_sizes(left: Sequence[Size], right: Sequence[Size]) -> bool:
     return len(left) == len(right) and all(provably(a == b) for a, b in zip(left, right))
 
