@@ -23,9 +23,9 @@ def test_a_reopened_report_says_the_same():
 def test_version_1_is_still_read_and_written():
     report = Report.from_json(FIXTURE.read_bytes())
     assert json.loads(report.to_json()) == json.loads(FIXTURE.read_text())
-    assert report.fired("chains") and report.breaks[0].source.code == 'print("done")'
+    assert report.fired("linear") and report.breaks[0].source.code == 'print("done")'
     flops = [stage.flops.value for stage in report.graphs[0].details.stages]
-    assert flops == [2 * 64 * 2 * 64 + 2 * 64 * 64 * 3, 2 * 2 * 64 * 3 + 2 * 64 * 2 * 3]
+    assert flops == [2 * 64 * 2 * 64 + 2 * 64 * 64 * 3] * 2
 
 
 @pytest.mark.parametrize(

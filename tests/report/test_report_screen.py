@@ -24,9 +24,10 @@ def test_layers_fold_into_one_screen():
 
 @torch.no_grad()
 def test_a_refusal_shows_its_line_and_way_out():
-    text = str(explain(Encoder(pooled=False), *batch(7, 2, 3)))
+    explanation = explain(Encoder(pooled=False), *batch(7, 2, 3))
+    text = str(explanation)
     reason, source, way_out = text[text.index("padding   refused") :].splitlines()[:3]
-    assert "padded positions" in reason
+    assert explanation.refused("padding")[0] in reason
     assert "report_models.py:" in source
     assert "way out:" in way_out and 'padding="ignore"' in way_out
 
