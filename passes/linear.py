@@ -97,7 +97,9 @@ def _only_user(node: Node) -> Node | None:
 
 def speed_up_linears(editor: Editor) -> None:
     # In a convolutional network the few linears are no part of the time.
-    if not any(node.target in _CONVOLUTIONS for node in editor.graph.nodes) or _is_mostly_linear(editor):
+    if not any(node.target in _CONVOLUTIONS for node in editor.graph.nodes) or _is_mostly_linear(
+        editor
+    ):
         apply(editor, functools.partial(_rewrite, editor))
 
 

@@ -55,7 +55,9 @@ def compile_with(
     compiler.inductor_settings(options.mode, options.inductor)
     fullgraph = fullgraph or options.padding == "ignore"
     backend = _Backend(options, isolated=isolated, adaptive=dynamic is not False)
-    return compiler.optimize(model, backend, fullgraph=fullgraph, dynamic=dynamic, isolated=isolated)
+    return compiler.optimize(
+        model, backend, fullgraph=fullgraph, dynamic=dynamic, isolated=isolated
+    )
 
 
 def compile(

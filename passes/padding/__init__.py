@@ -32,7 +32,8 @@ def remove_padding(editor: Editor) -> None:
     packer.run()
     for region, node in packer.first.items():
         work = " and ".join(
-            f"{count} {kind}{'s' * (count > 1)}" for kind, count in sorted(packer.saved[region].items())
+            f"{count} {kind}{'s' * (count > 1)}"
+            for kind, count in sorted(packer.saved[region].items())
         )
         editor.fired(node, f"packed {work} onto {_rows_of(region)}")
 

@@ -11,13 +11,13 @@ from ragged_compile._torch.graphs import tensors_in
 from ragged_compile.ops.rowwise import overloads
 from ragged_compile.rewrite import Editor, Refusal
 from ragged_compile.rewrite.attention import Attention
-from ragged_compile.rewrite.match import RESHAPES, rank, value
+from ragged_compile.rewrite.match import rank, value
 
 from .grids import Grids, attention_layout, name_of, slices_length
 from .layouts import Layout, sizes
 from .masks import Masks
 from .needs import Atom, Keys, Need, Position, Sliced
-from .readers import addends, rows_read, visible_keys
+from .readers import rows_read, score_terms, visible_keys
 
 aten = torch.ops.aten
 
@@ -106,7 +106,9 @@ class Analysis:
             elif own and (atom := rows_read(node, given, own, self.masks)):
                 self._read(given, atom)
             else:
-                self._read_whole(node, given, None if given in carried + sliced else self._why(node))
+                self._read_whole(
+                    node, given, None if given in carried + sliced else self._why(node)
+                )
 
     def _is_sliced(self, node: Node, operand: Node) -> bool:
         outer, inner = self.grids.layouts.get(operand), self.grids.layouts.get(node)
@@ -114,7 +116,11 @@ class Analysis:
             return False
         whole_length = inner.length.size == sizes(node)[inner.length.dim]
         known = all(size in self.masks.early for size in node.all_input_nodes[1:])
-        return known and whole_length and (inner.batch, inner.length.dim) == (outer.batch, outer.length.dim)
+        return (
+            known
+            and whole_length
+            and (inner.batch, inner.length.dim) == (outer.batch, outer.length.dim)
+        )
 
     def _why(self, reader: Node) -> Refusal:
         if reader.op == "output":
@@ -158,7 +164,9 @@ class Analysis:
             wanted = {
                 Layout.along(sizes(call.bias), 0, rank(call.bias) + dim): (atoms, source)
                 for atoms, dim, source in sides
-                if atoms and sizes(call.bias)[:1] == sizes(node)[:1] and rank(call.bias) == rank(node)
+                if atoms
+                and sizes(call.bias)[:1] == sizes(node)[:1]
+                and rank(call.bias) == rank(node)
             }
             self._visit_bias(call.bias, {k: v for k, v in wanted.items() if k is not None})
 
@@ -175,7 +183,7 @@ class Analysis:
     def _visit_bias(self, term: Node, wanted: dict[Layout, tuple[Need, Node]]) -> None:
         """A term computed from the queries or from the keys is read only where those are."""
         rule = self.grids.rules.get(term)
-        parts = list(addends(term)) or term.all_input_nodes[: term.target in RESHAPES]
+        parts = score_terms(term)
         if rule and parts and len(term.users) == 1 and term not in self.masks.early:
             self.score_sums.add(term)
             for part in parts:
@@ -189,7 +197,11 @@ class Analysis:
             self._whole.add(term)
 
     def _group(self) -> dict[Node, Region]:
-        regions = {node: Region(dict(need), [node]) for node in self._needs if (need := self._need_of(node))}
+        regions = {
+            node: Region(dict(need), [node])
+            for node in self._needs
+            if (need := self._need_of(node))
+        }
         narrow = {node: region.position for node, region in regions.items()}
         for first, second in self._links:
             if first not in regions or second not in regions or narrow[first] != narrow[second]:

@@ -15,7 +15,7 @@ from ragged_compile.rewrite.match import is_tensor, is_weight, rank, value
 
 from .layouts import Axis, Layout, sizes
 from .masks import Masks
-from .readers import gate, guess_layout
+from .readers import gate, guess_layout, score_terms
 from .rules import Rule, rule_for
 
 aten = torch.ops.aten
@@ -57,6 +57,7 @@ class Grids:
         self.rules: dict[Node, Rule] = {}
         self.attention: dict[Node, Attention] = {}
         self.refusals: dict[Node, Refusal] = {}
+        self._rowless: set[Node] = set()
         for node in nodes:
             if not editor.effects.is_stable(node):
                 self.refusals[node] = Refusal(f"the result of {name_of(node)} is edited in place")
@@ -70,9 +71,13 @@ class Grids:
                 self.rules[node] = rule
 
         for call in self.attention.values():
+            self._part_score_terms(call.bias, masks)
+        for call in self.attention.values():
             for operand in (call.query, call.key, call.value):
                 self._spread(operand, attention_layout(operand))
-        readings = [(node, given) for node in nodes for given in filter(is_tensor, node.all_input_nodes)]
+        readings = [
+            (node, given) for node in nodes for given in filter(is_tensor, node.all_input_nodes)
+        ]
         # A mask is better evidence than an index.
         for node, given in sorted(readings, key=lambda pair: gate(*pair) is None):
             if given not in self.layouts and given not in masks.early and is_tensor(node):
@@ -87,6 +92,16 @@ class Grids:
             if expected is not None and self.layouts.get(given) == expected
         ]
 
+    def _part_score_terms(self, term: Node | None, masks: Masks) -> None:
+        """In a sum of biases, one term may hold the queries' rows and another the keys'."""
+        if term is None or term in masks.early:
+            return
+        parts = score_terms(term)
+        if sum(part not in masks.early for part in parts) > 1:
+            self._rowless.add(term)
+        for part in parts:
+            self._part_score_terms(part, masks)
+
     def _operand_layouts(self, node: Node, layout: Layout) -> Iterator[tuple[Node, Layout | None]]:
         if rule := self.rules.get(node):
             yield from ((given, rule.backward(node, given, layout)) for given in rule.operands)
@@ -97,7 +112,7 @@ class Grids:
         pending = deque([(origin, layout)])
         while pending:
             node, layout = pending.popleft()
-            if layout is None or node in self.layouts or is_weight(node):
+            if layout is None or node in self.layouts or node in self._rowless or is_weight(node):
                 continue
             if tensors_in(value(node))[0].device.type != "cpu":
                 continue

@@ -130,4 +130,7 @@ class Layout:
 
 def _is_settled(size: sympy.Expr) -> bool:
     """Whether a size is positive, and no data decides it."""
-    return bool(size.is_positive) and not any(s.name.startswith("u") for s in size.free_symbols)
+    if any(symbol.name.startswith("u") for symbol in size.free_symbols):
+        return False
+    # Torch makes no symbol for a size of 1, so a length less one is still positive.
+    return bool(size.xreplace({s: s + 1 for s in size.free_symbols if s.is_positive}).is_positive)

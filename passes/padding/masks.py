@@ -92,4 +92,6 @@ class Masks:
             given = tensors_in([value(read) for read in node.all_input_nodes])
             if any(tensor.is_floating_point() and tensor.itemsize == 2 for tensor in given):
                 return False
-        return is_pure(node) or (getattr(node.target, "namespace", "") == "aten" and bool(written_by(node)))
+        return is_pure(node) or (
+            getattr(node.target, "namespace", "") == "aten" and bool(written_by(node))
+        )

@@ -46,7 +46,9 @@ def zero_masked_outputs(editor: Editor) -> None:
         with editor.before(output):
             seen = [build.visible_rows(editor, keys, layout.grid) for keys in found]
             real = functools.reduce(functools.partial(editor.emit, aten.logical_or.default), seen)
-            masked = editor.emit(aten.logical_not.default, build.spread(editor, real, layout, sizes(result)))
+            masked = editor.emit(
+                aten.logical_not.default, build.spread(editor, real, layout, sizes(result))
+            )
             zeroed = editor.emit(aten.masked_fill.Scalar, result, masked, 0)
             output.replace_input_with(result, with_strides_of(editor, zeroed, result))
         editor.fired(result, "an output is returned with zeros at masked positions")

@@ -73,8 +73,12 @@ class Packer:
             return self._rewrite_loss(node)
         if region is None:
             return False
-        follows = any(given in self.packed or given in self.partial for given in node.all_input_nodes)
-        starts = is_costly(node) or (node.target is aten.embedding.default and region in self._worthwhile)
+        follows = any(
+            given in self.packed or given in self.partial for given in node.all_input_nodes
+        )
+        starts = is_costly(node) or (
+            node.target is aten.embedding.default and region in self._worthwhile
+        )
         if node in self.analysis.masks.early or not (follows or starts):
             return False
         if rule is None or not self._can_pack(node, rule):
@@ -107,12 +111,17 @@ class Packer:
         if node.target is operator.getitem or rule.mixed & layout.dims:
             return False
         # Views that are returned must share their memory as they did.
-        if viewed_by(node) and self.editor.effects.escapes(node) and node.target is not aten.contiguous.default:
+        if (
+            viewed_by(node)
+            and self.editor.effects.escapes(node)
+            and node.target is not aten.contiguous.default
+        ):
             return False
         if not any(rule.backward(node, given, layout) for given in rule.operands):
             return broadcasts(node)
         return broadcasts(node) or all(
-            rule.backward(node, given, layout) or (node.target in PRODUCTS and rule.is_shared(given, layout))
+            rule.backward(node, given, layout)
+            or (node.target in PRODUCTS and rule.is_shared(given, layout))
             for given in rule.operands
         )
 
@@ -201,7 +210,9 @@ class Packer:
 
         def side(given: Node, rows: Rows | None) -> Node:
             layout = attention_layout(given)
-            return self._as_packed(given, layout, rows) if rows and layout else self._as_padded(given)
+            return (
+                self._as_packed(given, layout, rows) if rows and layout else self._as_padded(given)
+            )
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:
             return _attend(call, query, key, value, *others)

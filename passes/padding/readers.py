@@ -12,7 +12,15 @@ from torch.fx import Node
 from ragged_compile.ops.rowwise import overloads
 from ragged_compile.rewrite import Refusal, arguments, expression
 from ragged_compile.rewrite.attention import Attention
-from ragged_compile.rewrite.match import MATMULS, constant, is_tensor, needs_grad, rank, value
+from ragged_compile.rewrite.match import (
+    MATMULS,
+    RESHAPES,
+    constant,
+    is_tensor,
+    needs_grad,
+    rank,
+    value,
+)
 
 from .layouts import Layout, sizes
 from .masks import Masks, varying_dims
@@ -54,7 +62,9 @@ def guess_layout(node: Node, operand: Node, masks: Masks) -> Layout | None:
         dims = sorted(d + len(shape) - rank(found[0]) for d in varying_dims(found[0]))
         if masks.is_known(found[0], node) and 0 < len(dims) < min(3, len(shape)):
             return Layout.along(shape, dims[0] if dims[1:] else None, dims[-1])
-    elif len(shape) > 2 and node.args[0] is operand and node.target in {aten.select.int, *_INDEXERS}:
+    elif (
+        len(shape) > 2 and node.args[0] is operand and node.target in {aten.select.int, *_INDEXERS}
+    ):
         return Layout.along(shape, 0, 1)
     return None
 
@@ -89,7 +99,10 @@ def rows_read(node: Node, operand: Node, layout: Layout, masks: Masks) -> Atom |
     if node.target is aten.index.Tensor:
         indexed = [dim for dim, index in enumerate(node.args[1]) if index is not None]  # type: ignore[arg-type]
         return Picked(node, layout) if layout.length.dim in indexed else None
-    if node.target in _INDEXERS and arguments(node)["dim"] in (layout.length.dim, layout.length.dim - len(shape)):
+    if node.target in _INDEXERS and arguments(node)["dim"] in (
+        layout.length.dim,
+        layout.length.dim - len(shape),
+    ):
         return Picked(node, layout)
     return None
 
@@ -111,7 +124,11 @@ def _weighted_sum(node: Node, operand: Node, layout: Layout, others: list[Node])
     else:
         *lead, rows, columns = range(len(shape)) if len(shape) > 1 else (0, 0)
         on_left = node.args[0] is weights
-        if rank(weights) != len(shape) or len(shape) < 2 or sizes(weights)[rows if on_left else columns] != 1:
+        if (
+            rank(weights) != len(shape)
+            or len(shape) < 2
+            or sizes(weights)[rows if on_left else columns] != 1
+        ):
             return None
         order = (*lead, columns, None) if on_left else (*lead, None, rows)
     wide = {at for at, dim in enumerate(order) if dim is not None and sizes(weights)[dim] != 1}
@@ -175,6 +192,11 @@ def addends(node: Node) -> Iterator[Node]:
                 yield term  # type: ignore[misc]
 
 
+def score_terms(node: Node) -> list[Node]:
+    """What a bias is summed or reshaped from."""
+    return list(addends(node)) or node.all_input_nodes[: node.target in RESHAPES]
+
+
 def visible_keys(node: Node, call: Attention, masks: Masks) -> Keys:
     """Describe the keys that an attention call can see, or say why any key may count."""
     known, pending = [], [call.bias] if call.bias is not None else []
@@ -188,7 +210,9 @@ def visible_keys(node: Node, call: Attention, masks: Masks) -> Keys:
     if mask is not call.mask and (known or call.fill != -math.inf):
         raise Refusal("attention's mask is computed from the model's own results")
 
-    per_key = [term for term in (mask, *known) if term and sizes(term)[-1:] == sizes(call.key)[-2:-1]]
+    per_key = [
+        term for term in (mask, *known) if term and sizes(term)[-1:] == sizes(call.key)[-2:-1]
+    ]
     hiding = any(map(masks.varies_by_call, per_key))
     if not hiding and call.causal:
         return Keys(None, (), -math.inf, rank(call.query))

@@ -70,7 +70,9 @@ class RegionRows:
             if keys in region.need:
                 call, queries = self.analysis.grids.attention[node], self.analysis.regions.get(node)
                 if region in map(self.analysis.regions.get, (call.key, call.value)):
-                    own = queries is region or (queries is not None and queries.position in region.need)
+                    own = queries is region or (
+                        queries is not None and queries.position in region.need
+                    )
                     own = own and sizes(call.query)[-2] == sizes(call.key)[-2]
                     found[keys, own, call.causal] = None
         return found

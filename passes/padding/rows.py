@@ -105,7 +105,9 @@ def pack(editor: Editor, padded: Node, layout: Layout, rows: Rows) -> Node:
     return lay_out(editor, taken, layout.packed(rows.count), shape)
 
 
-def repack(editor: Editor, packed: Node, layout: Layout, shape: Sizes, old: Rows, new: Rows) -> Node:
+def repack(
+    editor: Editor, packed: Node, layout: Layout, shape: Sizes, old: Rows, new: Rows
+) -> Node:
     """Keep only the rows ``new``, all of which are among ``old``."""
 
     def take(values: Tensor, keep: Tensor | None, sequence: Tensor, position: Tensor) -> Tensor:
@@ -175,7 +177,9 @@ def picked_rows(editor: Editor, atom: Picked) -> Node:
     reader, (batch, length) = atom.reader, atom.layout.grid
     shape = sizes(operand(reader))
     numbers = editor.emit(aten.arange.default, batch * length, device="cpu")
-    numbers = editor.emit(aten.expand.default, spread(editor, numbers, atom.layout, shape), list(shape))
+    numbers = editor.emit(
+        aten.expand.default, spread(editor, numbers, atom.layout, shape), list(shape)
+    )
     taken = editor.emit(reader.target, numbers, *reader.args[1:], **reader.kwargs)  # type: ignore[arg-type]
 
     def mark(taken: Tensor, batch: int, length: int) -> Tensor:
@@ -207,7 +211,9 @@ def _offsets(keys: Keys, mask: Tensor | None, biases: list[Tensor]) -> Tensor:
         return offsets
     mask = over_heads(mask, keys.rank)
     offsets = mask.new_zeros((), dtype=torch.float32) if offsets is None else offsets
-    return torch.where(mask, offsets.float(), max(keys.fill, -1e30) if keys.fill > -math.inf else keys.fill)
+    return torch.where(
+        mask, offsets.float(), max(keys.fill, -1e30) if keys.fill > -math.inf else keys.fill
+    )
 
 
 def _mask_operands(keys: Keys) -> tuple[Node | None, list[Node]]:
@@ -244,7 +250,11 @@ def with_starved_sequences(editor: Editor, keep: Node, keys: Keys, own: bool, ca
         if causal:
             # Query i sees keys 0 to i. With fewer queries than keys, the extra ones do no harm.
             steps = torch.arange(keep.shape[1], device="cpu")
-            queries = steps if offsets.shape[2:3] == (1,) else torch.arange(offsets.shape[2], device="cpu")
+            queries = (
+                steps
+                if offsets.shape[2:3] == (1,)
+                else torch.arange(offsets.shape[2], device="cpu")
+            )
             past = queries[:, None] >= steps
             seen, finite = seen & past, finite & past
         starved = (finite.any(3) & ~seen.any(3)).any(1)

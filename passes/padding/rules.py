@@ -125,7 +125,9 @@ def _describe(node: Node) -> tuple[list[tuple[Node, Dims | None]], list[int]] | 
     across = along(target, named, rank)
     if across is None:
         return None
-    kept = [d for d in range(rank(named[across.rows[0]])) if not across.dropped or d not in across.dims]
+    kept = [
+        d for d in range(rank(named[across.rows[0]])) if not across.dropped or d not in across.dims
+    ]
     # An embedding adds a dimension, which is not one of rows.
     dims = (*kept, *[None] * result_rank)[:result_rank]
     mixed = [at for at, dim in enumerate(dims) if dim is None or dim in across.dims]

@@ -7,6 +7,7 @@ only those that are seen to change become symbols.
 
 from __future__ import annotations
 
+import logging
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -36,6 +37,11 @@ class CallSettings:
     def __enter__(self) -> None:
         self.outer = getattr(_thread, "reverts", None)
         _thread.reverts = [patch() for patch in _PATCHERS]
+        # transformers adds this method. A notice in the middle of a model would split its graph.
+        if notice := getattr(logging.Logger, "warning_once", None):
+            ignored = {notice, *_dynamo_config.ignore_logging_functions}
+            patch = _dynamo_config._make_closure_patcher(ignore_logging_functions=ignored)
+            _thread.reverts.append(patch())
 
     def __exit__(self, *exception: object) -> None:
         reverts: list[Callable[[], None]] = _thread.reverts
@@ -71,7 +77,9 @@ class Numbers:
         floats = floats and _dynamo_config.specialize_float
         if counters:
             sources = ",".join([listed, *counters])
-            _thread.reverts.append(_compiler_config._make_closure_patcher(dynamic_sources=sources)())
+            _thread.reverts.append(
+                _compiler_config._make_closure_patcher(dynamic_sources=sources)()
+            )
         if floats:
             _thread.reverts.append(_dynamo_config._make_closure_patcher(specialize_float=False)())
         if counters or floats:

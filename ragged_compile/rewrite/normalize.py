@@ -23,6 +23,7 @@ from .effects import is_pure, is_random, viewed_by, written_by
 from .match import CASTS, MATMULS, RESHAPES, is_tensor, operand, same_sizes, shape, value
 from .remarks import Refusal
 from .replace import with_strides_of
+from .spellings import plain_spelling
 
 aten = torch.ops.aten
 
@@ -32,19 +33,6 @@ _LOWERED_BY_AUTOCAST = MATMULS | frozenset(
 _MAY_DO_NOTHING = (
     CASTS | RESHAPES | frozenset(overloads("contiguous alias dropout expand slice.Tensor"))
 )
-# Written in terms of other ops, which the passes know.
-_SPELLED_OUT: dict[Any, Any] = {
-    aten.view_as.default: lambda x, other: x.view(other.shape),
-    aten.reshape_as.default: lambda x, other: x.reshape(other.shape),
-    aten.expand_as.default: lambda x, other: x.expand(other.shape),
-    aten.broadcast_to.default: lambda x, sizes: x.expand(sizes),
-    aten.type_as.default: lambda x, other: x.to(other.device, other.dtype),
-    aten.swapaxes.default: torch.transpose,
-    aten.swapdims.default: torch.transpose,
-    aten.linalg_matmul.default: torch.matmul,
-    aten.concat.default: torch.cat,
-    aten.concatenate.default: torch.cat,
-}
 
 
 def normalize(module: GraphModule, options: Options, fake_mode: Any) -> None:
@@ -161,10 +149,8 @@ def _as_constant(editor: Editor, node: Node, module: GraphModule) -> Node | None
 
 
 def _simplified(editor: Editor, node: Node) -> Node | None:
-    if node.target in _SPELLED_OUT:
-        return editor.trace(
-            lambda args, kwargs: _SPELLED_OUT[node.target](*args, **kwargs), node.args, node.kwargs
-        )
+    if spelling := plain_spelling(node):
+        return editor.trace(lambda args, kwargs: spelling(*args, **kwargs), node.args, node.kwargs)
     if node.target is aten.detach_.default and not operand(node).meta.get("needs_grad"):
         return operand(node)
     if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
