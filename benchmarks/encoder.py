@@ -1,0 +1,168 @@
+"""Race a mean-pooled encoder over a text file: python benchmarks/encoder.py TEXT_FILE
+
+The floor is the model's linear layers alone, on the real tokens, by the fastest of three routes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import peers
+import torch
+import transformers
+from race import machine, race
+from torch import Tensor
+
+import ragged_compile
+from ragged_compile import ops
+from ragged_compile.cli.checkpoint import Reader
+from ragged_compile.cli.text import read_lines
+
+Batch = tuple[Tensor, Tensor]
+WORKLOADS = ("shuffled", "sorted", "single")
+OURS = ("ragged", "ragged, freeze")
+
+
+def make_batches(name: str, lines: list[str], workload: str) -> list[Batch]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if workload == "sorted":
+        lines = sorted(lines, key=len)  # by characters, as sentence-transformers sorts
+    size = 1 if workload == "single" else 32
+    groups = [lines[start : start + size] for start in range(0, len(lines), size)]
+    encoded = [tokenizer(g, padding=True, truncation=True, return_tensors="pt") for g in groups]
+    return [(batch["input_ids"], batch["attention_mask"]) for batch in encoded]
+
+
+def floors(model: Reader, batches: list[Batch]) -> dict[str, Callable[[], None]]:
+    modules = model.model.encoder.modules()
+    layers = [(m.weight, m.bias) for m in modules if isinstance(m, torch.nn.Linear)]
+    counts = [int(mask.sum()) for _, mask in batches]
+    rows = {w.shape[1]: torch.randn(max(counts), w.shape[1]) for w, _ in layers}
+    mkldnn = torch.ops.mkldnn
+    reordered = {w: mkldnn._reorder_linear_weight(w, max(counts)) for w, _ in layers}
+    routes = {
+        "BLAS": torch.nn.functional.linear,
+        "oneDNN": lambda x, w, b: mkldnn._linear_pointwise(x, reordered[w], b, "none", [], ""),
+        "our kernel": lambda x, w, b: ops.linear(x, [w], [b], frozen=True),
+    }
+
+    def run(linear: Callable[..., Tensor]) -> None:
+        for count, (weight, bias) in itertools.product(counts, layers):
+            linear(rows[weight.shape[1]][:count], weight, bias)
+
+    return {f"floor, {name}": functools.partial(run, route) for name, route in routes.items()}
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most memory that torch's allocator has handed out at once."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def embed(runner: peers.Runner, batches: list[Batch]) -> Tensor:
+    return torch.cat([runner(*batch) for batch in batches])
+
+
+def measure(
+    model: Reader, runners: dict[str, peers.Runner], batches: list[Batch], rounds: int
+) -> dict[str, float]:
+    contenders = {name: functools.partial(embed, run, batches) for name, run in runners.items()}
+    floor = floors(model, batches)
+    seconds = race(contenders | floor, rounds=rounds, unchecked=tuple(floor))
+    best = min((name for name in runners if name not in OURS), key=seconds.__getitem__)
+    lowest = min(seconds[name] for name in floor)
+    for name, taken in seconds.items():
+        print(
+            f"  {name:<18}{taken * 1e3:8.0f} ms  {seconds[best] / taken:5.2f}x {best}"
+            f"  {taken / lowest:5.2f}x the floor's time"
+        )
+    eager, ours = (peak_bytes(contenders[name]) for name in ("eager", "ragged"))
+    print(f"  peak activation memory: {ours / eager:.2f}x eager's {eager / 2**20:.1f} MiB")
+    return seconds
+
+
+def cold_compile(arguments: argparse.Namespace) -> None:
+    """Time the first call in a new process with empty caches, so ours also builds its kernels."""
+    seconds = {}
+    for backend in ("inductor", "ragged"):
+        with tempfile.TemporaryDirectory() as empty:
+            folders = {"TORCHINDUCTOR_CACHE_DIR": empty, "RAGGED_COMPILE_KERNEL_DIR": empty}
+            command = [__file__, arguments.texts[0], "--model", arguments.model]
+            printed = subprocess.check_output(
+                [sys.executable, *command, "--first-call", backend],
+                env=os.environ | folders | {"TMPDIR": empty},
+            )
+        seconds[backend] = float(printed.split()[-1])
+        print(f"{backend}: {seconds[backend]:.1f} s")
+    print(f"cold compile: {seconds['ragged'] / seconds['inductor']:.2f}x Inductor's time")
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("texts", nargs="+", help="files with one text a line")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--lines", type=int, default=320, help="how many to draw from each file")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="also write the times here")
+    parser.add_argument("--cold", action="store_true", help="race the cold compile instead")
+    parser.add_argument("--first-call", help=argparse.SUPPRESS)
+    return parser.parse_args()
+
+
+def draw(path: str, count: int) -> list[str]:
+    lines = read_lines(path)
+    return random.Random(0).sample(lines, min(count, len(lines)))
+
+
+@torch.no_grad()
+def main() -> None:
+    arguments = parse()
+    if arguments.cold:
+        cold_compile(arguments)
+        return
+    model = Reader(transformers.AutoModel.from_pretrained(arguments.model), "mean").eval()
+    example = make_batches(arguments.model, draw(arguments.texts[0], 32), "shuffled")[0]
+    if arguments.first_call:
+        start = time.perf_counter()
+        ours = arguments.first_call == "ragged"
+        (ragged_compile.compile(model) if ours else torch.compile(model, dynamic=True))(*example)
+        print(time.perf_counter() - start)
+        return
+
+    runners = {
+        "eager": model,
+        "Inductor": peers.inductor(model),
+        "Inductor, frozen": peers.inductor(model, frozen=True),
+        **peers.onnx_runtimes(model, example),
+        "ragged": ragged_compile.compile(model),
+        "ragged, freeze": ragged_compile.compile(model, freeze=True),
+    }
+    print(machine())
+    results = {}
+    for path, workload in itertools.product(arguments.texts, arguments.workloads):
+        batches = make_batches(arguments.model, draw(path, arguments.lines), workload)
+        real = sum(int(mask.sum()) for _, mask in batches) / sum(m.numel() for _, m in batches)
+        title = f"{Path(path).stem}, {workload}"
+        print(f"\n{title}: {len(batches)} batches, {real:.0%} real tokens", flush=True)
+        results[title] = measure(model, runners, batches, arguments.rounds)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
