@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from . import ops
 from ._torch import compiler, retrace
 from ._torch.shapes import data_dependent_sizes
+from .ops.build import INSTALL_ADVICE
 from .options import Options
 from .pipeline import rewrite_graph
 from .report import GraphReport, record
@@ -44,6 +45,11 @@ def compile_graph(
         )
         options = dataclasses.replace(options, padding="exact")
 
+    on_cpu = all(given.is_cpu for given in inputs if isinstance(given, torch.Tensor))
+    if options.codegen == "inductor" and on_cpu and not compiler.has_cpp_compiler():
+        _warn_of_no_compiler()
+        options = dataclasses.replace(options, codegen="aten")
+
     reports: list[GraphReport] = []
 
     def rewrite() -> None:
@@ -63,6 +69,18 @@ def compile_graph(
             report = reports[0] if reports else rewrite_graph(module, inputs, options)
             record.publish(report, module, inputs, options)
     return compiled
+
+
+@functools.cache
+def _warn_of_no_compiler() -> None:
+    # Unless they were built earlier, the kernels give the same advice themselves.
+    if ops.kernels_available():
+        warnings.warn(
+            "ragged_compile runs its graphs without Inductor, which is right but slower, because "
+            f"no C++ compiler was found. {INSTALL_ADVICE}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def cache_key(options: Options) -> str:

@@ -35,6 +35,17 @@ def is_whole_program() -> bool:
     return InstructionTranslator.current_tx().one_graph and not split_for_ddp
 
 
+def has_cpp_compiler() -> bool:
+    """Inductor needs one for any graph on the CPU."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
 def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     try:
         return torch._TorchCompileInductorWrapper(mode, dict(options), None).config
