@@ -1,20 +1,9 @@
 """Hugging Face models, sped up in place."""
 
-from __future__ import annotations
+from .accelerating import accelerate, restore
+from .serving import report, warm_up
+from .trainer import register_backend_name as _register_backend_name
 
-from typing import Any
+__all__ = ["accelerate", "report", "restore", "warm_up"]
 
-from ragged_compile.hf import generation
-from ragged_compile.options import Options
-
-__all__ = ["accelerate", "restore"]
-
-
-def accelerate(model: Any, **options: Any) -> Any:
-    generation.install(model, Options.parse(options))
-    return model
-
-
-def restore(model: Any) -> Any:
-    generation.uninstall(model)
-    return model
+_register_backend_name()

@@ -1,0 +1,81 @@
+"""``warm_up`` and ``report``."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+
+from .._torch.paging import shallow_copy
+from ..options import Options
+from ..report import Report, recording
+from . import libraries
+from .accelerating import Target, forward_of, install, restore
+from .samples import TensorCall, method_of, usual_call
+
+# Inductor tunes its loops for the sizes of the first call, so that call is of a usual size.
+_MIXED = (48, 7, 12, 20, 9, 33, 14, 12, 26, 6, 17, 11, 40, 8, 22, 15)
+
+
+def warm_up(target: Target, /, *, method: str | None = None, **keywords: Any) -> Target:
+    """Compile the graphs that the usual call needs, for every batch size and length.
+
+    That call is ``encode``, ``predict``, the pipeline, ``generate`` or else ``forward``, unless
+    ``method`` names another. It is given ``keywords``. Returns ``target``.
+    """
+    if forward_of(target) is None:
+        raise ValueError("There is nothing to warm up: call hf.accelerate on this object first.")
+    call = usual_call(target, method)
+    if isinstance(call, TensorCall) and call.model.training:
+        raise ValueError("warm_up is for serving, but the model is in training mode. Call eval().")
+
+    mixed = _mixed_lengths(call)
+    batches = [mixed, mixed[:1], [mixed[0]] * 2, [call.longest] * 2, [call.longest]]
+    batches += [[call.shortest] * 2, [call.shortest]]
+    with torch.no_grad():
+        for lengths in batches:
+            if len(lengths) > 1 and not call.can_batch:
+                continue
+            call(lengths, keywords)
+            if isinstance(call, TensorCall) and call.has_targets:
+                call(lengths, keywords, target_length=1 if max(lengths) > 1 else mixed[0])
+    return target
+
+
+def report(target: Any, /, *inputs: Any, method: str | None = None, **keywords: Any) -> Report:
+    """Make the usual call once, and say what was packed, what was not, and why.
+
+    The arguments are the call's own; without inputs, they are made up. ``target`` is left as it
+    is, and need not have been accelerated.
+    """
+    forward = forward_of(target)
+    options = dataclasses.replace(forward.options if forward else Options(), codegen="aten")
+    twin = _twin_of(target)
+    install(twin, options, forward is not None and forward.fullgraph)
+
+    is_training = libraries.module_of(twin).training and torch.is_grad_enabled()
+    with (
+        recording(Report(title=type(target).__name__)) as found,
+        torch.set_grad_enabled(is_training),
+    ):
+        if inputs or any(isinstance(given, torch.Tensor) for given in keywords.values()):
+            method_of(twin, method)(*inputs, **keywords)
+        else:
+            call = usual_call(twin, method)
+            call(_mixed_lengths(call)[: None if call.can_batch else 1], keywords)
+    return found
+
+
+def _mixed_lengths(call: Any) -> list[int]:
+    return [max(call.shortest, min(length, call.longest)) for length in _MIXED]
+
+
+def _twin_of(target: Any) -> Any:
+    """Shares the weights, and none of the graphs."""
+    twin: Any = shallow_copy(libraries.module_of(target))
+    if libraries.is_pipeline(target):
+        module, twin = twin, copy.copy(target)
+        twin.model = module
+    return restore(twin)

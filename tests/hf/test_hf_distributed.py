@@ -1,0 +1,65 @@
+"""Two gloo processes on loopback, whose batches differ in size and in token count."""
+
+import os
+import socket
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from hf_models import NO_DROPOUT, batch, is_packed, tiny
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from ragged_compile import hf
+from ragged_compile.report import recording
+
+BATCHES = [
+    {**batch(9, 2, 5), "labels": torch.tensor([0, 1, 1])},
+    {**batch(3, 14), "labels": torch.tensor([1, 0])},
+]
+# Whether DDP splits the graph, and the options.
+SETTINGS = [(False, {}), (True, {}), (True, {"padding": "ignore"})]
+
+
+def classifier():
+    return tiny("BertForSequenceClassification", **NO_DROPOUT).train()
+
+
+def gradients_of(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def run_rank(rank, folder, codegen):
+    os.environ["GLOO_SOCKET_IFNAME"] = next(
+        name for _, name in socket.if_nameindex() if name.startswith("lo")
+    )
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timedelta(minutes=20), world_size=2, rank=rank)
+    results = []
+    for split, options in SETTINGS:
+        torch._dynamo.config.optimize_ddp = split
+        model = hf.accelerate(classifier(), codegen=codegen, **options)
+        # Buckets this small split even a tiny model.
+        parallel = DistributedDataParallel(model, bucket_cap_mb=0.005)
+        with recording() as report, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            parallel(**BATCHES[rank]).loss.backward()
+        warned = any('padding="ignore"' in str(warning.message) for warning in caught)
+        results.append((gradients_of(model), len(report.graphs), is_packed(report), warned))
+    torch.save(results, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("codegen", ["aten", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_two_processes_give_the_gradients_of_one(codegen, tmp_path):
+    model = classifier()
+    (sum(model(**inputs).loss for inputs in BATCHES) / 2).backward()
+    torch.multiprocessing.spawn(run_rank, (tmp_path, codegen), nprocs=2)
+    for rank in range(2):
+        results = torch.load(tmp_path / f"{rank}.pt")
+        for (split, options), (found, graphs, packed, warned) in zip(SETTINGS, results):
+            assert_close(found, gradients_of(model), rtol=1e-4, atol=1e-5)
+            assert graphs > 1 if split else (graphs == 1 and packed)
+            assert warned == bool(options)

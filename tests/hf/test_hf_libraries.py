@@ -1,0 +1,156 @@
+import copy
+import pickle
+import re
+
+import pytest
+import torch
+import transformers
+from hf_models import TEXTS, is_packed
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from torch.testing import assert_close
+
+from ragged_compile import hf
+from ragged_compile.report import recording
+from ragged_compile.testing import assert_max_graphs, record_graphs
+
+PAIRS = list(zip(TEXTS, TEXTS[2:] + TEXTS[:2]))
+
+
+@pytest.fixture
+def encoder(saved):
+    return SentenceTransformer(saved("BertModel"), device="cpu")
+
+
+def accelerate(target, **options):
+    return hf.accelerate(target, codegen="aten", **options)
+
+
+@pytest.mark.parametrize("wanted", ["sentence_embedding", "token_embeddings"])
+def test_encode_runs_unpadded_and_returns_the_same(encoder, wanted):
+    settings = {"output_value": wanted, "truncate_dim": 8, "normalize_embeddings": True}
+    expected = encoder.encode(TEXTS, **settings)
+    assert accelerate(encoder) is encoder
+    with recording() as report:
+        assert_close(encoder.encode(TEXTS, **settings), expected)
+        assert_close(encoder.encode_query(TEXTS, **settings), expected)
+    assert is_packed(report) and not report.refused("padding")
+
+
+def test_a_caller_who_gets_padded_positions_gets_them_exactly(encoder):
+    everything = encoder.encode(TEXTS, output_value=None)
+    direct = encoder(encoder.preprocess(TEXTS))["token_embeddings"]
+    accelerate(encoder)
+    for found, expected in zip(encoder.encode(TEXTS, None, None, 32, False, None), everything):
+        assert found.pop("modality") == expected.pop("modality")
+        assert_close(found, expected)
+    with torch.no_grad():
+        features = encoder.preprocess(TEXTS)
+        assert_close(encoder(features)["token_embeddings"], direct)
+        assert_close(features["token_embeddings"], direct)
+
+
+def test_a_hook_on_the_model_sees_every_output(encoder):
+    seen = []
+    encoder.register_forward_hook(lambda _, __, output: seen.append(output["token_embeddings"]))
+    encoder.encode(TEXTS)
+    accelerate(encoder).encode(TEXTS)
+    assert_close(seen[1], seen[0])
+
+
+def test_a_subclass_with_its_own_encode_gets_every_output(saved):
+    class LastPosition(SentenceTransformer):
+        @torch.no_grad()
+        def encode(self, texts):
+            return self(self.preprocess(texts))["token_embeddings"][:, -1]
+
+    model = LastPosition(saved("BertModel"), device="cpu").eval()
+    expected = model.encode(TEXTS)
+    assert_close(accelerate(model).encode(TEXTS), expected)
+
+
+def test_predict_and_rank_run_unpadded(saved):
+    model = CrossEncoder(saved("BertForSequenceClassification"), device="cpu")
+    expected = model.predict(PAIRS)
+    accelerate(model)
+    with recording() as report:
+        assert_close(model.predict(PAIRS), expected)
+    assert is_packed(report)
+
+
+def rounded(result):
+    if isinstance(result, list):
+        return [rounded(item) for item in result]
+    if isinstance(result, dict):
+        return {name: rounded(item) for name, item in result.items()}
+    return result if isinstance(result, str | int) else pytest.approx(result, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "packs"),
+    [
+        ("text-classification", "BertForSequenceClassification", True),
+        ("token-classification", "BertForTokenClassification", True),
+        ("fill-mask", "BertForMaskedLM", True),
+        ("feature-extraction", "BertModel", False),
+    ],
+)
+def test_a_pipeline_returns_the_same(saved, task, kind, packs):
+    pipe = transformers.pipeline(task, saved(kind), device="cpu")
+    texts = [f"{text} [MASK]" for text in TEXTS]
+    expected = pipe(texts, batch_size=5)
+    accelerate(pipe)
+    with recording() as report:
+        assert pipe(texts, batch_size=5) == rounded(expected)
+    assert len(report.graphs) == 1 and is_packed(report) == packs
+    hf.restore(pipe)
+    assert "forward" not in {*vars(pipe), *vars(pipe.model)}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_accelerated_and_runs_its_own_weights(encoder, duplicate):
+    before = accelerate(encoder, freeze=True).encode(TEXTS)
+    twin = duplicate(encoder)
+    with torch.no_grad():
+        for weight in twin.parameters():
+            weight.mul_(1.5)
+    with recording() as report:
+        found = twin.encode(TEXTS)
+    assert is_packed(report)
+    assert_close(found, hf.restore(twin).encode(TEXTS))
+    assert abs(found - before).max() > 0.1
+    with assert_max_graphs(0):
+        assert_close(encoder.encode(TEXTS), before)
+
+
+def test_saving_is_unaffected_and_restore_leaves_no_trace(encoder, tmp_path):
+    keys = list(encoder.state_dict())
+    expected = encoder.encode(TEXTS)
+    accelerate(encoder)
+    accelerate(encoder, freeze=True).save_pretrained(str(tmp_path), create_model_card=False)
+    assert list(encoder.state_dict()) == keys
+    assert_close(SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS), expected)
+    with record_graphs() as log:
+        hf.restore(encoder).encode(TEXTS)
+    assert log.calls == 0
+    assert not [name for name in vars(encoder) if re.search("ragged|^encode$|^forward$", name)]
+
+
+def test_no_request_compiles_after_a_warm_up(encoder):
+    with assert_max_graphs(2):
+        hf.warm_up(accelerate(encoder))
+    with assert_max_graphs(0):
+        for texts in (TEXTS, "", ["", ""], "it", "it " * 99, ["it " * 99, "it"], ["it"] * 3):
+            encoder.encode(texts)
+
+
+def test_report_names_what_stays_padded_and_changes_nothing(encoder):
+    attributes = set(vars(encoder))
+    assert is_packed(hf.report(encoder))
+    assert set(vars(encoder)) == attributes
+
+    accelerate(encoder).encode(TEXTS)
+    report = hf.report(encoder, TEXTS, output_value=None)
+    assert not is_packed(report) and report.refused("padding")
+    assert 'padding="ignore"' in str(report)
+    with assert_max_graphs(0):
+        encoder.encode(TEXTS)
