@@ -41,7 +41,17 @@ from ragged_compile.rewrite.match import (
 )
 from ragged_compile.rewrite.replace import is_lossless
 
-from .products import Product, Scale, match_product, match_scalar_factor, match_scalings, weighted
+from .grouped import KERNEL_DTYPES, require_cpu
+from .indexed import match_gathered
+from .products import (
+    Product,
+    Scale,
+    broadcast,
+    match_product,
+    match_scalar_factor,
+    match_scalings,
+    weighted,
+)
 from .views import Step, View, run_steps, with_later_views
 
 aten = torch.ops.aten
@@ -223,8 +233,7 @@ def _readings(node: Node) -> Iterator[tuple[Any, Edit | None]]:
 def _check_path(found: WrittenOut, node: Node) -> None:
     first, mixture = found.path[0], found.mixture
     dtype = value(first).dtype
-    if value(node).device.type != "cpu":
-        raise Refusal(f"there is no attention kernel for {value(node).device.type}")
+    require_cpu(node)
     for step in found.path:
         if len(readers(step)) > 1:
             what = "scores" if step < found.softmax else "attention probabilities"
@@ -239,13 +248,16 @@ def _check_path(found: WrittenOut, node: Node) -> None:
         raise Refusal(f"the scores are {dtype}, but the values {value(node).dtype}")
     if mixture.addend is not None or mixture.alpha != 1:
         raise Refusal("the product with the values is scaled or added to in the same call")
-    matrices = math.prod(mixture.left.shape[:-1]) * mixture.right.shape[-1]
-    if not provably(value(node).numel() == matrices):
+    batch = mixture.left.shape[:-2]
+    if not provably(math.prod(broadcast(mixture.right.shape[:-2], batch)) == math.prod(batch)):
         raise Refusal("one set of probabilities mixes several sets of values")
     if any(
         provably(size == 0) for size in (*shape(first), *shape(node), found.scores.left.shape[-1])
     ):
         raise Refusal("an operand is empty")
+    caches = (found.scores.right.source, mixture.right.source)
+    if dtype not in KERNEL_DTYPES and not any(match_gathered(cache).gathers for cache in caches):
+        raise Refusal(f"the attention kernel has no fast path for {dtype}")
 
 
 def _batch_and_heads(found: WrittenOut, node: Node) -> tuple[Size, Size]:

@@ -6,14 +6,13 @@ q @ repeat(k).mT -> (q, with each group of heads as more rows) @ k.mT
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments
+from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, hint
 from ragged_compile.rewrite.attention import SDPA, match_attention
 from ragged_compile.rewrite.match import is_empty, is_one, rank, same_sizes, shape, value
 
@@ -31,7 +30,10 @@ from .indexed import Indexed, Runs, is_plain, match_repeat, size_of_runs
 from .products import Ending, Product, broadcast, match_product
 from .views import View
 
-_TILED = "heads are tiled (0 1 0 1), not repeated in place (0 0 1 1)"
+_TILED = (
+    "heads are tiled (0 1 0 1), not repeated in place (0 0 1 1)",
+    "Order the query heads so that those which share a key head are adjacent.",
+)
 
 
 def group_heads(editor: Editor) -> None:
@@ -58,7 +60,7 @@ def _attend_to_stored_heads(node: Node) -> Replacement | None:
     if not any(is_readable(side) and not side.is_plain for side in sides):
         if all(is_grouped(side.dims[1]) for side in sides):
             return None
-        raise Refusal(_TILED, "Order the query heads so that repeat_interleave serves.")
+        raise Refusal(*_TILED)
     key, values = (readable(side, given, node, groups) for side, given in zip(sides, operands))
     message = "attention reads the stored key and value heads, with no copy"
     return attend_to_stored(node, call, groups, key, values, message)
@@ -86,6 +88,7 @@ def _fold_heads_into_rows(node: Node) -> Replacement | None:
 def _fold(
     node: Node, product: Product, rows: View, shared: View, *, swapped: bool
 ) -> Replacement | None:
+    # Sizes that broadcast are equal, even where only a guard says so and no proof is found.
     batch = broadcast(rows.shape[:-2], shared.shape[:-2])
     repeat = match_repeat(shared)
     found = repeat.expand([*batch, *shared.shape[-2:]])
@@ -94,32 +97,34 @@ def _fold(
     outer, count = _without_last_copies(found.dims[:-2])
     if is_one(count) or any(map(needs_table, outer)):
         if len(repeat.dims) > 3 and not is_grouped(repeat.dims[-3]):
-            raise Refusal(_TILED, "Order the query heads so that repeat_interleave serves.")
+            raise Refusal(*_TILED)
         return None
     if value(node).dtype == torch.float16 and product.alpha != 1:
         raise Refusal("in float16 the product can overflow before it is scaled")
 
-    length, width = rows.shape[-2:]
-    rows = rows.expand([*batch, length, width])
+    (length, width), columns = rows.shape[-2:], shared.shape[-1]
+    copied = length * width * rows.is_transposed + length * columns * swapped
+    if hint(copied) > hint(width * columns):
+        if repeat.is_plain:
+            return None
+        raise Refusal("reading the stored heads would copy more of the other operand than it saves")
+
+    rows = rows.expand([*broadcast(batch, rows.shape[:-2]), length, width])
     rows = rows.reshape([*map(size_of_runs, outer), count * length, width])
 
     def multiply(rows: View, stored: View, sizes: list[Size], ending: Ending) -> Tensor:
         result = (rows.build() @ stored.build()).reshape(sizes)
         return ending.apply(result.mT if swapped else result)
 
-    inputs = (rows, found.stored, [*batch, length, shared.shape[-1]], product.ending)
+    sizes = [*product.matrices(node)[:-2], length, columns]
+    inputs = (rows, found.stored, sizes, product.ending)
     return Replacement(multiply, inputs, "a product reads the stored heads, with no copy")
 
 
 def _is_one_matrix(found: Indexed, given: View) -> bool:
     """Whether this is a weight that the whole batch shares, which matmul never copies."""
-    if not is_one(math.prod(found.stored.shape[:-2])):
-        return False
-    return len(given.shape) < 4 and (found.stored.source is given.source or _is_view(given, found))
-
-
-def _is_view(given: View, found: Indexed) -> bool:
-    return value(given.source).untyped_storage() is value(found.stored.source).untyped_storage()
+    repeated, stored = (value(view.source).untyped_storage() for view in (given, found.stored))
+    return len(given.shape) < 4 and repeated is stored and all(map(is_one, found.stored.shape[:-2]))
 
 
 def _without_last_copies(batch: Sequence[Runs]) -> tuple[list[Runs], Size]:

@@ -254,11 +254,15 @@ def match_gather(node: Node) -> Gather | None:
         repeated = match_repeat(index)
         sizes = [*shape(source)[:dim], shape(node)[dim], *shape(source)[dim + 1 :]]
         entries = repeated.spread(dim).stored
-        if not same_sizes(sizes, shape(node)) or not provably(math.prod(entries.shape) == sizes[dim]):
+        if not same_sizes(sizes, shape(node)) or not provably(
+            math.prod(entries.shape) == sizes[dim]
+        ):
             return None
     if is_empty(node) or is_empty(source):
         return None
-    return Gather(source, dim, entries.reshape([shape(node)[dim]]), node.target is aten.index.Tensor)
+    return Gather(
+        source, dim, entries.reshape([shape(node)[dim]]), node.target is aten.index.Tensor
+    )
 
 
 def match_repeat(given: Node | View) -> Indexed:
@@ -311,7 +315,9 @@ def _follow(given: Node | View, behind: Callable[[Node], Node | None]) -> Indexe
     for step in view.steps:
         assert step.op in (aten.permute.default, aten.reshape.default)
         is_permute = step.op is aten.permute.default
-        found = found and (found.permute(*step.arguments) if is_permute else found.reshape(step.shape))
+        found = found and (
+            found.permute(*step.arguments) if is_permute else found.reshape(step.shape)
+        )
     return found or Indexed.of(view)
 
 

@@ -84,13 +84,18 @@ class Product:
     def ending(self) -> Ending:
         return Ending(self.addend, self.alpha, self.beta, self.order)
 
+    def matrices(self, node: Node) -> list[Size]:
+        """The shape of ``left @ right`` in the call ``node``, when neither is a vector."""
+        sizes = dict(zip(self.order or range(rank(node)), shape(node)))
+        return [sizes[dim] for dim in sorted(sizes)]
+
     @property
     def has_vector(self) -> bool:
         return min(len(self.left.shape), len(self.right.shape)) < 2
 
 
 def match_product(node: Node, *, in_order_of_left: bool = False) -> Product | None:
-    """An einsum's dimensions are put in the order of its result, or of its left operand."""
+    """An einsum's dimensions go in the order of its result if they can be, or of its left."""
     if calls(node, MATMULS | _WITH_VECTORS):
         return Product(View(operand(node)), View(operand(node, 1)))
     if calls(node, _WITH_ADDEND):
@@ -126,7 +131,7 @@ def _match_einsum(node: Node, in_order_of_left: bool) -> Product | None:
     (inner,), column = summed, unshared[-1]
     (left_labels, left), (right_labels, right) = sides if column in second else sides[::-1]
     outer = [label for label in result if label != column]
-    if in_order_of_left:
+    if in_order_of_left or (outer and outer[-1] in right_labels):
         outer.sort(key=lambda label: left_labels.index(label) if label in left_labels else -1)
     if not outer or outer[-1] in right_labels:
         return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ragged_compile.rewrite import Size, provably
+from ragged_compile.rewrite import Size, hint, provably
 from ragged_compile.rewrite.match import (
     COPIES,
     RESHAPES,
@@ -53,6 +53,14 @@ class View(NamedTuple):
     @property
     def shape(self) -> tuple[Size, ...]:
         return self.steps[-1].shape if self.steps else shape(self.source)
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the entries of a row lie apart in the example. For costs, never for legality."""
+        dim = -1
+        for step in reversed(self.steps):
+            dim = step.arguments[0][dim] if step.op is aten.permute.default else -1
+        return hint(self.shape[-1]) > 1 and hint(value(self.source).stride(dim)) > 1
 
     def then(self, op: Any, *arguments: Any, sizes: Sequence[Size] | None = None) -> View:
         step = Step(op, arguments, self.shape if sizes is None else tuple(sizes))

@@ -90,7 +90,10 @@ def _check_chain(tensors: Sequence[Tensor]) -> None:
                 f"{list(tensors[place - 1].shape)} and {list(tensor.shape)}."
             )
         for dim in range(-tensor.dim(), -2):
-            if tensor.shape[dim] != 1 and batch.setdefault(dim, tensor.shape[dim]) != tensor.shape[dim]:
+            if (
+                tensor.shape[dim] != 1
+                and batch.setdefault(dim, tensor.shape[dim]) != tensor.shape[dim]
+            ):
                 raise ValueError(
                     f"The batch of tensors[{place}], {list(tensor.shape[:-2])}, does not broadcast "
                     f"with an earlier one, which has size {batch[dim]} in dimension {dim}."

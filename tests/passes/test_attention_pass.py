@@ -96,19 +96,25 @@ def test_the_mask_stays_a_mask_and_the_bias_stays_small():
         return masked(q, k, v, bias, keep).transpose(1, 2).flatten(2)
 
     report = check(merge_heads, inputs())
-    assert_expected_inline(body(report), """\
-%0: f32[1, 3, 5, 7] = reshape(given_3, [1, 3, 5, 7])
-%1: f32[2, 3, 5, 6] = ragged.dense_attention(given_0, given_1, given_2, mask=given_4, bias=%0, fill=-inf, scale=0.35355339059327373, nan_if_empty=True)
+    assert_expected_inline(
+        body(report),
+        """\
+%0: f32[1, 3, 5, 7] = reshape(bias, [1, 3, 5, 7])
+%1: f32[2, 3, 5, 6] = ragged.dense_attention(q, k, v, mask=keep, bias=%0, fill=-inf, scale=0.35355339059327373, nan_if_empty=True)
 %2: f32[2, 5, 3, 6] = permute(%1, [0, 2, 1, 3])
 %3: f32[2, 5, 18] = reshape(%2, [2, 5, 18])
-return %3""")
+return %3""",
+    )
 
 
 def test_batch_and_heads_are_recovered_from_three_dims():
-    assert_expected_inline(body(check(in_three_dims, inputs())), """\
+    assert_expected_inline(
+        body(check(in_three_dims, inputs())),
+        """\
 %0: f32[2, 3, 5, 6] = ragged.dense_attention(q, k, v, mask=keep, fill=-3.4028234663852886e+38, scale=0.20412413780349342, nan_if_empty=True)
 %1: f32[2, 3, 5, 6] = clone(%0, memory_format=contiguous_format)
-return %1""")
+return %1""",
+    )
 
 
 def test_one_graph_serves_every_size_and_scale():
@@ -211,7 +217,10 @@ def test_other_programs_are_left_alone(fn):
     "name",
     [
         "DebertaV2",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("MPNet", "Bert", "GPT2", "Llama")),
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("MPNet", "Bert", "GPT2", "Llama")
+        ),
     ],
 )
 def test_transformers_models(name):

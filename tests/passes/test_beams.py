@@ -45,7 +45,9 @@ def written_out(q, k, v):
 @pytest.mark.parametrize("name", GATHERS)
 def test_attention_reads_through_each_spelling(name):
     gather = GATHERS[name]
-    report = check(lambda q, k, v, beams: attention(q, gather(k, beams), gather(v, beams)), inputs())
+    report = check(
+        lambda q, k, v, beams: attention(q, gather(k, beams), gather(v, beams)), inputs()
+    )
     assert_not_copied(report, KEYS * 8)
 
 
@@ -89,11 +91,14 @@ def test_grouped_heads_behind_a_gather():
     def fn(q, k, v, beams):
         return attention(q.repeat(1, 2, 1, 1), repeat_heads(k[beams], 2), repeat_heads(v[beams], 2))
 
-    assert_expected_inline(body(check(fn, inputs())), """\
+    assert_expected_inline(
+        body(check(fn, inputs())),
+        """\
 %0: f32[4, 4, 1, 8] = repeat(q, [1, 2, 1, 1])
 %1: i64[4] = ragged._checked_index(beams, 3, True)
 %2: f32[4, 4, 1, 8] = ragged.dense_attention(%0, k, v, key_batch=%1, fill=-inf)
-return %2""")
+return %2""",
+    )
 
 
 def step(token, k, v, beams):
@@ -101,13 +106,24 @@ def step(token, k, v, beams):
     return attention(token, k, v), k, v
 
 
+def test_beams_that_are_gathered_and_then_repeated():
+    def fn(q, k, v, beams):
+        return attention(q, k[beams].repeat_interleave(2, 0), v[beams].repeat_interleave(2, 0))
+
+    q, k, v, beams = inputs()
+    assert_not_copied(check(fn, (q, k, v, beams[:2])), KEYS * 8)
+
+
 def test_gather_and_append_are_one_copy():
-    assert_expected_inline(body(check(step, inputs())), """\
+    assert_expected_inline(
+        body(check(step, inputs())),
+        """\
 %0: i64[4] = ragged._checked_index(beams, 3, False)
 %1: f32[4, 2, 21, 8] = ragged.gather_cat(%0, [k, token], [True, False], 0, 2)
 %2: f32[4, 2, 21, 8] = ragged.gather_cat(%0, [v, token], [True, False], 0, 2)
 %3: f32[4, 2, 1, 8] = scaled_dot_product_attention(token, %1, %2)
-return %3, %1, %2""")
+return %3, %1, %2""",
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
@@ -128,12 +144,15 @@ def test_append_and_gather_are_one_copy():
 
 def test_two_gathers_become_one():
     report = check(lambda k, i, j: k[i].index_select(0, j), (*inputs()[2:], torch.tensor([3, 0])))
-    assert_expected_inline(body(report), """\
+    assert_expected_inline(
+        body(report),
+        """\
 %0: i64[2] = ragged._checked_index(j, 4, False)
 %1: i64[4] = ragged._checked_index(i, 3, True)
 %2: i64[2] = index_select(%1, 0, %0)
 %3: f32[2, 2, 20, 8] = index_select(k, 0, %2)
-return %3""")
+return %3""",
+    )
 
 
 def test_gathers_on_different_axes_become_one():

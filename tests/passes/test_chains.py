@@ -42,6 +42,7 @@ SPELLINGS = {
     "unsqueezed": lambda x, a, b: x @ (a @ b)[None],
     "batch from an expand": lambda x, a, b: x[0] @ (a @ b).expand(4, -1, -1),
     "rows reshaped": lambda x, a, b: (a @ b).view(3, 11, WIDTH) @ x[0].T,
+    "rows permuted": lambda x, a, b: (a.view(3, 11, RANK) @ b).transpose(0, 1) @ x[0].T,
     "vector first": lambda x, a, b: x[0, 0] @ (a @ b),
     "vector last": lambda x, a, b: torch.mv(a @ b, x[0, 0]),
     "vectors at both ends": lambda x, a, b: torch.dot(x[0, 0] @ (a @ b), x[0, 1]),
@@ -59,11 +60,14 @@ def test_no_spelling_makes_the_square_matrix(name):
 def test_the_rewritten_chain():
     report = check(lambda x, a, b: x @ (0.25 * (a @ b)), inputs())
     assert report.fired("chains") == ["a chain of 3 matrices is multiplied in the order (1 2) 3"]
-    assert_expected_inline(body(report), """\
+    assert_expected_inline(
+        body(report),
+        """\
 %0: f32[33, 2] = mul(a, 0.25)
 %1: f32[2, 3, 2] = matmul(x, %0)
 %2: f32[2, 3, 33] = matmul(%1, b)
-return %2""")
+return %2""",
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
