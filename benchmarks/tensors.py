@@ -1,6 +1,6 @@
 """Time the tensor subclasses: eager overhead, a compiled block, and building strings.
 
-    python benchmarks/tensors.py --text banking77_queries.txt
+python benchmarks/tensors.py --text banking77_queries.txt
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ragged_compile._torch.subclasses import has_data, never_traced
 from ragged_compile.tensors import arrow, checks, pool
-from ragged_compile.tensors.coded import CodedTensor, collate_by_stacking
+from ragged_compile.tensors.coded import CodedTensor
 from ragged_compile.tensors.layout import list_true
 from ragged_compile.tensors.strings import StringTensor, as_strings
 
@@ -67,6 +67,7 @@ class CategoricalTensor(CodedTensor):
     @never_traced
     def to_arrow(self) -> Any:
         """Return an Arrow dictionary array."""
+        self._require_data("to_arrow()")
         arrow.require_flat(self)
         indices = arrow.to_numbers(self.codes, missing=self.codes == pool.MISSING)
         return arrow.pyarrow().DictionaryArray.from_arrays(indices, self.vocabulary.to_arrow())
@@ -120,9 +121,6 @@ class CategoricalTensor(CodedTensor):
     @classmethod
     def _from_stored(cls, **fields: Any) -> CategoricalTensor:  # type: ignore[override]
         return cls(fields["codes"], fields["vocabulary"])._with_codes(fields["codes"].long())
-
-
-collate_by_stacking(CategoricalTensor)
 
 
 def _as_vocabulary(strings: Any, device: Any) -> Any:

@@ -22,13 +22,15 @@ def refuse_first(
     if bad.any():
         place = bad.nonzero()[0].tolist()
         row = place[0] if len(place) == 1 else tuple(place)
-        raise error(f"row {row}: {describe(row)}")
+        raise error(f"row {row}: {describe(row)}" if place else describe(row))
 
 
 def as_indices(name: str, numbers: Any, device: torch.device) -> Tensor:
     """Convert a tensor or list of integers to contiguous int64."""
     tensor = torch.as_tensor(numbers, device=device)
-    is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+    is_integer = not (
+        tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
+    )
     # An empty list becomes a float tensor.
     if not is_integer and (isinstance(numbers, Tensor) or tensor.numel() > 0):
         raise TypeError(f"{name} must hold integers, but its dtype is {tensor.dtype}")

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ragged_compile._torch.subclasses import (
-    default_collate_fn_map,
     expect_to_vary,
     has_data,
     never_traced,
@@ -62,6 +61,7 @@ class CodedTensor(WrapperTensor):
 
     @never_traced
     def tolist(self) -> Any:
+        self._require_data("tolist()")
         listed = pool.list_bytes(*self.to_strings()._fields())
         return pool.nest([None if raw is None else raw.decode() for raw in listed], self.shape)
 
@@ -153,12 +153,3 @@ def equal(func: Any, x: Any, other: Any) -> bool:
     return x.shape == other.shape and bool(
         ((x == other) | x.is_missing() & other.is_missing()).all()
     )
-
-
-def _collate(batch: Sequence[CodedTensor], **options: Any) -> Tensor:
-    """In a worker, torch's own version stacks into a dense shared tensor."""
-    return torch.stack(list(batch))
-
-
-def collate_by_stacking(cls: type[CodedTensor]) -> None:
-    default_collate_fn_map[cls] = _collate

@@ -19,20 +19,36 @@ from ragged_compile.tensors.layout import (
     list_true,
     running_total,
 )
+from ragged_compile.tensors.wrapper import WrapperTensor
 
 Packed = tuple[Tensor, RowLayout]
 
 
+def _is_dense(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor) and not isinstance(value, WrapperTensor) and not value.is_nested
+    )
+
+
+def require_size(name: str, size: Any) -> None:
+    """Check an optional size."""
+    if size is None:
+        return
+    if not hasattr(size, "__index__") or isinstance(size, bool):
+        raise TypeError(f"{name} must be an int, but got {size!r}")
+    if guard_or_false(size < 0):
+        raise ValueError(f"{name} must not be negative, but got {size}")
+
+
 def checked_layout(values: Tensor, offsets: Any, lengths: Any, max_length: int | None) -> RowLayout:
     """Check a caller's offsets and lengths against the values."""
-    if not isinstance(values, Tensor):
+    if not _is_dense(values):
         raise TypeError(
-            f"values must be a tensor, but got {type(values).__name__}. For rows, use from_list."
+            f"values must be a dense tensor, but got {type(values).__name__}. For rows, use from_list."
         )
     if values.dim() == 0:
         raise ValueError("values must have at least one dimension")
-    if max_length is not None and guard_or_false(max_length < 0):
-        raise ValueError(f"max_length must not be negative, but got {max_length}")
+    require_size("max_length", max_length)
     slots = values.shape[0]
     offsets = checks.as_offsets(offsets, values.device)
     if lengths is not None:
@@ -67,11 +83,14 @@ def same_size(size: int, other: int) -> bool:
 def pack_list(
     rows: Sequence[Any], dtype: torch.dtype | None, device: Any, max_length: int | None
 ) -> Packed:
+    require_size("max_length", max_length)
     rows = list(rows)
     lengths = []
     for number, row in enumerate(rows):
         if isinstance(row, str) or not hasattr(row, "__len__") or getattr(row, "ndim", 1) == 0:
             raise TypeError(f"row {number}: expected a tensor or list of items, but got {row!r}")
+        if isinstance(row, Tensor) and not _is_dense(row):
+            raise TypeError(f"row {number}: expected a dense tensor, but got {type(row).__name__}")
         lengths.append(row.shape[0] if isinstance(row, Tensor) else len(row))
         if max_length is not None and lengths[-1] > max_length:
             raise ValueError(
@@ -121,8 +140,8 @@ def _join_tensors(rows: list[Any], dtype: torch.dtype | None, device: Any) -> Te
 
 
 def require_padded(padded: Tensor) -> None:
-    if not isinstance(padded, Tensor):
-        raise TypeError(f"expected a padded tensor, but got {type(padded).__name__}")
+    if not _is_dense(padded):
+        raise TypeError(f"expected a dense padded tensor, but got {type(padded).__name__}")
     if padded.dim() < 2:
         raise ValueError(f"a padded tensor is [rows, width, ...], but got {list(padded.shape)}")
 
@@ -209,6 +228,8 @@ def pack_arrow(array: Any, max_length: int | None) -> Packed:
 def unpack_arrow(values: Tensor, offsets: Tensor) -> Any:
     pa = arrow.pyarrow()
     items = arrow.to_numbers(values.flatten())
+    if 0 in values.shape[1:]:
+        raise ValueError(f"Arrow cannot hold items of shape {list(values.shape[1:])}")
     for size in reversed(values.shape[1:]):
         items = pa.FixedSizeListArray.from_arrays(items, size)
     return pa.LargeListArray.from_arrays(arrow.to_numbers(offsets), items)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ CONTINUATION_MASK, CONTINUATION = 0xC0, 0x80
 def flatten_nested(nested: Any) -> tuple[Sequence[Any], list[int]]:
     """Return the items of lists within lists, and their shape."""
     nested = nested.tolist() if hasattr(nested, "tolist") else nested
-    if nested is None or isinstance(nested, (str, bytes)):
+    if isinstance(nested, (str, bytes)) or not isinstance(nested, Iterable):
         return [nested], []
     items = nested if isinstance(nested, (list, tuple)) else list(nested)
     shape = [len(items)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ragged_compile._torch.subclasses import has_data, is_tracing, never_traced, one_node
 from ragged_compile.tensors import arrow, checks, pool
-from ragged_compile.tensors.coded import CodedTensor, collate_by_stacking
+from ragged_compile.tensors.coded import CodedTensor
 
 # From this many strings, Arrow's converter repays its import.
 MANY_STRINGS = 10_000
@@ -66,6 +66,7 @@ class StringTensor(CodedTensor):
     @never_traced
     def to_arrow(self) -> Any:
         """Return an Arrow large-string array, which shares CPU bytes that are still in order."""
+        self._require_data("to_arrow()")
         arrow.require_flat(self)
         pa = arrow.pyarrow()
         codes, data, offsets = (field.cpu() for field in self._fields())
@@ -133,11 +134,10 @@ class StringTensor(CodedTensor):
     def _from_stored(cls, **fields: Any) -> StringTensor:  # type: ignore[override]
         codes, data = fields["codes"], fields["data"]
         offsets = _checked_offsets(data, fields["offsets"])
+        if codes.dtype != torch.int64:
+            raise TypeError(f"the stored codes must be int64, but are {codes.dtype}")
         pool.checked_text(pool.checked_codes(codes, len(offsets) - 1), data, offsets)
         return cls._assemble(codes, data, offsets)
-
-
-collate_by_stacking(StringTensor)
 
 
 def as_strings(strings: Any, device: torch.device) -> StringTensor:

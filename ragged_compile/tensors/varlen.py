@@ -158,6 +158,7 @@ class VarLenTensor(WrapperTensor):
     @never_traced
     def to_padded(self, padding_value: Any = 0, *, width: int | None = None) -> Tensor:
         """Pad each row on the right to ``width``, which defaults to the ragged size."""
+        packing.require_size("width", width)
         layout = self._layout
         lengths = layout.row_lengths()
         if width is None:
@@ -180,6 +181,7 @@ class VarLenTensor(WrapperTensor):
     @never_traced
     def to_arrow(self) -> Any:
         """Return an Arrow large-list array, which shares CPU values that have no holes."""
+        self._require_data("to_arrow()")
         if self._dims != ROWS_FIRST:
             raise ValueError("an Arrow list array needs the shape [rows, length, ...]")
         compact = self.detach().compact()  # type: ignore[attr-defined]
@@ -191,9 +193,8 @@ class VarLenTensor(WrapperTensor):
 
     @never_traced
     def __iter__(self) -> Iterator[Tensor]:
-        if not has_data(self._values):
-            # Dynamo writes a loop as indexing, and comes here only to trace tolist().
-            subclasses.break_graph("VarLenTensor.tolist() makes lists whose lengths are data")
+        # Dynamo writes a loop as indexing, and comes here only to trace tolist().
+        self._require_data("tolist()")
         return iter(self.unbind())
 
     @never_traced
@@ -236,7 +237,10 @@ class VarLenTensor(WrapperTensor):
     def _from_stored(cls, **fields: Any) -> VarLenTensor:  # type: ignore[override]
         values, offsets, lengths = fields["values"], fields["offsets"], fields["lengths"]
         layout = packing.checked_layout(values, offsets, lengths, fields["max_length"])
-        tensor = from_slots(values, layout, tuple(fields["dims"]))
+        dims = tuple(fields["dims"])
+        if len(dims) != 2 or len({*dims} & {*range(values.dim() + 1)}) != 2:
+            raise ValueError(f"the stored batch and ragged dimensions, {dims}, are not valid")
+        tensor = from_slots(values, layout, dims)
         tensor.requires_grad_(fields["requires_grad"])
         return tensor
 

@@ -18,7 +18,16 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.subclasses import hidden_from_calling_convention, never_traced, schemas, without_base, without_torch_function
+from ragged_compile._torch.subclasses import (
+    break_graph,
+    default_collate_fn_map,
+    has_data,
+    hidden_from_calling_convention,
+    never_traced,
+    schemas,
+    without_base,
+    without_torch_function,
+)
 
 FORMAT_VERSION = 1
 
@@ -29,7 +38,16 @@ NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 # ATen ops that touch no data. Those named is_* and sym_* need no entry.
 METADATA_OPS = (
-    *("size", "stride", "dim", "numel", "storage_offset", "element_size", "dense_dim", "sparse_dim"),
+    *(
+        "size",
+        "stride",
+        "dim",
+        "numel",
+        "storage_offset",
+        "element_size",
+        "dense_dim",
+        "sparse_dim",
+    ),
     *("get_device", "device", "dtype", "layout", "result_type"),
     *("requires_grad_", "retain_grad", "retains_grad", "output_nr", "grad", "_version", "detach_"),
 )
@@ -65,6 +83,7 @@ class WrapperTensor(Tensor):
         cls._handlers = dict(getattr(cls, "_handlers", {}))
         cls._resolved = {}
         _STORED_CLASSES.setdefault(cls.__name__, cls)
+        default_collate_fn_map[cls] = _collate
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """``__new__`` does the work, since its result may come from an autograd function."""
@@ -80,6 +99,12 @@ class WrapperTensor(Tensor):
     @classmethod
     def _from_stored(cls, **fields: Any) -> Self:
         raise NotImplementedError
+
+    def _require_data(self, call: str) -> None:
+        """Have Dynamo, which tries every method on a fake tensor, leave this call to eager."""
+        inner = getattr(self, self._inner[0])
+        if not (has_data(inner) or inner.is_meta):
+            break_graph(f"{type(self).__name__}.{call} returns the tensor's contents to Python")
 
     def _map_inner(self, change: Callable[[Tensor], Tensor]) -> Self:
         inner = (getattr(self, name) for name in self._inner)
@@ -198,6 +223,11 @@ class WrapperTensor(Tensor):
 
     def is_shared(self) -> bool:
         return getattr(self, self._inner[0]).is_shared()
+
+
+def _collate(batch: Any, **options: Any) -> Tensor:
+    """In a worker, torch's own version stacks into a dense shared tensor."""
+    return torch.stack(list(batch))
 
 
 def _run_body(func: Any, *args: Any, **kwargs: Any) -> Any:

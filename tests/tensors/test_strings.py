@@ -122,6 +122,18 @@ def test_layout_survives_a_graph(kind, backend, device):
         assert list(map(layout, compiled(view(x)))) == list(map(layout, fn(view(x))))
 
 
+@both_kinds
+@pytest.mark.parametrize("reader", ["tolist", "to_arrow", "item"])
+def test_reading_the_contents_inside_a_compiled_function(reader, kind, device):
+    def fn(x):
+        return getattr(x.flip(0)[:1], reader)()
+
+    compiled = torch.compile(fn, backend="aot_eager")
+    for words in (WORDS, ["x", "y"]):
+        x = kind.from_list(words, device=device)
+        assert compiled(x) == fn(x)
+
+
 @backends
 def test_a_vocabulary_keeps_its_own_size_and_start(backend, device):
     words = StringTensor.from_list([f"word {n}" for n in range(40)], device=device)

@@ -70,6 +70,9 @@ def test_to_moves_every_part(name):
 def test_workers():
     loader = DataLoader(list(samples().values()), batch_size=None, num_workers=1)
     assert list(map(describe, loader)) == list(map(describe, samples().values()))
+    rows = [[1, 2], [], [3]]
+    batches = DataLoader(rows, batch_size=2, num_workers=1, collate_fn=VarLenTensor.from_list)
+    assert [batch.tolist() for batch in batches] == [rows[:2], rows[2:]]
     words = CategoricalTensor.from_list(["a", "b", None, "a"])
     batches = DataLoader(words, batch_size=3, num_workers=1)
     assert [batch.tolist() for batch in batches] == [["a", "b", None], ["a"]]
@@ -91,5 +94,7 @@ def test_a_damaged_or_newer_file_is_refused():
     _, (kind, version, fields) = samples()["tight"].__reduce_ex__(2)
     with pytest.raises(ValueError, match="format version 2"):
         rebuild_tensor(kind, version + 1, fields)
+    with pytest.raises(ValueError, match=r"dimensions, \(0, 0\), are not valid"):
+        rebuild_tensor(kind, version, fields | {"dims": (0, 0)})
     with pytest.raises(ValueError, match="row 0: offsets run to 99"):
         rebuild_tensor(kind, version, fields | {"offsets": torch.tensor([0, 99])})

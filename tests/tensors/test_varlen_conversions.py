@@ -157,9 +157,10 @@ def test_nested_tensors_inside_a_graph(device):
     assert_matches_eager(fn, calls, backend="aot_eager", fullgraph=True)
 
 
-def test_tolist_inside_a_compiled_function(device):
+@pytest.mark.parametrize("reader", ["tolist", "to_arrow"])
+def test_reading_the_contents_inside_a_compiled_function(reader, device):
     def fn(x):
-        return (x + 1).tolist()
+        return getattr(x + 1, reader)()
 
     for rows in ([[1, 2], []], [[0.5], [1.5, 2.5]]):
         x = VarLenTensor.from_list(rows, device=device)

@@ -77,7 +77,7 @@ def check_compiled(family, holes, device, backend, calls):
 @pytest.mark.parametrize("holes", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_compiled(family, holes, device):
-    check_compiled(family, holes, device, "aot_eager", calls=2)
+    check_compiled(family, holes, device, "aot_eager", calls=1)
 
 
 @pytest.mark.slow

@@ -75,7 +75,9 @@ def test_an_unused_output_of_a_compiled_function(holes, device):
 
 def test_a_size_that_is_fixed_late_in_the_trace(holes, device):
     calls = [batch(holes, device, lengths) for lengths in [(2, 1), (3, 1, 4)]]
-    assert_matches_eager(lambda x: (x * 2, x.sum(1)[1:], x[1:], x[:, 1:]), calls, backend="aot_eager")
+    assert_matches_eager(
+        lambda x: (x * 2, x.sum(1)[1:], x[1:], x[:, 1:]), calls, backend="aot_eager"
+    )
 
 
 def test_second_derivatives(holes, device):
@@ -156,6 +158,39 @@ def test_stock_transformer_modules_run_unchanged(backend, training, holes, devic
     with torch.set_grad_enabled(training):
         assert_close(block(calls[0]).unbind(), by_rows(calls[0]))
         assert_matches_eager(block, calls, reference=by_rows, backend=backend, fullgraph=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_masks_reach_the_fused_ops_of_compiled_modules(options, holes, device):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True, **options).to(device).eval()
+    x = batch(holes, device, (3, 5, 2))
+    later = torch.ones(5, 5, dtype=torch.bool, device=device).triu(1)
+    second = (torch.arange(5, device=device) == 1).expand(3, 5)
+
+    def fn(x, later, second):
+        return [
+            layer(x, later, is_causal=True),
+            layer(x, src_key_padding_mask=second),
+            layer(x, later, second),
+            layer.self_attn(x, x, x, second, attn_mask=later)[0],
+        ]
+
+    def by_rows(x, later, second):
+        rows = [fn(r[None], later[: len(r), : len(r)], second[:1, : len(r)]) for r in x]
+        return [[row[0] for row in output] for output in zip(*rows)]
+
+    with torch.no_grad():
+        assert_close([y.unbind() for y in fn(x, later, second)], by_rows(x, later, second))
+        calls = [(x, later, second)]
+        assert_matches_eager(fn, calls, reference=by_rows, backend="eager", fullgraph=True)
+    with pytest.raises(ValueError, match="pass the causal mask"):
+        layer(x, is_causal=True)
+
+
+def test_a_hole_is_not_read_as_a_probability(holes, device):
+    x = make([torch.tensor(row, device=device) for row in ([0.0, 1.0], [1.0])], holes)
+    assert torch.bernoulli(x).tolist() == x.clone().bernoulli_(x).tolist() == x.tolist()
+    assert F.binary_cross_entropy(x, x) == 0
 
 
 def test_attention_weights_come_back_padded(holes, device):

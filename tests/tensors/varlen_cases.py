@@ -138,6 +138,7 @@ FAMILIES = {
         "normalize": lambda a: F.normalize(a.x, dim=-1),
         "softmax": lambda a: a.x.softmax(-1) + F.log_softmax(a.y, dim=2),
         "sum": lambda a: a.x.sum(-1) + a.y.mean(2) + a.x.max(-1).values + a.x.std(-1),
+        "cosine": lambda a: F.cosine_similarity(a.x, a.per_row[:, :1], dim=-1),
         "topk": lambda a: a.x.topk(3).values + a.x.sort().values[..., :3],
         "gather": lambda a: a.x.gather(2, a.ids.unsqueeze(-1)),
         "pad": lambda a: F.pad(F.glu(a.x), (1, 2)).flip(-1).roll(1, 2),
@@ -193,7 +194,7 @@ FAMILIES = {
     },
     "shapes": {
         "unsqueeze": lambda a: a.x.unsqueeze(1).unsqueeze(-1).squeeze(1),
-        "transpose": lambda a: a.x.transpose(0, 2).movedim(2, 0),
+        "transpose": lambda a: a.x.transpose(0, 2).movedim(2, 0) + a.ids.T.t()[:, None],
         "select": lambda a: heads(a.x).select(1, 1).select(-1, -1),
         "view": reshaped_by_its_shape,
         "expand": lambda a: a.x[:, None].expand(-1, 3, -1, -1).repeat_interleave(2, dim=1),

@@ -10,6 +10,7 @@ from ragged_compile.tensors.handlers import (
     pointwise,
     products,
     reductions,
+    transformer,
     views,
 )
 
@@ -23,5 +24,6 @@ __all__ = [
     "pointwise",
     "products",
     "reductions",
+    "transformer",
     "views",
 ]

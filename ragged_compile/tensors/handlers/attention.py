@@ -1,13 +1,10 @@
-"""Scaled dot-product attention on the var-len kernel, and ``nn.MultiheadAttention`` on top."""
+"""Scaled dot-product attention on the var-len kernel."""
 
 from __future__ import annotations
 
-import inspect
-import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile import ops
@@ -95,65 +92,3 @@ def attend(
     if not isinstance(query, VarLenTensor):
         return output.view(rows, query.shape[2], *output.shape[1:]).transpose(1, 2)
     return from_slots(q._layout.rearrange(output, queries), q._layout, HEADS_FIRST)
-
-
-def _padded_weights(query: Tensor, key: Tensor, bias: Tensor | None, causal: bool) -> Tensor:
-    """Return ``[rows, heads, queries, keys]``, with zeros beyond the ends of each row."""
-    q, k = as_var_len(query, HEADS_FIRST), as_var_len(key, HEADS_FIRST)
-    real_queries, real_keys = (torch.ones_like(t[:, :1, :, :1], dtype=torch.bool) for t in (q, k))
-    visible = real_queries.to_padded() & real_keys.to_padded().mT  # type: ignore[attr-defined]
-    visible = visible.tril() if causal else visible
-    scores = q.to_padded() @ k.to_padded().mT / math.sqrt(q.shape[-1])
-    scores = scores if bias is None else scores + bias
-    return scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
-
-
-def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """In ``nn.MultiheadAttention``, true hides a key."""
-    mask = mask.to_padded() if isinstance(mask, VarLenTensor) else mask
-    if mask.dtype != torch.bool:
-        return mask
-    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
-
-
-_MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
-
-
-@implements(F.multi_head_attention_forward)
-def multi_head(func: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    """Torch's own version merges the batch with the heads. Inputs are ``[length, rows, width]``."""
-    bound = _MULTI_HEAD.bind(*args, **kwargs)
-    bound.apply_defaults()
-    call = bound.arguments
-    extras = [name for name in ("bias_k", "static_k", "static_v") if call[name] is not None]
-    if extras or call["add_zero_attn"]:
-        raise UnsupportedOp(f"with {extras[0] if extras else 'add_zero_attn'}")
-    inputs = [call[name] for name in ("query", "key", "value")]
-    if any(getattr(x, "_dims", (1, 0)) != (1, 0) or x.dim() != 3 for x in inputs):
-        raise UnsupportedOp("on [rows, length, width] unless the module has batch_first=True")
-
-    heads, dtype = call["num_heads"], inputs[0].dtype
-    if call["use_separate_proj_weight"]:
-        weights = [call[f"{name}_proj_weight"] for name in "qkv"]
-    else:
-        weights = call["in_proj_weight"].chunk(3)
-    biases = [None] * 3 if call["in_proj_bias"] is None else call["in_proj_bias"].chunk(3)
-    q, k, v = (
-        F.linear(x.transpose(0, 1), weight, bias).unflatten(-1, (heads, -1)).transpose(1, 2)
-        for x, weight, bias in zip(inputs, weights, biases)
-    )
-
-    bias, causal = None, bool(call["is_causal"])
-    if call["attn_mask"] is not None and not causal:
-        bias = _as_bias(call["attn_mask"], dtype)
-        bias = bias.unflatten(0, (-1, heads)) if bias.dim() == 3 else bias
-    if call["key_padding_mask"] is not None:
-        hidden = _as_bias(call["key_padding_mask"], dtype)[:, None, None]
-        bias = hidden if bias is None else bias + hidden
-    dropout_p = call["dropout_p"] if call["training"] else 0.0
-    mixed = attend(func, q, k, v, bias, dropout_p, causal).transpose(1, 2).flatten(2)
-    output = F.linear(mixed, call["out_proj_weight"], call["out_proj_bias"]).transpose(0, 1)
-    if not call["need_weights"]:
-        return output, None
-    padded = _padded_weights(q, k, bias, causal)
-    return output, padded.mean(1) if call["average_attn_weights"] else padded

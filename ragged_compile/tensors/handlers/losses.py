@@ -23,11 +23,10 @@ def distance(func: Any, x: Tensor, target: Tensor, reduction: int = 1, *rest: An
     return _reduced(pointwise(func, x, target, NO_REDUCTION, *rest), reduction)
 
 
-@implements("binary_cross_entropy_with_logits")
-def binary_cross_entropy(
-    func: Any, x: Tensor, target: Tensor, weight: Any, pos_weight: Any, reduction: int
-) -> Tensor:
-    return _reduced(pointwise(func, x, target, weight, pos_weight, NO_REDUCTION), reduction)
+@implements("binary_cross_entropy binary_cross_entropy_with_logits")
+def binary_cross_entropy(func: Any, *args: Any) -> Tensor:
+    *operands, reduction = args
+    return _reduced(pointwise(func, *operands, NO_REDUCTION), reduction)
 
 
 @implements("cross_entropy_loss nll_loss_nd")

@@ -28,6 +28,9 @@ implements = VarLenTensor._implements
 # Safe as a divisor, a base and a logarithm's argument.
 HOLE_FILL = 1
 
+# These raise for a number outside [0, 1], even one in a hole.
+TAKES_PROBABILITIES = ("bernoulli", "bernoulli_", "binary_cross_entropy")
+
 
 def records_gradient(arguments: Iterable[Any]) -> bool:
     return torch.is_grad_enabled() and any(getattr(a, "requires_grad", False) for a in arguments)
@@ -67,7 +70,9 @@ def spread(dense: Tensor, layout: RowLayout, dims: Dims, rank: int) -> Tensor:
     return slots.unsqueeze(0).movedim(ROWS_FIRST, dims)
 
 
-def lower(operands: list[Any], *, expands: bool = True) -> tuple[list[Any], RowLayout, Dims]:
+def lower(
+    operands: list[Any], *, expands: bool = True, fills: bool = False
+) -> tuple[list[Any], RowLayout, Dims]:
     """Turn operands into dense tensors that broadcast slot by slot, in the first one's layout."""
     ragged = [operand for operand in operands if isinstance(operand, VarLenTensor)]
     dense = [o for o in operands if isinstance(o, Tensor) and not isinstance(o, VarLenTensor)]
@@ -84,7 +89,7 @@ def lower(operands: list[Any], *, expands: bool = True) -> tuple[list[Any], RowL
     def lower_one(operand: Any) -> Any:
         if isinstance(operand, VarLenTensor):
             values = values_in(operand, layout)
-            if layout.has_holes and holes_matter(values, training):
+            if layout.has_holes and (fills or holes_matter(values, training)):
                 return fill_holes(values, layout, operand._dims, HOLE_FILL)
             return values
         if not isinstance(operand, Tensor):
@@ -103,15 +108,17 @@ def lower(operands: list[Any], *, expands: bool = True) -> tuple[list[Any], RowL
 def _lower_call(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any], RowLayout, Dims]:
+    name = name_of(func)
     # masked_fill's value has to stay a scalar.
-    expands = not name_of(func).startswith(("masked_fill", "fill"))
-    lowered, layout, dims = lower([*args, *kwargs.values()], expands=expands)
+    expands = not name.startswith(("masked_fill", "fill"))
+    operands = [*args, *kwargs.values()]
+    lowered, layout, dims = lower(operands, expands=expands, fills=name in TAKES_PROBABILITIES)
     return lowered[: len(args)], dict(zip(kwargs, lowered[len(args) :])), layout, dims
 
 
 @implements(
     "__invert__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __rand__ __ror__ __rxor__",
-    "empty_like rand_like randn_like randint_like bernoulli alpha_dropout isclose isreal fill",
+    "bernoulli alpha_dropout isclose isreal fill",
     "absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh fix greater greater_equal",
     "less less_equal not_equal hardshrink softshrink heaviside",
 )

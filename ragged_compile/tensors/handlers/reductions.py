@@ -231,6 +231,15 @@ def vector_norm(
     return _reduce(_vector_norm, torch.linalg.vector_norm, x, dim, keepdim, ord=ord, dtype=dtype)
 
 
+@implements("cosine_similarity")
+def cosine_similarity(func: Any, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    first, second = (
+        x / torch.linalg.vector_norm(x, dim=dim, keepdim=True).clamp(min=eps)
+        for x in torch.broadcast_tensors(x1, x2)
+    )
+    return (first * second).sum(dim)
+
+
 @implements("linalg_norm")
 def linalg_norm(
     func: Any, x: VarLenTensor, ord: Any = None, dim: Any = None, *args: Any, **kwargs: Any

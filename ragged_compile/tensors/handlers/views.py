@@ -44,6 +44,13 @@ def transpose(func: Any, x: VarLenTensor, dim0: int = -2, dim1: int = -1) -> Var
     return permute(func, x, order)
 
 
+@implements("t T")
+def transpose_matrix(func: Any, x: VarLenTensor) -> VarLenTensor:
+    if x.dim() != 2:
+        raise ValueError(f"expected 2 dimensions, but the shape is {list(x.shape)}: use permute")
+    return transpose(func, x)
+
+
 @implements("movedim moveaxis")
 def movedim(func: Any, x: VarLenTensor, source: Any, destination: Any) -> VarLenTensor:
     rank = x._values.dim()
