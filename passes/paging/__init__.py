@@ -19,6 +19,7 @@ from torch.fx import Node
 
 from ragged_compile.ops.paging import ATTEND, KEEP, READ, WRITE, attend_to_pages
 from ragged_compile.ops.rowwise import overloads
+from ragged_compile.report.printer import input_name
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply
 from ragged_compile.rewrite.attention import Attention, match_attention
 from ragged_compile.rewrite.match import (
@@ -219,4 +220,4 @@ def _origin(node: Node) -> str:
     """The name of the input that a value is made from, if there is just one."""
     while len(sources := list(filter(is_tensor, node.all_input_nodes))) == 1:
         node = sources[0]
-    return str(node.target) if node.op == "placeholder" else node.name
+    return input_name(node) if node.op == "placeholder" else node.name

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -84,6 +85,25 @@ def compile_for_layers(function: Function, backend: Callable[..., Any]) -> Funct
     return torch._dynamo.optimize(
         backend, nopython=True, dynamic=True, isolate_recompiles=True, recompile_limit=LAYER_GRAPHS
     )(function)
+
+
+def changes_python_state() -> bool:
+    """Whether the function being compiled changes an object that it did not make itself."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+
+    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    made_here = (AttributeMutationNew, ValueMutationNew)
+    return any(not isinstance(variable.mutation_type, made_here) for variable in changed)
+
+
+def inputs_taken_from(module: GraphModule, argument: str) -> tuple[int, ...]:
+    """The places of the graph's inputs that Dynamo reaches through one argument of the function."""
+    from torch._dynamo.source import get_local_source_name
+
+    nodes: list[Any] = module.graph.find_nodes(op="placeholder")
+    names = [get_local_source_name(node._dynamo_source) for node in nodes]
+    return tuple(place for place, name in enumerate(names) if name == argument)
 
 
 @contextmanager

@@ -156,7 +156,9 @@ def test_threads_can_step_from_one_past():
     dense, results = torch.randn(2, 2, 3, 4), []
     root = PagedCache.from_dense(dense)
     threads = [
-        threading.Thread(target=lambda s=seed: results.append(branch_at_random(root, dense, s, 200)))
+        threading.Thread(
+            target=lambda s=seed: results.append(branch_at_random(root, dense, s, 200))
+        )
         for seed in range(3)
     ]
     for thread in threads:
@@ -237,7 +239,9 @@ def test_the_ops_pass_opcheck():
     pages = (pool.handle, table, paging.PageView(0, 2, 4, 4, 0, [2, 3], [3, 1]).flatten())
     torch.library.opcheck(paging.KEEP, (pool.handle, table, [table]))
     torch.library.opcheck(paging.READ, (new[0, :0], pool.handle, table))
-    torch.library.opcheck(paging.ATTEND, (query, *pages, *pages, None, None, 0.0, 1.0, False, False))
+    torch.library.opcheck(
+        paging.ATTEND, (query, *pages, *pages, None, None, 0.0, 1.0, False, False)
+    )
     # Which pages a write takes is its own choice, so two runs of it cannot be compared.
     checks = ("test_schema", "test_faketensor", "test_autograd_registration")
     torch.library.opcheck(paging.WRITE, (pool.handle, new), test_utils=checks)

@@ -26,7 +26,9 @@ def no_gradients():
 
 def repeat_heads(x, copies=HEADS // KV_HEADS):
     batch, heads, length, width = x.shape
-    return x[:, :, None].expand(batch, heads, copies, length, width).reshape(batch, -1, length, width)
+    return (
+        x[:, :, None].expand(batch, heads, copies, length, width).reshape(batch, -1, length, width)
+    )
 
 
 def appended(past, beams, new, dim=2):
@@ -111,7 +113,8 @@ def window_by_dropping(q, k, v, past, beams):
 def flat_batch(q, k, v, past, beams):
     k, v = appended(past[0], beams, k), appended(past[1], beams, v)
     keys, values = repeat_heads(k).flatten(0, 1), repeat_heads(v).flatten(0, 1)
-    scores = torch.bmm(q.flatten(0, 1), keys.mT).view(BEAMS, HEADS, 1, -1)
+    queries = q.expand(len(k), HEADS, 1, WIDTH).flatten(0, 1)
+    scores = torch.bmm(queries, keys.mT).view(len(k), HEADS, 1, -1)
     return torch.bmm(scores.softmax(-1).flatten(0, 1), values), (k, v)
 
 
@@ -172,7 +175,27 @@ def assert_read_in_place(report):
 
 def test_the_step_never_holds_a_dense_cache():
     report = ragged_compile.explain(grouped, *new_token(), pasts()[1], torch.tensor([0, 0, 2]))
-    assert_expected_inline(format_graph(report.graph), """""")
+    assert_expected_inline(
+        format_graph(report.graph),
+        """\
+graph(beams: i64[3], past_0_table: i64[s22, s64], past_0_pool_handle: i64[1], past_0_no_pages: f32[0, 2, 8], k: f32[3, 2, 1, 8], past_1_table: i64[s54, s74], past_1_pool_handle: i64[1], past_1_no_pages: f32[0, 2, 8], v: f32[3, 2, 1, 8], q: f32[3, 4, 1, 8]):
+  %0: i64[3, s64] = index_select(past_0_table, 0, beams)
+  %1: i64[3, s64] = ragged.paged_keep(past_0_pool_handle, %0, [past_0_table])
+  %2: f32[3, 1, 2, 8] = permute(k, [0, 2, 1, 3])
+  %3: i64[3, 1] = ragged.paged_write(past_0_pool_handle, %2)
+  %4: i64[3, s64 + 1] = cat([%1, %3], 1)
+  %5: i64[3, s64 + 1] = ragged.paged_keep(past_0_pool_handle, %4, [%1, %3])
+  %6: i64[3, s74] = index_select(past_1_table, 0, beams)
+  %7: i64[3, s74] = ragged.paged_keep(past_1_pool_handle, %6, [past_1_table])
+  %8: f32[3, 1, 2, 8] = permute(v, [0, 2, 1, 3])
+  %9: i64[3, 1] = ragged.paged_write(past_1_pool_handle, %8)
+  %10: i64[3, s74 + 1] = cat([%7, %9], 1)
+  %11: i64[3, s74 + 1] = ragged.paged_keep(past_1_pool_handle, %10, [%7, %9])
+  %12: f32[3, 1, 4, 8] = permute(q, [0, 2, 1, 3])
+  %13: f32[3, 1, 4, 8] = ragged.paged_attention(%12, past_0_pool_handle, %5, [0, 2, 8, 8, 0, 3, s64 + 1, s64 + 1, 1], past_1_pool_handle, %11, [0, 2, 8, 8, 0, 3, s74 + 1, s74 + 1, 1], None, None, -inf, 0.2, False, False)
+  %14: f32[3, 4, 1, 8] = permute(%13, [0, 2, 1, 3])
+  return %5, %11, %14""",  # noqa: E501
+    )
     assert {remark.message for remark in remarks_of(report)} == {
         "the gather moves the page table, and no keys or values",
         "the append writes only the new tokens",
@@ -289,7 +312,10 @@ def masked_after_softmax(q, k, v, keep):
         (lambda q, k, v, _: sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)), "heads are tiled"),
         (lambda q, k, v, _: sdpa(q, k * 2, v, enable_gqa=True), "only one of the keys"),
         (lambda q, k, v, _: sdpa(q[:, :2].double(), k.double(), v.double()), "to be cast from"),
-        (lambda q, k, v, _: sdpa(q[:, :1], k.transpose(1, 2), v.transpose(1, 2)), "other dimensions"),
+        (
+            lambda q, k, v, _: sdpa(q[:, :1], k.transpose(1, 2), v.transpose(1, 2)),
+            "other dimensions",
+        ),
         (lambda q, k, v, _: sdpa(q, repeat_heads(k).add_(1), repeat_heads(v)), "add"),
         (lambda q, k, v, _: torch.cat([k, v], -1), "along the heads or the width"),
     ],

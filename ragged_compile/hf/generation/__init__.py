@@ -6,9 +6,9 @@ from typing import Any
 
 from ragged_compile.options import Options
 
-from .call import PagedGenerate
+from .call import PagedGenerate, is_generating
 
-__all__ = ["install", "uninstall"]
+__all__ = ["install", "is_generating", "uninstall"]
 
 
 def install(model: Any, options: Options) -> None:

@@ -7,6 +7,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ragged_compile.options import Options
 
 from .blocks import run_block, run_encoder
 from .decoder import Compiled, PagedDecoder
+from .replay import replayable
 from .shadow import Unsupported, check_modules, path_of, shadow
 
 # Settings under which generate does more with the model than step it and reorder its beams.
@@ -36,6 +38,13 @@ _STOCK_ONLY = (
     "token_healing",
     "use_mtp",
 )
+
+_generating: ContextVar[frozenset[Any]] = ContextVar("generating", default=frozenset())
+
+
+def is_generating(module: Any) -> bool:
+    """Whether this thread is in ``generate``, and so wants the module's stock ``forward``."""
+    return module in _generating.get()
 
 
 class PagedGenerate:
@@ -61,15 +70,22 @@ class PagedGenerate:
         options = dataclasses.replace(self.options, padding="exact")
 
         def ragged(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            return compile_graph(module, inputs, options)
+            return replayable(module, compile_graph(module, inputs, options))
 
         functions = (run_block, run_block, run_encoder)
         return Compiled._make(compile_for_layers(function, ragged) for function in functions)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
+        modules = dict(self.model.named_modules())
+        token = _generating.set(frozenset(modules.values()))
+        try:
+            return self._generate(modules, args, keywords)
+        finally:
+            _generating.reset(token)
+
+    def _generate(self, modules: Mapping[str, Any], args: Any, keywords: Any) -> Any:
         model = self.model
         generate = type(model).generate
-        modules = dict(model.named_modules())
         try:
             self._check_call(generate, args, keywords)
             check_modules(modules)
@@ -77,9 +93,7 @@ class PagedGenerate:
             self.warn(str(reason))
             if self.replaced is not None:
                 return self.replaced(*args, **keywords)
-            return generate(
-                shadow(model, dict.fromkeys(_stacks(model, modules))), *args, **keywords
-            )
+            return generate(model, *args, **keywords)
 
         ops.start_build()
         call = _Call(self, modules)
@@ -96,7 +110,7 @@ class PagedGenerate:
         if reason not in self.warned:
             self.warned.add(reason)
             warnings.warn(
-                f"ragged_compile: generate runs the stock way, because {reason}.", stacklevel=3
+                f"ragged_compile: generate runs the stock way, because {reason}.", stacklevel=4
             )
 
     def _check_call(self, generate: Any, args: Any, keywords: Mapping[str, Any]) -> None:
@@ -120,18 +134,12 @@ class PagedGenerate:
             raise Unsupported("cache_implementation asks for continuous batching")
 
 
-def _stacks(model: Any, modules: Mapping[str, Any]) -> list[str]:
-    """The paths of the encoder and the decoder, whose compiled forwards generate goes around."""
-    paths = [path_of(modules, stack) for stack in (model.get_encoder(), model.get_decoder())]
-    return [path for path in paths if path]
-
-
 class _Call:
     """Takes the forward passes of one call of the stock ``generate``."""
 
     def __init__(self, owner: PagedGenerate, modules: Mapping[str, Any]) -> None:
         self.owner, self.modules = owner, modules
-        self.stock = shadow(owner.model, dict.fromkeys(_stacks(owner.model, modules)))
+        self.stock = owner.model
         self.decoder: PagedDecoder | None = None
         self.stock_cache: Any = None
         self.paged_cache: Any = None

@@ -14,6 +14,7 @@ from ragged_compile.options import Options
 
 from . import prompts
 from .cache import PagedLayer, PagedState
+from .replay import LayerRunner
 from .shadow import Unsupported, find_blocks, path_of, shadow
 
 
@@ -36,7 +37,7 @@ class PagedDecoder:
     ) -> None:
         paths = find_blocks(modules, model.get_decoder())
         self.state = PagedState(stock_cache, len(paths), model.device)
-        self.compiled = compiled
+        self.run_first, self.run_later = compiled.first_block, LayerRunner(compiled.later_block)
         self.padding_is_dropped = False
         self.blocks_run: list[int] = []
         forwards: dict[str, Any] = {
@@ -75,6 +76,7 @@ class PagedDecoder:
                 shared.begin_step(*prompts.new_tokens(inputs).shape[:2])
         self.blocks_run.clear()
         output = self.model(**{**inputs, "cache": self.state.cache})
+        self.run_later.end_step()
         if self.blocks_run != list(range(len(self.state.own))):
             raise Unsupported("the model does not run each of its layers once, in order")
         for shared in self.state.tables:
@@ -120,7 +122,7 @@ class PagedDecoder:
 
         layers = [cache.layers[index] for cache in (state.own, state.cross) if cache is not None]
         own, cross, *_ = (*map(self._view_of, layers), None)
-        run = self.compiled.first_block if isinstance(own, bool) else self.compiled.later_block
+        run = self.run_first if isinstance(own, bool) else self.run_later
         result, updates = run(block, before, after, keywords, name, own, cross)
         if len(updates[0]) != 1:
             raise Unsupported(f"a layer updates the cache {len(updates[0])} times in one step")

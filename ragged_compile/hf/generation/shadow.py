@@ -19,8 +19,8 @@ class Unsupported(Exception):
     """Why a call has to run the stock way."""
 
 
-def shadow(root: nn.Module, forwards: Mapping[str, Callable[..., Any] | None]) -> Any:
-    """Copy the modules at these paths and above them. Each gets its ``forward``, if one is given."""
+def shadow(root: nn.Module, forwards: Mapping[str, Callable[..., Any]]) -> Any:
+    """Copy the modules at these paths and above them, and give the former these forwards."""
     copies = {"": _without_wrappers(root)}
 
     def copy_of(path: str) -> nn.Module:
@@ -32,11 +32,10 @@ def shadow(root: nn.Module, forwards: Mapping[str, Callable[..., Any] | None]) -
 
     for path, forward in forwards.items():
         module = copy_of(path)
-        if forward is not None:
-            # generate reads the signature to decide what to pass.
-            forward = functools.partial(forward)
-            forward.__wrapped__ = module.forward  # type: ignore[attr-defined]
-            vars(module)["forward"] = forward
+        # generate reads the signature to decide what to pass.
+        forward = functools.partial(forward)
+        forward.__wrapped__ = module.forward  # type: ignore[attr-defined]
+        vars(module)["forward"] = forward
     return copies[""]
 
 
@@ -49,8 +48,9 @@ def _without_wrappers(module: nn.Module) -> nn.Module:
 
 
 def _is_ours(function: Any) -> bool:
-    owners = (type(function).__module__, getattr(function, "__module__", None) or "")
-    return any(owner.startswith("ragged_compile.") for owner in owners)
+    """Whether it only speeds up the class's own method."""
+    is_wrapper = type(function).__module__.startswith("ragged_compile.")
+    return is_wrapper and getattr(function, "replaced", None) is None
 
 
 def check_modules(modules: Mapping[str, nn.Module]) -> None:
