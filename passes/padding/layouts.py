@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import sympy
 from torch.fx import Node
 
+from ragged_compile._torch.shapes import given_sizes_of_at_least
 from ragged_compile.rewrite import expression
 from ragged_compile.rewrite.match import value
 
@@ -133,4 +134,4 @@ def _is_settled(size: sympy.Expr) -> bool:
     if any(symbol.name.startswith("u") for symbol in size.free_symbols):
         return False
     # Torch makes no symbol for a size of 1, so a length less one is still positive.
-    return bool(size.xreplace({s: s + 1 for s in size.free_symbols if s.is_positive}).is_positive)
+    return bool(given_sizes_of_at_least(2, size).is_positive)

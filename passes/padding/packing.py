@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -100,6 +101,8 @@ class Packer:
             result = self.editor.emit(aten.reshape.default, convert(operand(node)), shape)
         elif node.target is aten.expand.default:
             result = self.editor.emit(aten.expand.default, convert(operand(node)), shape)
+        elif node.target in LOSSES:
+            result = self._emit_loss(node, convert)
         else:
             args, kwargs = map_arg((node.args, node.kwargs), convert)
             result = self.editor.emit(node.target, *args, **kwargs)  # type: ignore[arg-type]
@@ -189,12 +192,22 @@ class Packer:
         (packed, rows), layout = self.packed[scores], label_layout(self.grids.layouts[scores])
         assert layout is not None
         given = {scores: packed, labels: self._as_packed(labels, layout, rows)}
-        args, kwargs = map_arg((node.args, node.kwargs), lambda read: given.get(read, read))
-        loss = self.editor.emit(node.target, *args, **kwargs)  # type: ignore[arg-type]
+        loss = self._emit_loss(node, lambda read: given.get(read, read))
         if named["reduction"] == NO_REDUCTION:
             loss = build.unpack(self.editor, loss, layout, sizes(node), rows)
         self._padded[node] = align(self.editor, loss, node)
         return True
+
+    def _emit_loss(self, node: Node, convert: Callable[[Node], Node]) -> Node:
+        """As ``[rows, classes]``: at any higher rank, torch asks whether there are rows."""
+        op: Any = node.target
+
+        def flat(args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+            scores, labels, *others = args
+            loss = op(scores.movedim(1, -1).flatten(0, -2), labels.flatten(), *others, **kwargs)
+            return loss.reshape(labels.shape) if loss.dim() else loss
+
+        return self.editor.trace(flat, *map_arg((node.args, node.kwargs), convert))
 
     def _rewrite_attention(self, node: Node, call: Attention) -> bool:
         region = self.regions.get(node)

@@ -48,7 +48,14 @@ def build_size(graph: Graph, size: sympy.Expr, symbols: Mapping[sympy.Symbol, No
 
 
 def guards_of(fake_mode: Any) -> list[sympy.Basic]:
-    return [guard.expr for guard in fake_mode.shape_env.guards] if fake_mode.shape_env else []
+    """The guards so far, but for those by which torch sets apart a length less one that is 1."""
+    guards = [guard.expr for guard in fake_mode.shape_env.guards] if fake_mode.shape_env else []
+    return [guard for guard in guards if given_sizes_of_at_least(3, guard) is not sympy.true]
+
+
+def given_sizes_of_at_least(least: int, formula: sympy.Basic) -> sympy.Basic:
+    """A formula whose sign or truth sympy can tell if that follows from the bound."""
+    return formula.xreplace({s: s + (least - 1) for s in formula.free_symbols if s.is_positive})
 
 
 @contextmanager

@@ -1,0 +1,269 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from blocks import WIDTH, Block, by_fill, by_sum, check, every_padding, inputs, padded_products
+from expecttest import assert_expected_inline
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ragged_compile
+from ragged_compile.report import format_graph, recording
+
+attention = F.scaled_dot_product_attention
+
+
+def assert_packed(report):
+    assert report.fired("padding") and not report.refused("padding")
+    assert not padded_products(report.graph)
+
+
+def test_rows_are_gathered_once_and_scattered_once():
+    def pooled(x, weight, mask):
+        return (F.linear(x, weight).tanh() * mask[..., None]).sum(1)
+
+    x, mask = inputs()
+    with torch.no_grad():
+        report = ragged_compile.explain(pooled, x, torch.randn(5, WIDTH), mask, skip_passes="linear")
+    assert_expected_inline(format_graph(report.graph), """\
+graph(x: f32[3, 7, 12], weight: f32[5, 12], mask: i64[3, 7]):
+  %0: i64[3, 7, 1] = unsqueeze(mask, 2)
+  %1: i64[3, 7, 1] = alias(%0)
+  %2: i64[3, 7, 1] = permute(%1, [0, 1, 2])
+  %3: i64[3, 7, 1] = reshape(%2, [3, 7, 1])
+  %4: bool[3, 7, 1] = ne(%3, 0)
+  %5: bool[3, 7, 1] = expand(%4, [3, 7, 1])
+  %6: bool[3, 7] = reshape(%5, [3, 7])
+  %7: bool[21] = flatten(%6)
+  %8: i64[u0, 1] = nonzero(%7)
+  %9: i64[u0] = select(%8, 1, 0)
+  %10: i64[u0] = floor_divide(%9, 7)
+  %11: i64[u0] = remainder(%9, 7)
+  %12: f32[u0, 12] = index(x, [%10, %11])
+  %13: f32[1, u0, 12] = reshape(%12, [1, u0, 12])
+  %14: f32[1, u0, 5] = linear(%13, weight)
+  %15: f32[1, u0, 5] = tanh(%14)
+  %16: f32[u0, 5] = reshape(%15, [u0, 5])
+  %17: f32[3, 7, 5] = new_zeros(%16, [3, 7, 5])
+  %18: f32[3, 7, 5] = index_put(%17, [%10, %11], %16)
+  %19: f32[3, 7, 5] = mul(%18, %0)
+  %20: f32[3, 5] = sum(%19, [1])
+  return %20""")
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int32, torch.float32])
+def test_masks_of_any_dtype(dtype):
+    assert_packed(check(Block(), every_padding(dtype)))
+
+
+def test_a_float_mask_weighs_its_tokens():
+    calls = [(x, mask * torch.rand(mask.shape)) for x, mask in every_padding()]
+    assert_packed(check(Block(), calls))
+
+
+def test_no_real_token_at_all():
+    x, mask = inputs()
+    assert_packed(check(Block(), [(x, mask), (x, mask * 0)]))
+
+
+@pytest.mark.parametrize("shape", [(1, 6), (4, 1), (1, 1), (0, 5)])
+def test_sizes_of_zero_and_one(shape):
+    check(Block(), [inputs("holes", *shape)])
+
+
+def set_in_place(hidden, mask):
+    hidden[mask == 0] = -1e9
+    return hidden.amax(1)
+
+
+READERS = {
+    "max": zoo.max_pool,
+    "first": zoo.first_token,
+    "last": zoo.last_token,
+    "where": lambda h, m: torch.where(m[..., None] > 0, h, 0).sum(1),
+    "bmm": lambda h, m: m[:, None].float() @ h,
+    "einsum": lambda h, m: torch.einsum("bld,bl->bd", h, m.float()),
+    "set in place": set_in_place,
+    "shifted": lambda h, m: (h[:, :-1] * m[:, 1:, None]).sum(1),
+    "first and mean": lambda h, m: (h[:, 0], zoo.mean_pool(h, m)),
+    "gather": lambda h, m: h.gather(1, m.argmax(1)[:, None, None].expand(-1, 1, WIDTH)),
+    "loss": lambda h, m: F.cross_entropy(h.flatten(0, 1), (m * 103 - 100).flatten()),
+    "loss per token": lambda h, m: F.cross_entropy(h.mT, m * 103 - 100, reduction="none"),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_ways_to_read_only_some_rows(reader):
+    assert_packed(check(Block(READERS[reader]), every_padding()))
+
+
+def windowed(q, k, v, mask):
+    steps = torch.arange(mask.shape[1])
+    return attention(q, k, v, (mask != 0)[:, None, None] & ((steps[:, None] - steps).abs() <= 2))
+
+
+def with_distance_bias(q, k, v, mask):
+    steps = torch.arange(mask.shape[1])
+    bias = -(steps[:, None] - steps).abs() * torch.tensor([0.5, 0.1])[:, None, None]
+    return attention(q, k, v, bias.masked_fill(mask[:, None, None] == 0, -math.inf))
+
+
+ATTENTIONS = {
+    "finite fill": by_fill(-1e9),
+    "added minimum": by_sum,
+    "window": windowed,
+    "distance bias": with_distance_bias,
+    "causal alone": lambda q, k, v, mask: attention(q, k, v, is_causal=True),
+}
+
+
+@pytest.mark.parametrize("reader", ["first and mean", "shifted"])
+@pytest.mark.parametrize("kind", ATTENTIONS)
+def test_attention_keeps_its_meaning(kind, reader):
+    """These readers take padded queries too, among them some that see no key."""
+    with torch.no_grad():
+        report = check(Block(READERS[reader], ATTENTIONS[kind]), every_padding())
+    assert report.fired("padding")
+
+
+class Mixing(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x.mT).mT
+
+
+NEAR_MISSES = {
+    "returned": (lambda: Block(lambda h, m: h), "padded positions are returned"),
+    "unmasked mean": (lambda: Block(lambda h, m: h.mean(1)), "mean reads padded positions"),
+    "convolution": (
+        lambda: Block(between=Mixing(nn.Conv1d(WIDTH, WIDTH, 3, padding=1))),
+        "conv1d reads padded positions",
+    ),
+    "batch norm": (
+        lambda: Block(between=Mixing(nn.BatchNorm1d(WIDTH, track_running_stats=False))),
+        "batch_norm reads padded positions",
+    ),
+    "running sum": (lambda: Block(between=lambda x: x.cumsum(1)), "cumsum reads padded positions"),
+    "flip": (lambda: Block(between=lambda x: x.flip(1)), "flip reads padded positions"),
+    "weak fill": (lambda: Block(attend=by_fill(-1e4)), "masks with -10000"),
+    "softmax over the length": (
+        lambda: Block(lambda h, m: zoo.mean_pool(h.softmax(1), m)),
+        "softmax reads padded positions",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", NEAR_MISSES)
+def test_padding_that_is_read_stays_exact(kind):
+    make, reason = NEAR_MISSES[kind]
+    report = check(make(), every_padding())
+    remark = next(r for r in report.remarks if r.pass_name == "padding" and reason in r.message)
+    assert remark.way_out and remark.source is not None and not remark.fired
+
+
+def test_attention_without_a_mask_reads_every_key():
+    report = check(Block(attend=lambda q, k, v, mask: attention(q, k, v)), every_padding())
+    assert "attention has no padding mask, so every key is read" in report.refused("padding")
+
+
+def test_a_mask_that_needs_a_gradient_gets_it_at_pads_too():
+    calls = [(x, mask.requires_grad_()) for x, mask in every_padding(torch.float32)]
+    assert check(Block(), calls).refused("padding")
+
+
+def test_a_mask_edited_between_its_two_uses():
+    def read(hidden, mask):
+        mask[:, -1] = 1
+        return zoo.mean_pool(hidden, mask)
+
+    check(Block(read), every_padding())
+
+
+def test_broadcasts_by_logical_size_when_the_token_count_is_a_coincidence():
+    block = Block()
+
+    def shifted(x, mask, per_sequence, per_position):
+        return block(block.hidden(x, mask) * per_sequence + per_position, mask)
+
+    calls = []
+    for count in (3, 5, 1, WIDTH):
+        mask = (torch.arange(15) < count).view(5, 3).T.contiguous().long()
+        calls.append((torch.randn(3, 5, WIDTH), mask, torch.randn(3, 1, WIDTH), torch.randn(5, 1)))
+    with torch.no_grad():
+        assert_packed(check(shifted, calls))
+
+
+def test_ignore_keeps_what_the_graph_reads_exact():
+    block, (x, mask) = Block(lambda h, m: (h, h.mean(1))), inputs()
+    hidden, mean = ragged_compile.compile(block, padding="ignore", codegen="aten")(x, mask)
+    expected = block(x, mask)
+    torch.testing.assert_close((hidden, mean), (expected[0] * mask[..., None], expected[1]))
+
+
+def test_ignore_without_fullgraph_warns_and_stays_exact():
+    block, call = Block(lambda h, m: h), inputs()
+    options = {"padding": "ignore", "codegen": "aten"}
+    with pytest.warns(UserWarning, match="needs fullgraph=True"):
+        actual = torch.compile(block, backend="ragged", options=options)(*call)
+    torch.testing.assert_close(actual, block(*call))
+
+
+def test_dropout_is_packed_and_unbiased():
+    def dropping(q, k, v, mask):
+        return attention(q, k, v, (mask != 0)[:, None, None], dropout_p=0.25)
+
+    block, (x, mask) = Block(attend=dropping, between=nn.Dropout(0.25)), inputs(batch=2)
+    x, mask = x.repeat(3000, 1, 1), mask.repeat(3000, 1)
+    with recording() as report:
+        actual = ragged_compile.compile(block, codegen="aten")(x, mask).view(3000, -1)
+    expected = block(x, mask).view(3000, -1)
+    assert_packed(report)
+    torch.testing.assert_close(actual.mean(0), expected.mean(0), atol=0.03, rtol=0)
+    torch.testing.assert_close(actual.std(0), expected.std(0), atol=0.02, rtol=0.1)
+
+
+class Checkpointed(Block):
+    def forward(self, x, mask):
+        for _ in range(2):
+            x = checkpoint(self.hidden, x, mask, use_reentrant=False)
+        return self.read(x, mask)
+
+
+def test_checkpointed_layers_are_packed():
+    assert_packed(check(Checkpointed(), every_padding(), codegen="inductor"))
+
+
+def test_a_custom_backward_is_kept():
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    report = check(Block(between=lambda x: Reversed.apply(x)), every_padding())
+    assert "custom autograd function" in report.refused("graph")[0]
+
+
+@pytest.mark.parametrize("mask_kind", ["float padding", "padding and causal"])
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_torchs_fused_encoder_layer(mask_kind, norm_first):
+    layer = nn.TransformerEncoderLayer(
+        WIDTH, 2, 16, batch_first=True, norm_first=norm_first, activation="gelu"
+    ).eval()
+
+    def pooled(x, mask):
+        if mask_kind == "float padding":
+            return zoo.mean_pool(layer(x, src_key_padding_mask=(1 - mask) * 0.5), mask)
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        return zoo.mean_pool(layer(x, future, mask == 0), mask)
+
+    with torch.no_grad():
+        assert_packed(check(pooled, every_padding(without=("empty row", "left", "holes"))))
