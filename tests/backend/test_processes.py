@@ -1,0 +1,69 @@
+"""What only a new process shows: the compile cache, and a machine with no compiler."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAM = """
+import json, sys, warnings, torch
+from torch._dynamo.utils import counters
+from blocks import Block, every_padding
+from ragged_compile import backend
+from ragged_compile.report import recording
+
+def run(sources=None, **options):
+    torch.compiler.reset()
+    counters.clear()
+    torch.manual_seed(0)
+    if sources:
+        backend._source_digest = lambda: sources
+    block = Block()
+    compiled = torch.compile(block, backend="ragged", dynamic=True, options=options)
+    with torch.no_grad(), recording() as report:
+        error = max((compiled(*c) - block(*c)).abs().max() for c in every_padding()[:2])
+    assert error < 1e-5
+    hit = counters["aot_autograd"]["autograd_cache_hit"] > 0
+    return {"hit": hit, "remarks": report.fired("padding")}
+
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    runs = [run(**options) for options in json.loads(sys.argv[1])]
+print(json.dumps([runs, [str(w.message) for w in caught if "ragged" in str(w.message)]]))
+"""
+
+
+def run_process(runs, **environment):
+    environment["PYTHONPATH"] = str(Path(__file__).parents[1])
+    done = subprocess.run(
+        [sys.executable, "-c", PROGRAM, json.dumps(runs)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_cache_serves_only_the_same_sources_and_options(tmp_path):
+    tag = {"TORCH_COMPILE_CACHE_KEY_TAG": f"{tmp_path}{os.getpid()}"}
+    (first,), _ = run_process([{}], **tag)
+    others = [{"skip_passes": ["padding"]}, {"freeze": True}, {"sources": "edited"}]
+    (second, *rest), _ = run_process([{}, *others], **tag)
+    assert not first["hit"] and second["hit"]
+    assert first["remarks"] and first["remarks"] == second["remarks"]
+    assert not any(run["hit"] for run in rest)
+
+
+def test_without_a_compiler_one_warning_says_what_to_install(tmp_path):
+    empty = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "RAGGED_COMPILE_KERNEL_DIR": str(tmp_path)}
+    runs, (warning,) = run_process([{}, {"freeze": True}], CXX="no-such-compiler", **empty)
+    assert "apt install g++" in warning
+    assert all(run["remarks"] for run in runs)
+
+
+def test_an_untested_torch_is_named():
+    program = "import torch; torch.__version__ = '2.9.1'; import ragged_compile._torch"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "torch 2.13 and 2.14, and may fail on torch 2.9.1" in done.stderr

@@ -1,0 +1,181 @@
+"""Writes, aliases and modes come through a rewritten graph as they do in eager."""
+
+import copy
+import pickle
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from blocks import WIDTH, Block, check, every_padding, inputs
+from torch import nn
+
+import ragged_compile
+from ragged_compile import pipeline
+from ragged_compile.testing import assert_max_graphs
+
+WEIGHT = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+
+
+def layer(x):
+    return F.linear(x, WEIGHT)
+
+
+def write_to_an_input(x, out):
+    out.copy_(layer(x).detach())
+    return layer(out)
+
+
+def write_through_a_view(x, out):
+    y = layer(x)
+    row = y[0]
+    y += 1
+    row.mul_(2)
+    return y, row
+
+
+def write_between_two_reads(x, out):
+    first = layer(out)
+    out.add_(1)
+    return first + layer(out) + x
+
+
+def inner_no_grad(x, out):
+    with torch.no_grad():
+        scale = layer(x).abs().sum()
+    return layer(x) * scale
+
+
+def inner_autocast(x, out):
+    with torch.autocast("cpu"):
+        low = layer(x)
+    return low, layer(x)
+
+
+def strided_result(x, out):
+    return layer(x.t().contiguous().t()).t() * 2
+
+
+def fill_by_mask(x, out):
+    y = layer(x)
+    y[out[:, 0] > 0] = 2.0
+    return F.pad(y, (1, 0), value=3.0)
+
+
+PROGRAMS = [
+    write_to_an_input,
+    write_through_a_view,
+    write_between_two_reads,
+    inner_no_grad,
+    inner_autocast,
+    strided_result,
+    fill_by_mask,
+]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("codegen", ["aten", "inductor"])
+def test_effects_survive_a_rewrite(program, codegen):
+    calls = [(torch.randn(n, 4, requires_grad=True), torch.randn(n, 4)) for n in (3, 6)]
+    tolerance = 0.05 if program is inner_autocast else None
+    assert check(program, calls, codegen=codegen, tolerance=tolerance).fired("linear")
+
+
+def test_outputs_share_memory_only_where_eager_ones_do():
+    def outputs(x):
+        y = layer(x)
+        return y, y[1:], layer(x), x.t()
+
+    x = torch.randn(3, 4)
+    y, view, again, transposed = ragged_compile.compile(outputs, codegen="aten")(x)
+    assert view.data_ptr() == y[1:].data_ptr() and transposed.data_ptr() == x.data_ptr()
+    assert again.untyped_storage().data_ptr() != y.untyped_storage().data_ptr()
+
+
+def test_shapes_that_eager_rejects_are_rejected():
+    compiled, (x, mask) = ragged_compile.compile(Block(), codegen="aten"), inputs()
+    compiled(x, mask)
+    for wrong in (mask[:, :-1], mask[:-1]):
+        with pytest.raises(RuntimeError):
+            compiled(x, wrong)
+
+
+def test_an_index_out_of_range_raises():
+    embed, block = nn.Embedding(5, WIDTH), Block()
+    compiled = ragged_compile.compile(lambda ids, mask: block(embed(ids), mask), codegen="aten")
+    with pytest.raises(IndexError):
+        compiled(torch.full((2, 3), 5), torch.ones(2, 3))
+
+
+def test_a_counter_on_a_module_takes_one_graph():
+    class Counting(nn.Module):
+        position = 0
+
+        def forward(self, x):
+            self.position += x.shape[0]
+            return layer(x) + self.position
+
+    first, second = Counting(), Counting()
+    first.position = second.position = 5
+    calls = [(torch.randn(n, 4),) for n in (2, 3, 5, 7)]
+    check(first, calls, reference=second)
+    assert first.position == second.position == 22
+
+
+def test_a_float_that_changes_is_not_compiled_in_each_time():
+    calls = [(torch.randn(3, 4), 0.5 + n) for n in range(5)]
+    check(lambda x, scale: layer(x) * scale, calls, graphs=2, codegen="inductor")
+
+
+def test_a_copy_runs_its_own_weights():
+    block, call = Block(), inputs()
+    compiled = ragged_compile.compile(block, codegen="aten")
+    expected = compiled(*call)
+    copies = copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))
+    nn.init.zeros_(block.out.weight)
+    for other in copies:
+        torch.testing.assert_close(other(*call), expected)
+
+
+def test_threads_share_one_model():
+    block, calls = Block(), every_padding()
+    compiled, errors = ragged_compile.compile(block, codegen="aten", freeze=True), []
+
+    @torch.no_grad()
+    def serve():
+        errors.extend((compiled(*call) - block(*call)).abs().max() for call in calls * 10)
+
+    threads = [threading.Thread(target=serve) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(errors) == 4 * 10 * len(calls) and max(errors) < 1e-5
+
+
+def test_explain_can_be_used_without_limit():
+    limit = 3
+    with torch._dynamo.config.patch(recompile_limit=limit, accumulated_recompile_limit=limit):
+        for size in range(2, 2 * limit + 2):
+            assert ragged_compile.explain(layer, torch.ones(size, 4)).fired("linear")
+
+
+def test_a_pass_that_raises_is_left_out_with_one_warning(monkeypatch):
+    def broken(editor):
+        next(iter(editor.graph.find_nodes(op="placeholder"))).replace_all_uses_with(None)
+        raise KeyError("half done")
+
+    monkeypatch.setattr(pipeline, "PASSES", (("beams", broken), *pipeline.PASSES))
+    monkeypatch.setattr(pipeline, "_warned", set())
+    monkeypatch.delenv("RAGGED_COMPILE_STRICT")
+    with pytest.warns(UserWarning, match="the beams pass failed") as caught:
+        reports = [check(Block(), [inputs()]) for _ in range(2)]
+    assert sum("pass failed" in str(warning.message) for warning in caught) == 1
+    assert all(report.fired("padding") and report.refused("beams") for report in reports)
+
+
+def test_sizes_that_are_equal_at_first_may_part():
+    compiled = ragged_compile.compile(Block(), codegen="aten")
+    with assert_max_graphs(1):
+        for batch, length in ((WIDTH, WIDTH), (2, 2), (3, 40), (40, 3)):
+            compiled(*inputs("right", batch, length))

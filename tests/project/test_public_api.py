@@ -1,0 +1,48 @@
+"""Each of these is a promise: add to them, and never take away."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+import ragged_compile
+from ragged_compile.options import Options
+
+NAMES = {
+    "": """CategoricalTensor PagedCache StringTensor VarLenTensor compile explain hf matprod
+        multi_dot refresh testing""",
+    "hf": "accelerate report restore warm_up",
+    "testing": "Compilation GraphLog assert_matches_eager assert_max_graphs record_graphs",
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_public_names(name):
+    module = getattr(ragged_compile, name) if name else ragged_compile
+    assert sorted(module.__all__) == NAMES[name].split()
+    assert all(getattr(module, public) for public in module.__all__)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("compile", "(model=None, *, fullgraph=False, dynamic=True, **options)"),
+        ("explain", "(model, /, *inputs, fullgraph=False, dynamic=False, **keywords)"),
+        ("refresh", "(model=None)"),
+    ],
+)
+def test_signatures(name, expected):
+    parameters = inspect.signature(getattr(ragged_compile, name)).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    assert str(inspect.Signature(bare)) == expected
+
+
+def test_options_and_their_defaults():
+    assert dataclasses.asdict(Options()) == {
+        "padding": "exact",
+        "freeze": False,
+        "codegen": "inductor",
+        "skip_passes": (),
+        "inductor": {},
+        "mode": None,
+    }
