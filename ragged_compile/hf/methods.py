@@ -18,6 +18,7 @@ from .._torch.paging import forward_hooks_of
 from ..api import compile_with
 from ..options import Options
 from . import readers
+from .generation import is_generating
 from .readers import Reader
 
 # Where an object lists its methods. Other libraries wrap ``forward`` too, and may bury ours.
@@ -59,7 +60,7 @@ def methods_of(owner: Any) -> tuple[Method, ...]:
 
 
 def remove_methods(owner: Any) -> None:
-    """A shallow copy loses the methods too, but leaves them working for their owner."""
+    """One that is buried stays where it is, and passes its calls on."""
     state = vars(owner)
     for method in state.pop(_LIST, ()):
         if method.owner is owner:
@@ -80,7 +81,7 @@ class CompiledForward(Method):
         return {**vars(self), "compiled": {}}
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        if not self.is_active or wrapping.is_being_traced():
+        if not self.is_active or wrapping.is_being_traced() or is_generating(self.owner):
             return self.stock()(*args, **inputs)
         module, reader = _reading.get()
         # A hook is a second reader of the output, and may keep the input.

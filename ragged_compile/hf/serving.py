@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from .._torch.paging import shallow_copy
 from ..options import Options
 from ..report import Report, recording
 from . import libraries
@@ -74,8 +73,6 @@ def _mixed_lengths(call: Any) -> list[int]:
 
 def _twin_of(target: Any) -> Any:
     """Shares the weights, and none of the graphs."""
-    twin: Any = shallow_copy(libraries.module_of(target))
-    if libraries.is_pipeline(target):
-        module, twin = twin, copy.copy(target)
-        twin.model = module
-    return restore(twin)
+    module = libraries.module_of(target)
+    shared = [*module.parameters(), *module.buffers(), getattr(target, "tokenizer", None)]
+    return restore(copy.deepcopy(target, {id(item): item for item in shared}))

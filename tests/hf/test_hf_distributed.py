@@ -24,7 +24,9 @@ SETTINGS = [(False, {}), (True, {}), (True, {"padding": "ignore"})]
 
 
 def classifier():
-    return tiny("BertForSequenceClassification", **NO_DROPOUT).train()
+    """Its weights fill more than one bucket."""
+    settings = {"intermediate_size": 2**14, "initializer_range": 0.05, **NO_DROPOUT}
+    return tiny("BertForSequenceClassification", **settings).train()
 
 
 def gradients_of(model):
@@ -41,8 +43,7 @@ def run_rank(rank, folder, codegen):
     for split, options in SETTINGS:
         torch._dynamo.config.optimize_ddp = split
         model = hf.accelerate(classifier(), codegen=codegen, **options)
-        # Buckets this small split even a tiny model.
-        parallel = DistributedDataParallel(model, bucket_cap_mb=0.005)
+        parallel = DistributedDataParallel(model, bucket_cap_mb=1)
         with recording() as report, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             parallel(**BATCHES[rank]).loss.backward()

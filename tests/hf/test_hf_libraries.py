@@ -102,6 +102,8 @@ def test_a_pipeline_returns_the_same(saved, task, kind, packs):
     with recording() as report:
         assert pipe(texts, batch_size=5) == rounded(expected)
     assert len(report.graphs) == 1 and is_packed(report) == packs
+    if task == "fill-mask":
+        assert is_packed(hf.report(pipe))
     hf.restore(pipe)
     assert "forward" not in {*vars(pipe), *vars(pipe.model)}
 

@@ -46,6 +46,13 @@ def test_token_heads_are_packed_when_padding_is_ignored(kind):
         assert not got[~real].any()
 
 
+def test_hidden_states_come_back_once_and_exactly():
+    model = tiny("BertModel")
+    expected = tiny("BertModel")(**INPUTS, output_hidden_states=True).hidden_states
+    hf.report(accelerate(model), **INPUTS, output_hidden_states=True)
+    assert_close(model(**INPUTS, output_hidden_states=True).hidden_states, expected)
+
+
 class Scale(torch.nn.Module):
     def __init__(self, width):
         super().__init__()
