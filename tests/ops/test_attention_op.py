@@ -1,6 +1,7 @@
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -187,6 +188,44 @@ def test_random_calls_match_the_written_out_form(dtype, seeds, threads):
         assert_all_close(actual, expected, tolerance)
 
 
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_beams_read_a_shared_prefix_and_their_own_tails(threads, dtype):
+    shapes = [(1, 1, 16), (1, 4, 128), (4, 3, 64), (5, 1, 48), (7, 1, 80), (4, 7, 32), (3, 3, 17)]
+    for beams, group, width in shapes:
+        key, value = torch.randn(2, 700, 2, width, dtype=dtype)
+        prompts = [torch.randperm(700)[:length] for length in (531, 17)]
+        tables = [torch.cat([p, torch.randint(700, (b,))]) for p in prompts for b in range(beams)]
+        query = torch.randn(len(tables), 2 * group, width, dtype=dtype)
+        offsets = offsets_of([1] * len(tables)), offsets_of(map(len, tables))
+        options = {"key_rows": torch.cat(tables), "mask": torch.rand(len(tables), 1, 1, 540) > 0.2}
+        actual, expected = (
+            run(query, key, value, *offsets, **options) for run in (ops.attention, written_out)
+        )
+        assert_all_close([actual], [expected], TOLERANCE[dtype])
+
+
+def test_a_damaged_table_is_refused_or_read_as_the_reference_reads_it():
+    refused = 0
+    for seed in range(600, 750):
+        print("seed", seed)
+        arguments, options = random_call(seed, torch.float32)
+        rng = random.Random(seed)
+        tables = [*arguments[3:], *(v for k, v in options.items() if k.endswith(("rows", "tions")))]
+        table = rng.choice([table for table in tables if len(table)])
+        table[rng.randrange(len(table))] = rng.choice([-1, 0, 36, 48, 700, 2**63 - 1, -(2**63)])
+        try:
+            wide = (*(t.double() for t in arguments[:3]), *arguments[3:])
+            expected = with_gradients(ops.attention, wide, options)
+        except (ValueError, IndexError) as error:
+            refused += 1
+            with pytest.raises(type(error)):
+                ops.attention(*arguments, **options)
+        else:
+            assert_all_close(with_gradients(ops.attention, arguments, options), expected, 2e-5)
+    assert 30 < refused < 120
+
+
 def test_the_kernel_takes_ordinary_calls(monkeypatch):
     assert ops.kernels_available()
     monkeypatch.delattr(attention_reference, "_batches")
@@ -272,6 +311,12 @@ def test_gradcheck():
 
     leaves = [t.requires_grad_() for t in (query, key, value, bias)]
     assert torch.autograd.gradcheck(run, leaves, fast_mode=True)
+
+
+def test_gradcheck_through_a_beam_index():
+    leaves = [torch.randn(2, h, 3, 2, dtype=torch.float64, requires_grad=True) for h in (4, 2, 2)]
+    attend = partial(ops.dense_attention, key_batch=torch.tensor([1, 1]), causal=True)
+    assert torch.autograd.gradcheck(attend, leaves, fast_mode=True)
 
 
 T = torch.tensor

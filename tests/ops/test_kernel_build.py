@@ -1,7 +1,9 @@
 """The build under faults. Most tests build a one-line library in place of the kernels."""
 
+import mmap
 import multiprocessing
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -133,6 +135,17 @@ def test_a_cache_that_cannot_be_written_is_left_alone(sandbox):
     assert answer() == 42
 
 
+def test_a_read_only_cache_still_serves_its_library(sandbox):
+    assert answer() == 42
+    (folder,) = sandbox.glob("cache/*")
+    (folder / "lock").unlink()
+    folder.chmod(0o555)
+    try:
+        assert (answer(), builds(sandbox), len(list(folder.iterdir()))) == (42, 1, 1)
+    finally:
+        folder.chmod(0o755)
+
+
 def test_a_failed_build_warns_once_with_the_compilers_words(sandbox):
     (sandbox / "answer.cpp").write_text("#error too old")
     with pytest.warns(RuntimeWarning, match="(?s)Install a C.*too old") as caught:
@@ -180,6 +193,36 @@ def test_a_forked_worker_does_not_wait_for_its_parents_threads(threads):
         assert float(run_both_ops(x, weight)[1, 1, 50, 3]) == pytest.approx(expected, abs=1e-5)
 
     assert succeeded(in_child(compare))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+@pytest.mark.parametrize("isa", build.ISA_FLAGS)
+def test_the_sources_compile_for_cpus_that_are_not_at_hand(isa, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: isa)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": isa == "AVX512"})
+    headers = f"-I{Path(torch.__file__).with_name('include')}"
+    source = str(build.SOURCES / "kernels.cpp")
+    build._run_all([[*build._compiler(), *build._flags(), headers, "-fsyntax-only", source]])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_ten_thousand_shapes():
+    weight = torch.randn(32, 32) / 8
+
+    def resident_megabytes_after(calls):
+        for call in calls:
+            first, second = 1 + call % 101, call // 101
+            x = torch.randn(first + second, 32, requires_grad=call % 10 == 0)
+            kept = weight if call % 2 else weight.clone()
+            y = ops.linear(x, [kept], [None], activation="gelu", frozen=True).view(-1, 2, 16)
+            offsets = torch.tensor([0, first, first + second])
+            output = ops.attention(y, y, y, offsets, offsets)
+            if x.requires_grad:
+                output.sum().backward()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+
+    before = resident_megabytes_after(range(10_000, 10_200))
+    assert resident_megabytes_after(range(10_000)) < before + 4
 
 
 def run_op_tests(**env):

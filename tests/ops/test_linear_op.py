@@ -156,6 +156,13 @@ def test_packed_copies_follow_their_weight():
     assert count_packed() == 0
 
 
+def test_weights_that_only_meet_few_rows_are_not_copied():
+    ops.forget_packed_weights()
+    x, weight = torch.randn(4, 64), torch.randn(32, 64)
+    assert_near(ops.linear(x, [weight], [None], frozen=True), x @ weight.t(), x.dtype)
+    assert ops.kernels_available() and count_packed() == 0
+
+
 def test_weights_made_in_inference_mode_can_be_frozen():
     with torch.inference_mode():
         x, weight = torch.randn(2, 50, 32)

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "functions.h"
 #include "product.h"
 
 namespace ragged {
@@ -248,8 +249,6 @@ inline void dropout_factors(const AttentionCall& call, int64_t query, int64_t he
     factors[j] = static_cast<int32_t>(mix(stream ^ mix(counter)) >> 8) >= threshold ? factor : 0.f;
   }
 }
-
-INLINE Vec exp_below(Vec score, Vec peak) { return exp2((score - peak) * Vec(kLog2e)); }
 
 }  // namespace
 }  // namespace ragged

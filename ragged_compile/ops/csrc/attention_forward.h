@@ -1,47 +1,12 @@
 // The forward pass: each task runs its rows over blocks of keys, in one of two inner loops.
 #pragma once
 
+#include "attention_in_place.h"
 #include "attention_plan.h"
 #include "running_softmax.h"
 
 namespace ragged {
 namespace {
-
-constexpr int64_t kKeysAhead = 12;  // how early keys are fetched where no earlier step did it
-constexpr int64_t kValueRun = 8;    // values multiplied between two requests for keys
-
-// One head of a block's keys or values.
-struct BlockHead {
-  const BlockRows* rows;
-  int64_t offset, width;  // in elements
-  Dtype dtype;
-
-  // Asks for some of the rows, to arrive while others are being multiplied.
-  INLINE void prefetch(int64_t first, int64_t count) const {
-    const int64_t bytes = size_of(dtype), last = min(first + count, rows->count);
-    for (int64_t j = first; j < last; ++j) {
-      ragged::prefetch(rows->address[j] + offset * bytes, width * bytes);
-    }
-  }
-
-  // Points a product's `b` at some of the rows: where they are, if they are evenly spaced floats,
-  // and otherwise at a copy. At least `readable` rows can then be read.
-  INLINE void supply(Product& product, int64_t first, int64_t count, int64_t readable,
-                     float* scratch) const {
-    const char* const* address = rows->address + first;
-    const int64_t gap = count > 1 ? address[1] - address[0] : 0;
-    bool in_place = dtype == Dtype::Float && width % kLanes == 0 && count == readable;
-    for (int64_t j = 2; j < count; ++j) in_place &= address[j] - address[j - 1] == gap;
-    if (in_place) {
-      product.b = reinterpret_cast<const float*>(address[0]) + offset;
-      product.b_stride = gap / static_cast<int64_t>(sizeof(float));
-    } else {
-      product.b = scratch;
-      product.b_stride = round_up(width, kLanes);
-      copy_rows(dtype, address, count, offset, width, scratch, product.b_stride);
-    }
-  }
-};
 
 class Forward {
  public:
@@ -93,11 +58,12 @@ class Forward {
                         staged + row * key_stride_,
                         running.from(row),
                         head_of(now, head),
-                        last ? head_of(next, task.head) : head_of(now, head + group_),
-                        head == task.head && i == bundle.block + task.part};
+                        last ? head_of(next, task.head) : head_of(now, head + group_)};
         const KeyRange range = cover_.range(0, step.rows, step.running.peaks);
         if (range.empty()) continue;
-        step.rows <= kFewQueryRows ? attend_few(step, range) : attend_many(step, range);
+        const bool few = step.rows <= kFewQueryRows && key_stride_ == call_.key.width &&
+                         value_stride_ == call_.value.width;
+        few ? attend_few(step, range) : attend_many(step, range);
       }
     }
     if (bundle.parts == 1) write(bundle, task.head, task.head_end, running);
@@ -112,10 +78,6 @@ class Forward {
   }
 
  private:
-  struct Operands {
-    BlockHead key, value;
-  };
-
   // One block under one group of heads.
   struct Step {
     const Block& block;
@@ -123,7 +85,6 @@ class Forward {
     const float* queries;
     Running running;
     Operands now, next;
-    bool is_first;
   };
 
   Running part_of(const Bundle& bundle, int64_t part) const {
@@ -146,17 +107,18 @@ class Forward {
               values_ + from * value_stride_, value_stride_);
 
     alignas(kCacheLine) float scores[kTileRows * kBlockKeys];
-    const int64_t share = ceil_div(step.next.key.rows->count, ceil_div(step.rows, kTileRows));
-    for (int64_t first = 0, fetched = 0; first < step.rows; first += kTileRows, fetched += share) {
+    Fetcher fetcher{step.next, 0, step.next.key.rows->count};
+    fetcher.spread_over(2 * ceil_div(step.rows, kTileRows));
+    for (int64_t first = 0; first < step.rows; first += kTileRows) {
       const int64_t height = min(kTileRows, step.rows - first);
       const KeyRange range = cover_.range(first, height, step.running.peaks);
       if (range.empty()) continue;
-      step.next.key.prefetch(fetched, share);
+      fetcher.step();
       multiply({step.queries + first * key_stride_, key_stride_, 1, keys_ + range.begin, kBlockKeys,
                 key.width, scores + range.begin, kBlockKeys},
                height, range.end - range.begin);
       weigh(step, scores, first, height, range);
-      step.next.value.prefetch(fetched, share);
+      fetcher.step();
       float* sums = step.running.weighted + first * value_stride_;
       multiply({scores + range.begin, kBlockKeys, 1, values_ + range.begin * value_stride_,
                 value_stride_, min(range.end, step.block.count) - range.begin, sums, value_stride_,
@@ -165,35 +127,16 @@ class Forward {
     }
   }
 
-  // Bound by memory: rows are read where they are. The values arrive while the keys are
-  // multiplied, and the next keys while the values are.
+  // Bound by memory: rows are read where they are, while those of the next step arrive.
   void attend_few(const Step& step, KeyRange range) {
-    static constexpr float kZeros[kTileVectors] = {};
-    const auto& [key, value] = step.now;
     const int64_t end = min(range.end, step.block.count);
     alignas(kCacheLine) float scores[kFewQueryRows * kBlockKeys];
-    for (int64_t j = range.begin; j < end; j += kTileVectors) {
-      value.prefetch(j, kTileVectors);
-      if (step.is_first) key.prefetch(j + kKeysAhead, kTileVectors);
-      Product dots{step.queries, key_stride_, 1,          nullptr, 0,
-                   key_stride_,  scores + j,  kBlockKeys, kZeros};
-      key.supply(dots, j, min(kTileVectors, end - j), kTileVectors, keys_);
-      dots.ahead = reinterpret_cast<const char*>(dots.b);
-      for (int64_t first = 0; first < step.rows; first += kTileRows) {
-        if (first) dots.skip_rows(kTileRows);
-        find_dot_tile<false>(min(kTileRows, step.rows - first))(dots);
-      }
-    }
+    const auto& [key, value] = step.now;
+    const int64_t next = step.next.key.rows->count, half = next / 2;
+    score_in_place(step.queries, step.rows, key, range.begin, end, scores, {step.next, 0, half});
     weigh(step, scores, 0, step.rows, range);
-    float* sums = step.running.weighted;
-    for (int64_t j = range.begin; j < end; j += kValueRun) {
-      step.next.key.prefetch(j, kValueRun);
-      const int64_t count = min(kValueRun, end - j);
-      Product product{scores + j, kBlockKeys, 1, nullptr, 0, count, sums, value_stride_};
-      product.accumulate();
-      value.supply(product, j, count, count, values_);
-      multiply(product, step.rows, value_stride_);
-    }
+    add_values_in_place(scores, step.rows, value, range.begin, end, step.running.weighted,
+                        {step.next, half, next});
   }
 
   void weigh(const Step& step, float* scores, int64_t first, int64_t count, KeyRange range) const {

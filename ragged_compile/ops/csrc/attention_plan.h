@@ -13,8 +13,7 @@ namespace {
 constexpr int64_t kSharedKeys = 16;   // a shorter prefix is not worth a block of its own
 constexpr int64_t kStagingRows = 12;  // reading a key costs about as much as this many rows
 constexpr int64_t kTasksPerThread = 4;
-constexpr int64_t kBriefRows =
-    2 * kFewQueryRows;                     // up to here, the keys are what threads share out
+constexpr int64_t kBriefRows = 2 * kFewQueryRows;  // up to here, threads share out the keys
 constexpr int64_t kStateFloats = 1 << 15;  // for a task's queries and sums, to stay in the cache
 
 // Query rows [first, last) and the blocks [block, block_end) that cover their keys.
@@ -101,6 +100,8 @@ class Plan {
     Bundle& bundle = bundles[index];
     const int64_t heads = call_.query.heads, groups = heads / group_;
     const int64_t rows = (bundle.last - bundle.first) * group_;
+    // Each task starts on cold memory, which counts where memory sets the pace.
+    if (rows <= kBriefRows) share *= 2;
     const int64_t pieces = max<int64_t>((bundle.cost + share / 2) / share, 1);
     // Parts of the keys keep each thread on memory of its own, and are cheap to merge for few rows.
     if (rows <= kBriefRows || pieces > groups) {

@@ -65,7 +65,7 @@ Results run_linear(Arguments arguments) {
       if (!bias || bias->columns != weight->rows) return {};
       projection.bias = *bias;
     }
-    if (frozen) {
+    if (frozen && packing_pays(call.x, *weight)) {
       projection.packed = PackedWeights::instance().get(weights[i].toTensor(), *weight, *dtype);
     }
     outputs += weight->rows;

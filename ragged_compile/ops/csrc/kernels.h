@@ -44,6 +44,7 @@ struct LinearCall {
 };
 
 bool library_is_faster(const Matrix& x);
+bool packing_pays(const Matrix& x, const Matrix& weight);
 std::shared_ptr<const float> pack_weight(const Matrix& weight, Dtype x_dtype);
 void linear(const LinearCall& call);
 

@@ -6,27 +6,31 @@
 //   Stream  few rows, and a weight stored transposed: its columns are read where they are
 #pragma once
 
+#include "functions.h"
 #include "panels.h"
 
 namespace ragged {
 namespace {
 
-constexpr int64_t kPanelDepth = 1024;      // words; a panel takes a part of the L2 cache
-constexpr int64_t kBlockRows = 768;        // rows that share the cost of packing a panel
+// Words of a panel that stay in L2, and words that few rows take at a time, within L1.
+constexpr int64_t kPanelDepth = kTileColumns > 16 ? 1024 : 2048;
+constexpr int64_t kFewRowsDepth = 4096 / kTileColumns;
+constexpr int64_t kBlockRows = 1024;       // rows that share the cost of packing a panel
 constexpr int64_t kPackedBlockRows = 192;  // where nothing is packed, few enough to stay in L2
-constexpr int64_t kFewRows = 30;  // up to here, reading the weights takes longer than multiplying
-constexpr int64_t kFewRowsDepth =
-    64;                          // words of a packed panel that few rows take at a time, within L1
-constexpr int64_t kLead = 8192;  // bytes in flight that keep the memory busy
-constexpr int64_t kStreamDepth = 16;  // columns of a transposed weight that are read side by side
-constexpr int64_t kDotColumns = 128, kStreamColumns = 512;  // the widest strips
+constexpr int64_t kFewRows = 30;           // up to here, reading the weights sets the pace
+constexpr int64_t kDotsBeatPanels = 6;     // rows up to which a packed copy gains nothing
+constexpr int64_t kLead = 16384;           // bytes in flight that keep the memory busy
+constexpr int64_t kDotsLead = 512;         // and in each run of a dot tile
+constexpr int64_t kStreamDepth = 16;       // columns of a transposed weight read side by side
+constexpr int64_t kWidestDots = 128, kWidestStream = 512;  // outputs in a strip
 
 enum class Form { Panels, Dots, Stream };
 
 Form choose_form(const Matrix& x, const Matrix& weight, bool packed) {
   const bool pairs = uses_pairs(x.dtype);
   if (packed) return Form::Panels;
-  if (x.rows <= kFewRows && is_words(weight, pairs) && weight.rows % kTileVectors == 0 &&
+  const bool readable = pairs ? is_words(weight, pairs) : weight.column_stride == 1;
+  if (x.rows <= kFewRows && readable && weight.rows % kDotColumns == 0 &&
       count_words(weight.columns, pairs) % kLanes == 0) {
     return Form::Dots;
   }
@@ -37,29 +41,19 @@ Form choose_form(const Matrix& x, const Matrix& weight, bool packed) {
   return Form::Panels;
 }
 
-// target = activation(first) * second, or activation(first) where there is no second.
-template <Activation kind>
+// target = first * second, or `first` where there is no second.
 void write_rows(const float* first, const float* second, int64_t stride, const Matrix& target) {
   with_type(target.dtype, [&]<typename T>(T) {
-    for (int64_t i = 0; i < target.rows; ++i) {
-      T* to = reinterpret_cast<T*>(const_cast<char*>(target.at(i, 0)));
-      const int64_t width = target.columns;
-      for (int64_t j = 0, at = i * stride; j < width; j += kLanes, at += kLanes) {
-        Vec result = activate<kind>(vload(first + at));
-        if (second) result = result * vload(second + at);
-        if (j + kLanes <= width) {
-          vstore(to + j, result);
-        } else {
-          vstore(to + j, result, width - j);
-        }
-      }
+    T* to = reinterpret_cast<T*>(const_cast<char*>(target.data));
+    const int64_t rows = target.rows, width = target.columns, to_stride = target.row_stride;
+    for (int64_t i = 0, at = 0; i < rows; ++i, at += stride, to += to_stride) {
+      for_vectors(width, [=](int64_t j, int64_t lanes) {
+        const Vec result = vload(first + at + j);
+        vstore(to + j, second ? result * vload(second + at + j) : result, lanes);
+      });
     }
   });
 }
-
-constexpr std::array kRowWriters = {write_rows<Activation::None>, write_rows<Activation::Gelu>,
-                                    write_rows<Activation::GeluTanh>, write_rows<Activation::Relu>,
-                                    write_rows<Activation::Silu>};
 
 struct Strip {
   const Projection* projection;  // under `gated`, the first of the two
@@ -121,7 +115,7 @@ class Linear {
     int64_t step = kTileColumns;
     if (form != Form::Panels) {
       // Long runs of memory, and as many for each thread.
-      const int64_t widest = form == Form::Dots ? kDotColumns : kStreamColumns;
+      const int64_t widest = form == Form::Dots ? kWidestDots : kWidestStream;
       const int64_t pieces = round_up(ceil_div(outputs, widest), usable_threads());
       step = round_up(ceil_div(outputs, pieces), form == Form::Dots ? kLanes : kTileColumns);
     }
@@ -162,9 +156,9 @@ class Linear {
     float* sums[2] = {};
     const auto finish = [&](int64_t first, int64_t count) {
       if (in_place) return;
-      kRowWriters[static_cast<int>(call_.activation)](
-          sums[0] + first * stride, call_.gated ? sums[1] + first * stride : nullptr, stride,
-          output.block(first, 0, count, strip.count));
+      activate_in_place(call_.activation, sums[0] + first * stride, count * stride / kLanes);
+      write_rows(sums[0] + first * stride, call_.gated ? sums[1] + first * stride : nullptr,
+                 stride, output.block(first, 0, count, strip.count));
     };
 
     for (int64_t part = 0; part < parts; ++part) {
@@ -202,18 +196,6 @@ class Linear {
     }
   }
 
-  // Calls body(first, count) for tiles of nearly equal height: a last tile of one or two rows would
-  // wait on its loads.
-  template <typename Body>
-  static void for_tiles(int64_t rows, const Body& body) {
-    const int64_t tiles = ceil_div(rows, kTileRows), low = rows / tiles, taller = rows % tiles;
-    for (int64_t tile = 0, first = 0; tile < tiles; ++tile) {
-      const int64_t count = low + (tile < taller);
-      body(first, count);
-      first += count;
-    }
-  }
-
   // Meanwhile the weights that come next are fetched, a little at each step: the rest of a packed
   // copy, or else those at `following`.
   template <typename Finish>
@@ -229,12 +211,12 @@ class Linear {
     product.b_stride = kTileColumns;
     product.ahead = following ? following : reinterpret_cast<const char*>(product.a);
     if (pass.packed) {
-      const int64_t lead =
-          streaming ? kLead * min<int64_t>(tiles, 2) : step * kTileColumns * word_bytes;
+      const int64_t lead = streaming ? kLead : step * kTileColumns * word_bytes;
       product.ahead = reinterpret_cast<const char*>(pass.packed) + lead;
     }
     product.ahead_step = following || pass.packed ? ceil_div(kTileColumns * word_bytes, tiles) : 0;
     if (!streaming) product.ahead_step = min(product.ahead_step, kCacheLine);
+    product.ahead_gap = product.ahead_step / kTileVectors;
 
     for (int64_t word = 0; word < depth_; word += step) {
       product.depth = min(step, depth_ - word);
@@ -247,7 +229,7 @@ class Linear {
                    scratch.staging);
         product.b = panel;
       }
-      for_tiles(pass.rows, [&](int64_t first, int64_t count) {
+      for_tiles<kTileRows>(pass.rows, [&](int64_t first, int64_t count) {
         Product tile = product;
         tile.a += word;
         tile.skip_rows(first);
@@ -262,19 +244,23 @@ class Linear {
     }
   }
 
+  // A tile's columns lie far apart, so that each moves along a long run of memory.
   void run_dots(const Pass& pass) const {
     const Matrix weight = as_words(pass.weight, pairs);
+    const int64_t run = weight.rows / kDotColumns, tiles = ceil_div(pass.rows, kDotRows);
     Product product = pass.product;
-    product.b = words_at(weight, 0);
-    product.b_stride = weight.row_stride;
-    product.ahead_step = kTileVectors * sizeof(Vec) / ceil_div(pass.rows, kTileRows);
-    for (int64_t column = 0; column < weight.rows; column += kTileVectors) {
-      if (column) product.skip_columns(kTileVectors, kTileVectors * weight.row_stride);
-      product.ahead = max(weight.at(column + kTileVectors, 0), weight.at(column, 0) + kLead);
-      for_tiles(pass.rows, [&](int64_t first, int64_t count) {
+    product.b_stride = run * weight.row_stride;
+    product.c_step = run;
+    product.ahead_gap = product.b_stride * size_of(weight.dtype);
+    product.ahead_step = ceil_div(kLanes * size_of(weight.dtype), tiles);
+    for (int64_t column = 0; column < run; ++column) {
+      if (column) product.skip_columns(1, 0);
+      product.b = words_at(weight, column);
+      product.ahead = tiles == 1 ? weight.at(column, 0) + kDotsLead : weight.at(column + 1, 0);
+      for_tiles<kDotRows>(pass.rows, [&](int64_t first, int64_t count) {
         Product tile = product;
         tile.skip_rows(first);
-        find_dot_tile<pairs>(count)(tile);
+        find_dot_tile<pairs>(count, weight.dtype)(tile);
         product.ahead += product.ahead_step * (depth_ / kLanes);
       });
     }
@@ -284,12 +270,13 @@ class Linear {
     Product product = pass.product;
     product.b_stride = pass.weight.column_stride;
     product.ahead_step = product.b_stride * sizeof(float);
+    product.ahead_gap = sizeof(Vec);
     for (int64_t word = 0; word < depth_; word += kStreamDepth) {
       product.a = pass.product.a + word;
       product.b = words_at(pass.weight, 0, word);
       product.depth = min(kStreamDepth, depth_ - word);
       for (int64_t column = 0; column < pass.weight.rows; column += kTileColumns) {
-        for_tiles(pass.rows, [&](int64_t first, int64_t count) {
+        for_tiles<kTileRows>(pass.rows, [&](int64_t first, int64_t count) {
           Product tile = product;
           tile.skip_rows(first);
           tile.skip_columns(column, column);
@@ -319,6 +306,10 @@ bool library_is_faster(const Matrix& x) {
 #else
   return false;
 #endif
+}
+
+bool packing_pays(const Matrix& x, const Matrix& weight) {
+  return x.rows > kDotsBeatPanels || choose_form(x, weight, false) != Form::Dots;
 }
 
 void linear(const LinearCall& call) {

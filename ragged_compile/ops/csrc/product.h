@@ -4,7 +4,6 @@
 #pragma once
 
 #include <array>
-#include <bit>
 #include <utility>
 
 #include "simd.h"
@@ -19,12 +18,7 @@ constexpr int64_t kTileVectors = 4;
 constexpr int64_t kTileVectors = 2;
 #endif
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
-
-// A Vec without the constructor, which would clear each array of sums in memory first.
-using Register = float __attribute__((vector_size(sizeof(Vec))));
-
-INLINE Register as_register(Vec values) { return std::bit_cast<Register>(values); }
-INLINE Vec as_vec(Register values) { return std::bit_cast<Vec>(values); }
+constexpr int64_t kDotColumns = 4, kDotRows = kTileRows * kTileVectors / kDotColumns;
 
 #if defined(CPU_CAPABILITY_AVX512) && defined(__AVX512BF16__)
 constexpr bool kHasPairs = true;
@@ -57,8 +51,11 @@ struct Product {
   const float* start = nullptr;  // null for zeros
   int64_t start_row = 0;
   // Memory that the caller reads next, to fetch `ahead_step` bytes of at each step of the depth.
+  // Where memory sets the pace, several runs of it are fetched at once, `ahead_gap` bytes apart:
+  // one run alone does not fill the bandwidth.
   const char* ahead = nullptr;
-  int64_t ahead_step = 0;
+  int64_t ahead_step = 0, ahead_gap = 0;
+  int64_t c_step = 1;  // between the columns of `c` and `start`, in a dot tile
   // Where the caller writes the finished rows, and the bytes between them.
   const char* destination = nullptr;
   int64_t destination_row = 0;
@@ -79,9 +76,9 @@ struct Product {
   }
 };
 
-// Where memory sets the pace, a step fetches as many vectors as it reads, right into L1.
+template <int runs>
 INLINE void fetch_ahead(const char* ahead, int64_t gap) {
-  UNROLLED for (int j = 0; j < kTileVectors; ++j) __builtin_prefetch(ahead + j * gap, 0, 3);
+  UNROLLED for (int j = 0; j < runs; ++j) __builtin_prefetch(ahead + j * gap, 0, 3);
 }
 
 // What a tile asks memory for while it works.
@@ -97,13 +94,13 @@ void outer_tile(const Product& p) {
   Register sums[rows][vectors];
   UNROLLED for (int i = 0; i < rows; ++i) {
     UNROLLED for (int j = 0; j < vectors; ++j) {
-      sums[i][j] = p.start ? as_register(vload(p.start + i * p.start_row + j * kLanes)) : Register{};
+      sums[i][j] = as_register(p.start ? vload(p.start + i * p.start_row + j * kLanes) : Vec(0.f));
     }
   }
   const float *a = p.a, *b = p.b;
   const char* ahead = p.ahead;
   const int64_t a_row = p.a_row, a_step = p.a_step, b_stride = p.b_stride, step = p.ahead_step;
-  const int64_t gap = min<int64_t>(step / kTileVectors, sizeof(Vec));
+  const int64_t gap = p.ahead_gap;
   const int64_t run = fetch == Fetch::Trickle ? kCacheLine / sizeof(float) : p.depth;
   for (int64_t left = p.depth; left > 0; left -= run) {
     if constexpr (fetch == Fetch::Trickle) {
@@ -114,7 +111,7 @@ void outer_tile(const Product& p) {
     }
     for (int64_t k = min(left, run); k > 0; --k, a += a_step, b += b_stride, ahead += step) {
       if constexpr (fetch == Fetch::Trickle) __builtin_prefetch(ahead, 0, 2);
-      if constexpr (fetch == Fetch::Flood) fetch_ahead(ahead, gap);
+      if constexpr (fetch == Fetch::Flood) fetch_ahead<kTileVectors>(ahead, gap);
       Register columns[vectors];
       UNROLLED for (int j = 0; j < vectors; ++j) columns[j] = as_register(vload(b + j * kLanes));
       UNROLLED for (int i = 0; i < rows; ++i) {
@@ -128,8 +125,23 @@ void outer_tile(const Product& p) {
   float* c = p.c;
   const int64_t c_row = p.c_row;
   UNROLLED for (int i = 0; i < rows; ++i) {
-    UNROLLED for (int j = 0; j < vectors; ++j) vstore(c + i * c_row + j * kLanes, as_vec(sums[i][j]));
+    UNROLLED for (int j = 0; j < vectors; ++j) {
+      vstore(c + i * c_row + j * kLanes, as_vec(sums[i][j]));
+    }
   }
+}
+
+// One level of sum_each: each half of the result holds the lanes of `a` or `b`, added in pairs.
+template <int lanes>
+INLINE Register add_pairs(Register a, Register b) {
+#if defined(CPU_CAPABILITY_AVX2)
+  // Crossing the middle of a register is slow, so it is left to the last level.
+  if (lanes == 2) return _mm256_permute2f128_ps(a, b, 0x20) + _mm256_permute2f128_ps(a, b, 0x31);
+  return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+#else
+  const auto [even, odd] = at::vec::deinterleave2(as_vec(a), as_vec(b));
+  return as_register(even + odd);
+#endif
 }
 
 // Writes the sum of the lanes of values[i] to totals[i], by adding neighbours level by level.
@@ -140,47 +152,80 @@ INLINE void sum_each(const Register* values, float* totals) {
   } else {
     Register halved[(count + 1) / 2];
     UNROLLED for (int i = 0; i < count; i += 2) {
-      const auto [even, odd] = at::vec::deinterleave2(as_vec(values[i]), as_vec(values[min(i + 1, count - 1)]));
-      halved[i / 2] = as_register(even + odd);
+      halved[i / 2] = add_pairs<lanes>(values[i], values[min(i + 1, count - 1)]);
     }
     sum_each<(count + 1) / 2, lanes / 2>(halved, totals);
   }
 }
 
-// The depth lies across the lanes, so `b` is read as b[j][k], which is how weights are stored.
-// The depth is a whole number of vectors, and `start` is not null.
+// at[i][j] = the dot product of a[i] and b[j]. The depth lies across the lanes, which is how
+// weights and keys are stored, and is a whole number of vectors.
 template <bool pairs, int rows>
-void dot_tile(const Product& p) {
-  constexpr int columns = kTileVectors;
-  Register sums[rows * columns];
-  UNROLLED for (int i = 0; i < rows * columns; ++i) sums[i] = Register{};
-  const float *a = p.a, *b = p.b;
-  const char* ahead = p.ahead;
-  const int64_t a_row = p.a_row, b_stride = p.b_stride, step = p.ahead_step;
-  for (int64_t left = p.depth; left > 0; left -= kLanes, a += kLanes, b += kLanes, ahead += step) {
-    fetch_ahead(ahead, step / columns);
-    Register weights[columns];
-    UNROLLED for (int j = 0; j < columns; ++j) {
-      weights[j] = as_register(vload(b + j * b_stride));
-    }
-    UNROLLED for (int i = 0; i < rows; ++i) {
-      Register words = as_register(vload(a + i * a_row));
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-      // Left alone, the compiler loads these words again for every column.
-      asm("" : "+v"(words));
-#endif
-      UNROLLED for (int j = 0; j < columns; ++j) {
-        sums[i * columns + j] = multiply_add<pairs>(words, weights[j], sums[i * columns + j]);
+struct Dots {
+  float at[round_up(rows * kDotColumns, kLanes) / kDotColumns][kDotColumns];
+
+  template <typename T, typename AtEachStep>
+  INLINE Dots(const float* a, int64_t a_row, const T* const* b, int64_t depth,
+              const AtEachStep& at_each_step) {
+    Register sums[rows * kDotColumns];
+    UNROLLED for (Register& sum : sums) sum = Register{};
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      at_each_step();
+      Register words[rows];
+      UNROLLED for (int i = 0; i < rows; ++i) {
+        words[i] = as_register(held(vload(a + i * a_row + k)));
+      }
+      UNROLLED for (int j = 0; j < kDotColumns; ++j) {
+        const Register column = as_register(held(vload(b[j] + k)));
+        UNROLLED for (int i = 0; i < rows; ++i) {
+          Register& sum = sums[i * kDotColumns + j];
+          sum = multiply_add<pairs>(words[i], column, sum);
+        }
       }
     }
+    sum_each<rows * kDotColumns>(sums, at[0]);
   }
-  float totals[round_up(rows * columns, kLanes)];
-  sum_each<rows * columns>(sums, totals);
+};
+
+// A product whose `b` holds T and is read as b[j][k], and whose `start` is not null.
+template <bool pairs, int rows, typename T>
+void dot_tile(const Product& p) {
+  const T* b[kDotColumns];
+  UNROLLED for (int j = 0; j < kDotColumns; ++j) {
+    b[j] = reinterpret_cast<const T*>(p.b) + j * p.b_stride;
+  }
+  const char* ahead = p.ahead;
+  const int64_t step = p.ahead_step, gap = p.ahead_gap;
+  const Dots<pairs, rows> dots(p.a, p.a_row, b, p.depth, [&] {
+    fetch_ahead<kDotColumns>(ahead, gap);
+    ahead += step;
+  });
   UNROLLED for (int i = 0; i < rows; ++i) {
-    float row[columns];
-    UNROLLED for (int j = 0; j < columns; ++j) row[j] = p.start[i * p.start_row + j];
-    UNROLLED for (int j = 0; j < columns; ++j) p.c[i * p.c_row + j] = row[j] + totals[i * columns + j];
+    UNROLLED for (int j = 0; j < kDotColumns; ++j) {
+      p.c[i * p.c_row + j * p.c_step] = p.start[i * p.start_row + j * p.c_step] + dots.at[i][j];
+    }
   }
+}
+
+// Calls body(first, count) for tiles of nearly equal height: a last tile of one or two rows would
+// wait on its loads.
+template <int64_t tallest, typename Body>
+INLINE void for_tiles(int64_t rows, const Body& body) {
+  const int64_t tiles = ceil_div(rows, tallest), low = rows / tiles, taller = rows % tiles;
+  for (int64_t tile = 0, first = 0; tile < tiles; ++tile) {
+    const int64_t count = low + (tile < taller);
+    body(first, count);
+    first += count;
+  }
+}
+
+// Calls `body` with `count`, which lies in [1, limit], as a constant.
+template <int limit, typename Body>
+INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (limit > 1) {
+    if (count < limit) return with_constant<limit - 1>(count, body);
+  }
+  body(std::integral_constant<int, limit>());
 }
 
 using Tile = void (*)(const Product&);
@@ -203,11 +248,13 @@ inline Tile find_wide_tile(int64_t rows) {
 }
 
 template <bool pairs>
-inline Tile find_dot_tile(int64_t rows) {
-  static constexpr auto tiles = []<int... n>(std::integer_sequence<int, n...>) {
-    return std::array<Tile, sizeof...(n)>{dot_tile<pairs, n + 1>...};
-  }(std::make_integer_sequence<int, kTileRows>());
-  return tiles[rows - 1];
+inline Tile find_dot_tile(int64_t rows, Dtype b_dtype) {
+  Tile tile = nullptr;
+  with_type(b_dtype, [&]<typename T>(T) {
+    using Word = std::conditional_t<pairs, float, T>;
+    with_constant<kDotRows>(rows, [&](auto height) { tile = dot_tile<pairs, height(), Word>; });
+  });
+  return tile;
 }
 
 // A product of floats, of any size. The columns of `b` and `c` are padded to whole vectors.

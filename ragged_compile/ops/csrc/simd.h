@@ -1,9 +1,10 @@
-// Vector building blocks: loads in any dtype, transposing copies, exp and the activations.
+// Vector building blocks: loads and stores in any dtype, and copies that may transpose.
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
+#include <bit>
 #include <limits>
 
 #include "kernels.h"
@@ -21,7 +22,22 @@ using at::vec::fmadd;
 
 constexpr int64_t kLanes = Vec::size();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr float kLog2e = 1.44269504f;
+
+// A Vec without the constructor, which would clear each array of sums in memory first.
+using Register = float __attribute__((vector_size(sizeof(Vec))));
+
+INLINE Register as_register(Vec values) { return std::bit_cast<Register>(values); }
+INLINE Vec as_vec(Register values) { return std::bit_cast<Vec>(values); }
+
+// Has the values in a register here and now. Left alone, the compiler loads them again for each
+// use, and finishes one chain of steps before it begins the next.
+INLINE Vec held(Vec values) {
+  Register pinned = as_register(values);
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  asm("" : "+v"(pinned));
+#endif
+  return as_vec(pinned);
+}
 
 // Calls `body` with a value of the C++ type of `dtype`.
 template <typename Body>
@@ -42,6 +58,13 @@ INLINE Vec vload(const T* source, int64_t count = kLanes) {
   if constexpr (std::is_same_v<T, float>) {
     return count == kLanes ? Vec::loadu(source) : Vec::loadu(source, count);
   } else {
+#if defined(CPU_CAPABILITY_AVX2)
+    // Torch moves half a register through the stack.
+    if (count == kLanes) {
+      const __m128i half = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
+      return at::vec::convert<float>(at::vec::Vectorized<T>(_mm256_castsi128_si256(half)));
+    }
+#endif
     return at::vec::convert<float>(at::vec::Vectorized<T>::loadu(source, count));
   }
 }
@@ -51,7 +74,13 @@ INLINE void vstore(T* target, Vec values, int64_t count = kLanes) {
   if constexpr (std::is_same_v<T, float>) {
     values.store(target, count);
   } else {
-    at::vec::convert<T>(values).store(target, count);
+    const at::vec::Vectorized<T> narrow = at::vec::convert<T>(values);
+#if defined(CPU_CAPABILITY_AVX2)
+    if (count == kLanes) {
+      return _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm256_castsi256_si128(narrow));
+    }
+#endif
+    narrow.store(target, count);
   }
 }
 
@@ -125,9 +154,11 @@ inline void copy_transposed(Dtype dtype, const char* const* rows, int64_t count,
       int64_t j = 0;
       for (; j + kLanes <= width; j += kLanes) {
         at::vec::VectorizedN<float, kLanes> block;
-  UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = vload(source[i] + j);
+        UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = vload(source[i] + j);
         transpose(block);
-        UNROLLED for (int i = 0; i < kLanes; ++i, to += target_stride) vstore(to, block[i] & present);
+        UNROLLED for (int i = 0; i < kLanes; ++i, to += target_stride) {
+          vstore(to, block[i] & present);
+        }
       }
       for (; j < width; ++j, to += target_stride) {
         float column[kLanes];
@@ -173,55 +204,6 @@ INLINE void store_row(const float* source, int64_t width, float factor, T* targe
   for_vectors(width, [=](int64_t j, int64_t lanes) {
     vstore(target + j, vload(source + j) * Vec(factor), lanes);
   });
-}
-
-// c0 + x * (c1 + x * (...))
-template <typename... Rest>
-INLINE Vec polynomial(Vec x, float c0, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) {
-    return Vec(c0);
-  } else {
-    return fmadd(polynomial(x, rest...), x, Vec(c0));
-  }
-}
-
-// 2^x for x <= 128, to 2 units in the last place. Exactly 0 from -127 down; NaN stays NaN.
-INLINE Vec exp2(Vec x) {
-  // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits, with the exponent's bias.
-  const Vec shifter(12582912.f + 127.f);
-  x = clamp_min(x, Vec(-127.f));
-  const Vec shifted = x + shifter;
-  const Vec fraction = x - (shifted - shifter);
-  const auto bits = at::vec::cast<int32_t>(shifted) << at::vec::Vectorized<int32_t>(23);
-  return at::vec::cast<float>(bits) * polynomial(fraction, 1.f, 0.693146978f, 0.24022242f,
-                                                 0.0555073375f, 0.00967151667f, 0.00132647387f);
-}
-
-// x * sigmoid(gate)
-INLINE Vec times_sigmoid(Vec x, Vec gate) {
-  return x / (Vec(1.f) + exp2(clamp_max(gate * Vec(-kLog2e), Vec(128.f))));
-}
-
-template <Activation kind>
-INLINE Vec activate(Vec x) {
-  if constexpr (kind == Activation::Gelu) {
-    // gelu(x) = relu(x) - |x| * Phi(-|x|). The polynomial is a minimax fit of log2(Phi(-a)), good
-    // to 2e-8 in the result, and it falls below -127 before a reaches 11.
-    const Vec a = clamp_max(x.abs(), Vec(11.f));
-    const Vec tail = exp2(polynomial(a, -1.f, -1.15110605f, -0.459198236f, -0.0525337859f,
-                                     0.00712715923f, -0.000191960499f, -0.000161174848f,
-                                     3.37101765e-05f, -2.33242475e-06f));
-    return clamp_min(x, Vec(0.f)) - a * tail;
-  } else if constexpr (kind == Activation::GeluTanh) {
-    // (1 + tanh(u)) / 2 = sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3).
-    return times_sigmoid(x, x * polynomial(x * x, 1.59576912f, 0.0713548163f));
-  } else if constexpr (kind == Activation::Relu) {
-    return clamp_min(x, Vec(0.f));
-  } else if constexpr (kind == Activation::Silu) {
-    return times_sigmoid(x, x);
-  } else {
-    return x;
-  }
 }
 
 }  // namespace ragged
