@@ -22,7 +22,7 @@ from ragged_compile import StringTensor, VarLenTensor
 
 TOKENIZER = "sentence-transformers/all-MiniLM-L6-v2"
 WIDTH, HEADS = 384, 12
-CALLS = 200
+CALLS = 100
 
 
 class Block(nn.Module):
@@ -34,19 +34,33 @@ class Block(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        q, k, v = (x.unflatten(-1, (HEADS, -1)).transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+
+    def forward(self, x: Tensor, *padding: Tensor) -> Tensor:
         normed = self.norm1(x)
-        q, k, v = (
-            project(normed).unflatten(-1, (HEADS, -1)).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
+        x = x + self.out(
+            self.attend(self.query(normed), self.key(normed), self.value(normed), *padding)
         )
-        mixed = F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
-        x = x + self.out(mixed)
         return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class JaggedBlock(Block):
+    """Pads around attention, where jagged tensors would break the graph on the CPU."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, real: Tensor) -> Tensor:
+        size = (mask.shape[0], mask.shape[-1], WIDTH)
+        mixed = super().attend(*(x.to_padded_tensor(0.0, size) for x in (q, k, v)), mask)
+        return torch.nested.nested_tensor_from_jagged(mixed.flatten(0, 1)[real], q.offsets())
 
 
 def jagged(rows: list[Tensor]) -> Tensor:
     return torch.nested.nested_tensor(rows, layout=torch.jagged)
+
+
+def heads(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (2, -1)).transpose(1, 2)
 
 
 def repeat(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -64,6 +78,12 @@ def overhead(options: argparse.Namespace) -> None:
         "layer_norm": lambda x: F.layer_norm(x, (16,)),
         "transpose": lambda x: x.transpose(1, 2),
         "unflatten": lambda x: x.unflatten(-1, (2, 8)),
+        "split": lambda x: x.split(8, -1)[1],
+        "cat": lambda x: torch.cat([x, x], -1),
+        "add to each row": lambda x: x + weight[:4, None],
+        "attention": lambda x: F.scaled_dot_product_attention(*[heads(x)] * 3).transpose(1, 2),
+        "amax of rows": lambda x: x.amax(1),
+        "mean of rows": lambda x: x.mean(1, keepdim=True),
         "sum of rows": lambda x: x.sum(1),
         "softmax of rows": lambda x: x.softmax(1),
     }
@@ -97,23 +117,33 @@ def block(options: argparse.Namespace) -> None:
     ours = [VarLenTensor.from_list(batch) for batch in batches]
     masks = [torch.arange(x.shape[1]) < x.lengths()[:, None] for x in ours]
     padded = [(x.to_padded(), mask[:, None, None]) for x, mask in zip(ours, masks)]
-    model = Block().eval()
+    nested = [
+        (jagged(batch), mask[:, None, None], mask.flatten().nonzero().flatten())
+        for batch, mask in zip(batches, masks)
+    ]
+    plain, padding_inside = Block().eval(), JaggedBlock().eval()
+    padding_inside.load_state_dict(plain.state_dict())
 
-    def contender(calls: list[Any], real_rows: Callable[[Any], Tensor], **how: Any) -> Any:
+    def contender(model: nn.Module, calls: list[Any], **how: Any) -> Any:
         compiled = torch.compile(model, dynamic=True, isolate_recompiles=True, **how)
-        return lambda: real_rows([compiled(*call) for call in calls][-1])
 
-    values = lambda x: x.values()  # noqa: E731
+        def run() -> Tensor:
+            last = [compiled(*call) for call in calls][-1]
+            return last[masks[-1]] if type(last) is Tensor else last.values()
+
+        return run
+
     contenders = {
-        "padded, Inductor": contender(padded, lambda x: x[masks[-1]]),
-        "jagged, Inductor": contender([(jagged(batch),) for batch in batches], values),
-        "VarLenTensor, Inductor": contender([(x,) for x in ours], values, fullgraph=True),
-        "VarLenTensor, ragged": contender([(x,) for x in ours], values, backend="ragged"),
+        "padded, Inductor": contender(plain, padded),
+        "jagged, Inductor": contender(plain, [call[:1] for call in nested]),
+        "jagged, padded attention": contender(padding_inside, nested, fullgraph=True),
+        "VarLenTensor, Inductor": contender(plain, [(x,) for x in ours], fullgraph=True),
+        "VarLenTensor, ragged": contender(plain, [(x,) for x in ours], backend="ragged"),
     }
     seconds = race(contenders, rounds=options.rounds)
     share = sum(lengths) / sum(mask.numel() for mask in masks)
     title = f"One block, {len(batches)} batches of {options.batch_size}, {share:.0%} real tokens"
-    show(title, seconds, min(list(contenders)[:2], key=seconds.__getitem__))
+    show(title, seconds, min(list(contenders)[:3], key=seconds.__getitem__))
 
 
 def strings(options: argparse.Namespace) -> None:

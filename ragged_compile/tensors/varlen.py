@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from ragged_compile._torch import subclasses
-from ragged_compile._torch.subclasses import expect_to_vary, has_data, never_traced, one_node
+from ragged_compile._torch.subclasses import (
+    expect_to_vary,
+    has_data,
+    never_traced,
+    one_node,
+    statically_known_true,
+)
 from ragged_compile.tensors import checks, packing
 from ragged_compile.tensors.layout import RowLayout, list_slots, take
 from ragged_compile.tensors.wrapper import WrapperTensor
@@ -223,6 +229,20 @@ class VarLenTensor(WrapperTensor):
         values, offsets, lengths, bound, dims = fields
         return _build(values, RowLayout(offsets, lengths, bound, values.shape[dims[1]]), dims)
 
+    @classmethod
+    def __tensor_unflatten__(
+        cls, inner: dict[str, Tensor], constants: tuple[Any, ...], size: Any, stride: Any
+    ) -> VarLenTensor:
+        x = super().__tensor_unflatten__(inner, constants, size, stride)
+        layout, rows = x._layout, size[x.batch_dim]
+        if not isinstance(rows, torch.SymInt) or statically_known_true(rows == layout.rows):
+            return x
+        # A graph's input must show its row count as a plain symbol. Inductor takes the symbols from
+        # the inputs, and cannot solve "len(offsets) - 1" for one.
+        subclasses.assume(rows == layout.rows)
+        layout.rows = rows
+        return _build(x._values, layout, x._dims)
+
     def _to_stored(self) -> dict[str, Any]:
         return {
             "values": slots_of(self.detach()).detach(),  # type: ignore[arg-type]
@@ -288,7 +308,9 @@ def wrap(values: Tensor, layout: RowLayout, dims: Dims) -> VarLenTensor:
 
 def unwrap(x: VarLenTensor) -> Tensor:
     """Return the values of full rank."""
-    return _Unwrap.apply(x) if torch.is_grad_enabled() and x.requires_grad else x._values
+    with subclasses.without_torch_function():
+        is_recorded = torch.is_grad_enabled() and x.requires_grad
+    return _Unwrap.apply(x) if is_recorded else x._values
 
 
 def view_of(x: VarLenTensor, values: Tensor, layout: RowLayout, dims: Dims) -> VarLenTensor:

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pytest
 import torch
 from torch import tensor
+from varlen_cases import DEVICES
 
 from ragged_compile.tensors import CategoricalTensor, StringTensor, VarLenTensor
 
@@ -13,19 +14,23 @@ TEXT = tensor(list("aéb".encode()), dtype=torch.uint8)
 
 
 def build(offsets, lengths=None):
-    return VarLenTensor(VALUES, offsets, lengths, max_length=4).sum(1)
+    return VarLenTensor(VALUES.to(offsets.device), offsets, lengths, max_length=4).sum(1)
 
 
 def build_and_ignore(offsets):
-    return VarLenTensor(VALUES, offsets, max_length=6).values() + 1
+    return VarLenTensor(VALUES.to(offsets.device), offsets, max_length=6).values() + 1
 
 
 def window(starts, lengths):
-    return VarLenTensor.from_narrow(VALUES.view(2, 3), starts, lengths).sum()
+    return VarLenTensor.from_narrow(VALUES.view(2, 3).to(starts.device), starts, lengths).sum()
 
 
 def unpad(lengths):
-    return VarLenTensor.from_padded(VALUES.view(2, 3), lengths=lengths).sum()
+    return VarLenTensor.from_padded(VALUES.view(2, 3).to(lengths.device), lengths=lengths).sum()
+
+
+def text(data, offsets):
+    return StringTensor(data, offsets)
 
 
 def add(x, y):
@@ -53,8 +58,8 @@ CASES = {
     ),
     "row 1: position 0 is out of range": (lambda x: x[:, 0], X),
     "row 3 is out of range for 3 rows": (lambda x, rows: x[rows], X, tensor([0, 3])),
-    "row 1: invalid UTF-8": (lambda offsets: StringTensor(TEXT, offsets), tensor([0, 1, 2, 4])),
-    "row 0: offsets run to 5": (lambda offsets: StringTensor(TEXT, offsets), tensor([0, 5])),
+    "row 1: invalid UTF-8": (text, TEXT, tensor([0, 1, 2, 4])),
+    "row 0: offsets run to 5": (text, TEXT, tensor([0, 5])),
     r"row \(1, 0\): code 2 is outside": (
         lambda codes, words: CategoricalTensor(codes, words).to_strings(),
         tensor([[0, 1], [2, 0]]),
@@ -67,12 +72,13 @@ CASES = {
     "backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("message", CASES)
-def test_bad_contents(message, backend):
+@pytest.mark.parametrize("device", DEVICES)
+def test_bad_contents(message, backend, device):
     fn, *args = CASES[message]
     if backend is not None:
         fn = torch.compile(fn, backend=backend, fullgraph=True)
     with pytest.raises((ValueError, IndexError), match=message):
-        fn(*args)
+        fn(*(arg.to(device) for arg in args))
 
 
 @pytest.mark.parametrize(

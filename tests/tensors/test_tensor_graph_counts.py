@@ -72,6 +72,12 @@ def test_a_new_starting_row_is_not_a_new_graph(kind, where, dynamic, backend, de
         assert_matches_eager(lambda x, k: fn(x[k:]), [(x, k) for k in range(9)], **options)
 
 
+@pytest.mark.parametrize("holes", [False, True])
+def test_inductor_learns_the_row_count_from_a_lone_input(holes, device):
+    calls = [make(random_rows(n, 3, device=device), holes) for n in [(2, 4), (3, 0, 5, 1)]]
+    assert_matches_eager(lambda x: x.mT, calls, backend="inductor", fullgraph=True, max_graphs=1)
+
+
 def test_a_training_step_under_our_compiler(device):
     """Windows, a gain for each row, a batch built apart, causal attention and raw offsets."""
 

@@ -8,11 +8,11 @@ import torch
 from torch.testing import assert_close
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
-from varlen_cases import make
+from varlen_cases import DEVICES, make
 
 from ragged_compile.tensors import CategoricalTensor, StringTensor, VarLenTensor
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.parametrize("device", DEVICES)]
 
 # These are random, leave memory unset or need a GPU; and squeeze keeps the batch dimension.
 LEFT_OUT = ("empty", "rand", "dropout", "bernoulli", "normal", "uniform", "jiterator", "squeeze")
@@ -27,10 +27,10 @@ def ops_for(cls, *, handled=True):
     return [pytest.param(i, id=i.full_name) for i in chosen if has_handler(i) == handled]
 
 
-def samples(info):
+def samples(info, device):
     for dtype in [d for d in (torch.float64, torch.float32, torch.int64) if d in info.dtypes][:1]:
         trains = dtype.is_floating_point and info.supports_autograd
-        found = info.sample_inputs("cpu", dtype, requires_grad=trains)
+        found = info.sample_inputs(device, dtype, requires_grad=trains)
         yield from (sample for sample in found if not sample.kwargs.get("dropout_p"))
 
 
@@ -40,9 +40,9 @@ def as_rows(dense, holes):
     return make(list(dense), holes and dense.dtype != torch.bool)
 
 
-def accepted(info, holes):
+def accepted(info, device, holes):
     """Yield the samples that the op takes with a var-len input, each with a maker of that input."""
-    for sample in samples(info):
+    for sample in samples(info, device):
         ragged = partial(tree_map_only, torch.Tensor, partial(as_rows, holes=holes), sample.input)
         if not any(isinstance(leaf, VarLenTensor) for leaf in tree_leaves(ragged())):
             continue
@@ -76,44 +76,63 @@ def check(info, op, cases):
         assert_close(actual, expected, equal_nan=True, rtol=1e-5, atol=1e-5)
 
 
+def first(cases, count):
+    taken = list(itertools.islice(cases, count))
+    if not taken:
+        pytest.skip("no sample of this op has a form that the subclass takes")
+    return taken
+
+
+def through_the_backend(info):
+    def call(*args, **kwargs):
+        return info.op(*args, **kwargs)
+
+    return torch.compile(call, backend="ragged", options={"codegen": "aten"})
+
+
 @pytest.mark.parametrize("info", ops_for(VarLenTensor))
-def test_var_len(info):
-    check(info, info, itertools.islice(accepted(info, holes=True), 12))
+def test_var_len(info, device):
+    check(info, info, first(accepted(info, device, holes=True), 12))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("info", ops_for(VarLenTensor) + ops_for(VarLenTensor, handled=False))
-def test_var_len_on_every_sample_of_every_op(info):
-    check(info, info, itertools.chain(accepted(info, holes=False), accepted(info, holes=True)))
+def test_var_len_on_every_sample_of_every_op(info, device):
+    for holes in (False, True):
+        check(info, info, accepted(info, device, holes))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("info", ops_for(VarLenTensor))
-def test_var_len_through_the_backend(info):
-    def call(*args, **kwargs):
-        return info.op(*args, **kwargs)
-
-    compiled = torch.compile(call, backend="ragged", options={"codegen": "aten"})
-    check(info, compiled, itertools.islice(accepted(info, holes=True), 1))
+def test_var_len_through_the_backend(info, device):
+    check(info, through_the_backend(info), first(accepted(info, device, holes=True), 1))
 
 
 def spell(numbers):
     return tree_map_only((int, float), str, numbers.tolist())
 
 
-@pytest.mark.parametrize("kind", [StringTensor, CategoricalTensor])
-@pytest.mark.parametrize("info", [op for op in ops_for(StringTensor) if op.id != "to"])
-def test_strings(info, kind):
+def accepted_as_text(info, kind, device):
     def convert(dense):
-        return kind.from_list(spell(dense.flatten())).view(dense.shape)
+        return kind.from_list(spell(dense.flatten()), device=device).view(dense.shape)
 
-    for sample in itertools.islice(samples(info), 12):
+    for sample in samples(info, device):
         text = tree_map_only(torch.Tensor, convert, sample.input)
         try:
-            actual = info(text, *sample.args, **sample.kwargs)
+            info(text, *sample.args, **sample.kwargs)
         except NotImplementedError as error:
             assert "does not support" in str(error)
-            continue
+        else:
+            yield sample, text
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [StringTensor, CategoricalTensor])
+@pytest.mark.parametrize("info", [op for op in ops_for(StringTensor) if op.id != "to"])
+def test_strings(info, kind, compiled, device):
+    op, count = (through_the_backend(info), 2) if compiled else (info, 12)
+    for sample, text in first(accepted_as_text(info, kind, device), count):
+        actual = op(text, *sample.args, **sample.kwargs)
         expected = info(sample.input, *sample.args, **sample.kwargs)
         listed = tree_map_only(torch.Tensor, lambda tensor: tensor.tolist(), actual)
         assert listed == tree_map_only(torch.Tensor, spell, expected)

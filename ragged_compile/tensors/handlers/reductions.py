@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ragged_compile.tensors.folds import count, fold, fold_slots, widened
 from ragged_compile.tensors.handlers.features import (
     after_dropping,
     along_features,
@@ -27,69 +28,20 @@ from ragged_compile.tensors.wrapper import Handler, UnsupportedOp, name_of
 Formula = Callable[..., Any]
 
 
-def _identity(kind: str, dtype: torch.dtype) -> float:
-    if kind in ("sum", "prod"):
-        return int(kind == "prod")
-    if dtype.is_floating_point:
-        return -math.inf if kind == "amax" else math.inf
-    return torch.iinfo(dtype).min if kind == "amax" else torch.iinfo(dtype).max
-
-
-def fold(x: Any, dims: list[int], kind: str) -> Tensor:
-    """Reduce by sum, prod, amax or amin over ``dims``, which are kept with size 1."""
-    if x.dtype == torch.bool:
-        return (
-            fold(x.to(torch.uint8), dims, kind) != 0
-            if kind == "amin"
-            else fold(x.long(), dims, kind) > 0
-        )
-    layout, (batch, ragged) = x._layout, x._dims
-    identity = _identity(kind, x.dtype)
-    values = fill_holes(unwrap(x), layout, x._dims, identity)
-    features = [dim for dim in dims if dim not in x._dims]
-    if kind == "sum" and batch in dims:
-        return values.sum(dims, keepdim=True)
-    if kind == "sum" and features:
-        values = values.sum(features, keepdim=True)
-
-    # One scatter takes all the features at once, so tied maxima share a gradient as in torch.
-    kept = [dim for dim in range(values.dim()) if dim not in dims and dim != batch]
-    source = values.permute(batch, ragged, *features, *kept).flatten(0, 1 + len(features))
-    width = math.prod(values.shape[dim] for dim in features)
-    rows = torch.zeros_like(layout.slot_rows()) if batch in dims else layout.slot_rows()
-    index = rows[:, None].expand(-1, width).flatten()
-    count = 1 if batch in dims else layout.rows
-    # The holes go to a spare row.
-    start = source.new_full((count + 1, *source.shape[1:]), identity)
-    if kind == "sum":
-        folded = start.index_add(0, index, source)
-    else:
-        index = along_dim(index, 0, source.dim()).expand_as(source)
-        folded = start.scatter_reduce(0, index, source, kind, include_self=False)
-    folded = folded[:count][(slice(None), *[None] * (1 + len(features)))]
-    return folded.movedim(tuple(range(values.dim())), (batch, ragged, *features, *kept))
-
-
-def count(x: VarLenTensor, dims: list[int]) -> Tensor:
-    lengths = x.lengths().sum(0, keepdim=True) if x.batch_dim in dims else x.lengths()
-    width = math.prod(x.shape[dim] for dim in dims if dim not in x._dims)
-    return along_dim(lengths * width, x.batch_dim, x.dim())
-
-
-def widened(x: Any) -> Any:
-    """Half precision is summed in float32, as torch does."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
-
-
 def _require_inexact(x: Tensor) -> None:
     if not (x.is_floating_point() or x.is_complex()):
         raise TypeError(f"expected a floating-point tensor, but the dtype is {x.dtype}")
 
 
+def _cast(x: Any, dtype: torch.dtype | None) -> Any:
+    return x if dtype in (None, x._values.dtype) else x.to(dtype)
+
+
 def _dims_of(x: VarLenTensor, dim: Any) -> list[int]:
     """List the dimensions to work across; no batch without the ragged dimension."""
-    named = [dim] if isinstance(dim, int) else dim or range(x.dim())
-    dims = sorted(canonical(each, x.dim()) for each in named)
+    rank = x._values.dim()
+    named = [dim] if isinstance(dim, int) else dim or range(rank)
+    dims = sorted(canonical(each, rank) for each in named)
     if len(set(dims)) != len(dims):
         raise ValueError(f"a dimension appears twice in {dim}")
     if x.batch_dim in dims and x.ragged_dim not in dims:
@@ -127,8 +79,9 @@ def reduction(names: str) -> Callable[[Formula], Formula]:
 
 
 def _total(kind: str, x: Any, dims: list[int], dtype: torch.dtype | None = None) -> Tensor:
-    dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
-    exact = x.to(dtype).long() if dtype == torch.bool else widened(x.to(dtype))
+    given = x._values.dtype
+    dtype = dtype or (given if given.is_floating_point or given.is_complex else torch.int64)
+    exact = _cast(x, dtype).long() if dtype == torch.bool else widened(_cast(x, dtype))
     return fold(exact, dims, kind).to(dtype)
 
 
@@ -152,21 +105,17 @@ def count_nonzero(func: Any, x: VarLenTensor, dim: Any = None) -> Tensor:
 
 @reduction("mean")
 def mean(x: Any, dims: list[int], dtype: torch.dtype | None = None) -> Tensor:
-    x = x.to(dtype or x.dtype)
-    _require_inexact(x)
-    return (fold(widened(x), dims, "sum") / count(x, dims)).to(x.dtype)
-
-
-def _shift(x: Any, dims: list[int]) -> Tensor:
-    """Find what to subtract so that no exponential overflows."""
-    return fold(x.detach(), dims, "amax").nan_to_num(0.0, 0.0, 0.0)
+    x = _cast(x, dtype)
+    _require_inexact(x._values)
+    return (fold(widened(x), dims, "sum") / count(x, dims)).to(x._values.dtype)
 
 
 @reduction("logsumexp")
 def logsumexp(x: Any, dims: list[int]) -> Tensor:
     x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
     wide = widened(x)
-    shift = _shift(wide, dims)
+    # No exponential overflows once this is subtracted.
+    shift = fold(wide.detach(), dims, "amax").nan_to_num(0.0, 0.0, 0.0)
     return (fold((wide - shift).exp(), dims, "sum").log() + shift).to(x.dtype)
 
 
@@ -207,7 +156,7 @@ def spread_about_mean(
 
 def _vector_norm(x: Any, dims: list[int], ord: float, dtype: torch.dtype | None) -> Tensor:
     _require_inexact(x)
-    size = x.to(dtype or x.dtype).abs()
+    size = _cast(x, dtype).abs()
     if ord == math.inf:
         return fold(size, dims, "amax").clamp(min=0)
     if ord == -math.inf:
@@ -285,7 +234,7 @@ def along_one_dim(names: str) -> Callable[[Formula], Handler]:
     def register(formula: Formula) -> Handler:
         @implements(names)
         def handler(func: Any, x: Any, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-            x = x.to(dtype or x.dtype)
+            x = _cast(x, dtype)
             options = {} if dtype is None else {"dtype": dtype}
             if _dims_of(x, dim) != [x.ragged_dim]:
                 return run_on_slots(func, x, (x, dim), options, x._dims)
@@ -296,20 +245,22 @@ def along_one_dim(names: str) -> Callable[[Formula], Handler]:
     return register
 
 
-@along_one_dim("softmax special_softmax")
-def softmax(apply: Formula, x: Any) -> Tensor:
-    _require_inexact(x)
-    dims, wide = [x.ragged_dim], widened(x)
-    weights = (wide - _shift(wide, dims)).exp()
-    return (weights / fold(weights, dims, "sum")).to(x.dtype)
+def _softmax(apply: Formula, x: VarLenTensor, *, log: bool) -> Tensor:
+    """Work on the slots themselves: in eager, each op on a wrapper costs more than its sums."""
+    layout, values = x._layout, unwrap(x)
+    _require_inexact(values)
+    rows = layout.slot_rows()
+    slots = widened(fill_holes(values, layout, x._dims, 0)).movedim(x.ragged_dim, 0)
+    top = fold_slots(slots.detach(), rows, layout.rows, "amax")
+    shifted = slots - top.index_select(0, rows)
+    weights = shifted.exp()
+    totals = fold_slots(weights, rows, layout.rows, "sum").index_select(0, rows)
+    result = shifted - totals.log() if log else weights / totals
+    return wrap(result.movedim(0, x.ragged_dim).to(values.dtype), layout, x._dims)
 
 
-@along_one_dim("log_softmax special_log_softmax")
-def log_softmax(apply: Formula, x: Any) -> Tensor:
-    _require_inexact(x)
-    dims, wide = [x.ragged_dim], widened(x)
-    shifted = wide - _shift(wide, dims)
-    return (shifted - fold(shifted.exp(), dims, "sum").log()).to(x.dtype)
+along_one_dim("softmax special_softmax")(functools.partial(_softmax, log=False))
+along_one_dim("log_softmax special_log_softmax")(functools.partial(_softmax, log=True))
 
 
 @along_one_dim("cumsum cumprod logcumsumexp")
