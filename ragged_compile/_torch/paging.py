@@ -89,12 +89,28 @@ def compile_for_layers(function: Function, backend: Callable[..., Any]) -> Funct
 
 def changes_python_state() -> bool:
     """Whether the function being compiled changes an object that it did not make itself."""
+    from torch._dynamo.source import is_from_global_source
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
-    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
-    made_here = (AttributeMutationNew, ValueMutationNew)
-    return any(not isinstance(variable.mutation_type, made_here) for variable in changed)
+    effects = InstructionTranslator.current_tx().output.side_effects
+
+    def is_harmless(variable: Any) -> bool:
+        if isinstance(variable.mutation_type, (AttributeMutationNew, ValueMutationNew)):
+            return True
+        # A global that is set and then put back, as by a context manager.
+        stored = effects.store_attr_mutations.get(variable)
+        if not stored or variable.source is None or not is_from_global_source(variable.source):
+            return False
+        before = getattr(getattr(variable, "value", None), "__dict__", {})
+        return all(
+            name in before
+            and last.is_python_constant()
+            and last.as_python_constant() is before[name]
+            for name, last in stored.items()
+        )
+
+    return not all(map(is_harmless, effects._get_modified_vars()))
 
 
 def inputs_taken_from(module: GraphModule, argument: str) -> tuple[int, ...]:

@@ -118,6 +118,22 @@ def test_with_inductor_and_frozen_weights():
         assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3, max_new_tokens=30)
 
 
+@pytest.mark.parametrize(
+    ("kind", "leaders"), [("llama", 1), pytest.param("t5", 2, marks=pytest.mark.slow)]
+)
+def test_after_the_first_step_most_layers_skip_their_guards(kind, leaders, monkeypatch):
+    stock, fast = pair_of(small_model(kind))
+    run_guarded, calls = LayerRunner._run_guarded, []
+
+    def counting(*arguments):
+        calls.append(None)
+        return run_guarded(*arguments)
+
+    monkeypatch.setattr(LayerRunner, "_run_guarded", counting)
+    assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3, min_new_tokens=7)
+    assert len(calls) == 3 + 5 * leaders
+
+
 class Collector:
     def __init__(self):
         self.pieces = []

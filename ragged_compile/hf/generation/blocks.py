@@ -18,15 +18,20 @@ from .shadow import Unsupported
 
 
 class _FirstTokens(Cache):
-    """With no past, attention reads the new keys and values as they are. The caller stores them."""
+    """With no past, the new keys and values are their own pages. The caller stores them."""
 
     def __init__(self, knows_length: bool) -> None:
         self.knows_length = knows_length
         self.updates: list[tuple[Tensor, ...]] = []
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self.updates.append((keys.transpose(1, 2), values.transpose(1, 2)))
-        return keys, values
+        if keys.dim() != 4 or values.dim() != 4:
+            raise Unsupported("a layer's keys and values are not [batch, heads, length, width]")
+        states = keys.transpose(1, 2), values.transpose(1, 2)
+        self.updates.append(states)
+        sequences, tokens = states[0].shape[:2]
+        table = torch.arange(sequences * tokens, device=keys.device).view(sequences, tokens)
+        return tuple([READ(state.flatten(0, 1), None, table).transpose(1, 2) for state in states])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         if not self.knows_length:

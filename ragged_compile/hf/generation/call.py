@@ -38,6 +38,8 @@ _STOCK_ONLY = (
     "token_healing",
     "use_mtp",
 )
+# Checking every size again after the guards takes 2% of a step.
+_INDUCTOR = {"size_asserts": False}
 
 _generating: ContextVar[frozenset[Any]] = ContextVar("generating", default=frozenset())
 
@@ -67,7 +69,9 @@ class PagedGenerate:
     @functools.cached_property
     def compiled(self) -> Compiled:
         # A layer's outputs feed the next layer, so every position of them counts.
-        options = dataclasses.replace(self.options, padding="exact")
+        options = dataclasses.replace(
+            self.options, padding="exact", inductor={**_INDUCTOR, **self.options.inductor}
+        )
 
         def ragged(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             return replayable(module, compile_graph(module, inputs, options))

@@ -143,8 +143,8 @@ class PagedDecoder:
 
 
 def _store_first_tokens(layer: PagedLayer, updates: Sequence[Sequence[Tensor]]) -> None:
-    if len(updates) != 1 or any(state.dim() != 4 for state in updates[0]):
-        raise Unsupported("a layer does not store one 4-D key and value in each step")
+    if len(updates) != 1:
+        raise Unsupported("a layer does not store one key and value in each step")
     shared, (keys, values) = layer.shared, updates[0]
     pages = shared.begin_step(*keys.shape[:2]) if shared.new is None else shared.new
     layer.store(pages, keys, values)

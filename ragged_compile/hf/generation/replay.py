@@ -9,7 +9,8 @@ that only the first layer to use a graph does, and the others call it with their
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ class _Leader(NamedTuple):
     """A call that passed the guards in this step."""
 
     arguments: Any
+    repeated: set[int]  # the ids of tensors that are in the arguments more than once
     inputs: Sequence[Any]
     outputs: Sequence[Tensor]
     result: Any
@@ -63,8 +65,10 @@ class LayerRunner:
     def __call__(self, block: nn.Module, *arguments: Any) -> Any:
         graph, own_inputs = self._seen.get(block, (None, []))
         leader = self._leaders.get(id(graph))
+        if graph is None or leader is None:
+            return self._run_guarded(block, arguments)
         swaps: dict[int, Tensor] = {}
-        if graph is None or leader is None or not _pair_up(leader.arguments, arguments, swaps):
+        if not _pair_up(leader.arguments, arguments, swaps) or leader.repeated & swaps.keys():
             return self._run_guarded(block, arguments)
         inputs = [swaps.get(id(given), given) for given in leader.inputs]
         for place, own in own_inputs:
@@ -81,12 +85,21 @@ class LayerRunner:
         self._seen.pop(block, None)
         if len(launches) == 1:
             graph, inputs, outputs = launches[0]
-            tensors = {id(output): output for output in outputs}
-            _pair_up(arguments, arguments, tensors)
-            if _is_made_of(result, tensors):
+            given = Counter(id(leaf) for leaf in _leaves(arguments) if isinstance(leaf, Tensor))
+            known = {id(leaf) for leaf in outputs if isinstance(leaf, Tensor)} | given.keys()
+            if all(leaf is None or id(leaf) in known for leaf in _leaves(result, (tuple, list))):
                 self._seen[block] = graph, [(place, inputs[place]) for place in graph.own_places]
-                self._leaders[id(graph)] = _Leader(arguments, inputs, outputs, result)
+                repeated = {key for key, count in given.items() if count > 1}
+                self._leaders[id(graph)] = _Leader(arguments, repeated, inputs, outputs, result)
         return result
+
+
+def _leaves(nested: Any, containers: tuple[type, ...] = (tuple, list, dict)) -> Iterator[Any]:
+    if type(nested) in containers:
+        for item in nested.values() if type(nested) is dict else nested:
+            yield from _leaves(item, containers)
+    else:
+        yield nested
 
 
 def _pair_up(first: Any, second: Any, swaps: dict[int, Tensor]) -> bool:
@@ -94,32 +107,26 @@ def _pair_up(first: Any, second: Any, swaps: dict[int, Tensor]) -> bool:
     kind = type(first)
     if kind is not type(second):
         return False
-    if isinstance(first, Tensor):
-        return swaps.setdefault(id(first), second) is second and (
-            first is second or _layout(first) == _layout(second)
-        )
+    if kind is Tensor:
+        swaps[id(first)] = second
+        return _layout(first) == _layout(second)
     if kind is dict:
         if list(first) != list(second):
             return False
         first, second = first.values(), second.values()
     elif kind is not tuple and kind is not list:
-        return first is second or (kind is int and first == second)
-    return len(first) == len(second) and all(
-        a is b is None or _pair_up(a, b, swaps) for a, b in zip(first, second)
-    )
+        return kind is int and first == second
+    for one, other in zip(first, second):
+        if one is not other and not _pair_up(one, other, swaps):
+            return False
+    return len(first) == len(second)
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
-def _is_made_of(result: Any, tensors: dict[int, Tensor]) -> bool:
-    if type(result) in (tuple, list):
-        return all(_is_made_of(item, tensors) for item in result)
-    return result is None or (isinstance(result, Tensor) and id(result) in tensors)
-
-
 def _swapped(result: Any, swaps: dict[int, Tensor]) -> Any:
     if type(result) in (tuple, list):
         return type(result)([_swapped(item, swaps) for item in result])
-    return None if result is None else swaps[id(result)]
+    return swaps.get(id(result), result)
