@@ -24,7 +24,7 @@ from .analysis import Analysis, Region
 from .grids import attention_layout
 from .layouts import Layout, sizes
 from .masks import is_costly
-from .readers import label_layout
+from .readers import label_layout, label_sizes
 from .regions import RegionRows
 from .rows import Rows
 from .rules import LOSSES, NO_REDUCTION, PRODUCTS, Rule, broadcasts
@@ -191,10 +191,12 @@ class Packer:
             return False
         (packed, rows), layout = self.packed[scores], label_layout(self.grids.layouts[scores])
         assert layout is not None
-        given = {scores: packed, labels: self._as_packed(labels, layout, rows)}
+        shape = label_sizes(scores)
+        packed_labels = build.pack(self.editor, self._as_padded(labels), layout, rows, shape)
+        given = {scores: packed, labels: packed_labels}
         loss = self._emit_loss(node, lambda read: given.get(read, read))
         if named["reduction"] == NO_REDUCTION:
-            loss = build.unpack(self.editor, loss, layout, sizes(node), rows)
+            loss = build.unpack(self.editor, loss, layout, shape, rows)
         self._padded[node] = align(self.editor, loss, node)
         return True
 

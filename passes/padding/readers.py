@@ -22,7 +22,7 @@ from ragged_compile.rewrite.match import (
     value,
 )
 
-from .layouts import Layout, sizes
+from .layouts import Layout, Sizes, sizes
 from .masks import Masks, varying_dims
 from .needs import HIDDEN, Atom, Flagged, Keys, Picked, Position
 from .rules import LOSSES
@@ -141,12 +141,17 @@ def label_layout(layout: Layout) -> Layout | None:
     return layout.with_axes([None if a.dim == 1 else a.at(max(a.dim - 1, 0)) for a in layout.axes])
 
 
+def label_sizes(scores: Node) -> Sizes:
+    """The labels' own sizes may be other symbols, whose product alone is known to agree."""
+    return sizes(scores)[:1] + sizes(scores)[2:]
+
+
 def _labelled(node: Node, layout: Layout) -> Atom | None:
     named = arguments(node)
     labels, own, ignored = named["target"], label_layout(layout), named["ignore_index"]
     if own is None or value(labels).is_floating_point() or rank(labels) == 0:
         return None
-    return Flagged(labels, ignored, own, sizes(labels))
+    return Flagged(labels, ignored, own, label_sizes(named["self"]))
 
 
 def _position(node: Node, layout: Layout, shape: tuple[Any, ...]) -> Position | None:

@@ -83,9 +83,12 @@ def _move(editor: Editor, node: Node, source: list[int], destination: list[int])
     return node if order == sorted(order) else editor.emit(aten.permute.default, node, order)
 
 
-def rows_first(editor: Editor, node: Node, layout: Layout) -> Node:
-    """View as ``[batch, length, ...]``, without the batch if the layout has none."""
-    parts, places = layout.split(sizes(node))
+def rows_first(editor: Editor, node: Node, layout: Layout, shape: Sizes = ()) -> Node:
+    """View as ``[batch, length, ...]``, without the batch if the layout has none.
+
+    ``shape`` is the node's own, in the layout's symbols if the node has others.
+    """
+    parts, places = layout.split(shape or sizes(node))
     return _move(editor, _reshape(editor, node, parts), places, list(range(len(places))))
 
 
@@ -99,10 +102,11 @@ def _index(rows: Rows, layout: Layout) -> list[Node]:
     return [rows.sequence, rows.position][-len(layout.axes) :]
 
 
-def pack(editor: Editor, padded: Node, layout: Layout, rows: Rows) -> Node:
-    taken = editor.emit(aten.index.Tensor, rows_first(editor, padded, layout), _index(rows, layout))
-    shape = layout.packed_sizes(sizes(padded), rows.count)
-    return lay_out(editor, taken, layout.packed(rows.count), shape)
+def pack(editor: Editor, padded: Node, layout: Layout, rows: Rows, shape: Sizes = ()) -> Node:
+    shape = shape or sizes(padded)
+    by_row = rows_first(editor, padded, layout, shape)
+    taken = editor.emit(aten.index.Tensor, by_row, _index(rows, layout))
+    return lay_out(editor, taken, layout.packed(rows.count), layout.packed_sizes(shape, rows.count))
 
 
 def repack(
@@ -165,8 +169,9 @@ def flagged_rows(editor: Editor, atom: Flagged) -> Node:
         lengths = [1 if dim is None else flags.shape[dim] for dim in order]
         return (placed.reshape(lengths) != unread).expand(shape)
 
-    flags = editor.trace(differs, atom.flags, atom.unread, list(_by_row(atom.layout, atom.shape)))
-    flags = rows_first(editor, flags, atom.layout)
+    narrow = _by_row(atom.layout, atom.shape)
+    flags = editor.trace(differs, atom.flags, atom.unread, list(narrow))
+    flags = rows_first(editor, flags, atom.layout, narrow)
     if rest := list(range(len(atom.layout.axes), rank(flags))):
         flags = editor.emit(aten.any.dims, flags, rest)
     return _reshape(editor, flags, atom.layout.grid)

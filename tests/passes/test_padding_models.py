@@ -73,6 +73,17 @@ def test_the_plain_backend_takes_no_more_graphs_than_dynamo_alone(dynamic):
     assert len(report.fired("padding")) == ours <= count(backend="eager")
 
 
+def test_labels_that_are_an_input_of_their_own():
+    model = zoo.build("llama_loss").model
+
+    def loss(ids, mask, labels):
+        return model(input_ids=ids, attention_mask=mask, labels=labels).loss
+
+    calls = [(ids, mask, ids.masked_fill(mask == 0, -100)) for ids, mask in zoo.every_padding()]
+    with torch.no_grad():
+        assert_fully_packed(check(loss, calls))
+
+
 def test_a_bare_model_stays_exact_and_says_why():
     with torch.no_grad():
         report = check(zoo.Logits(zoo.bert().eval()), zoo.every_padding())
