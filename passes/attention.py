@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -240,10 +239,6 @@ def _check_path(found: WrittenOut, node: Node) -> None:
             raise Refusal(f"the {what} are also read elsewhere", "Do not keep or return them.")
         if not dtype.is_floating_point or not is_lossless(dtype, value(step).dtype):
             raise Refusal(f"the scores are rounded to {value(step).dtype} on the way")
-    before = [step for step in found.path if step <= found.softmax]
-    for earlier, later in pairwise(before):
-        if not is_lossless(value(earlier).dtype, value(later).dtype):
-            raise Refusal(f"the scores are rounded to {value(later).dtype} on the way")
     if value(node).dtype != dtype:
         raise Refusal(f"the scores are {dtype}, but the values {value(node).dtype}")
     if mixture.addend is not None or mixture.alpha != 1:
@@ -324,7 +319,7 @@ def _fill(found: WrittenOut) -> float:
             if isinstance(edit.factor, Node) or not edit.factor > 0:
                 raise Refusal("the scores are masked, and then scaled by what may not be positive")
             fill = _fill_value(edit.apply(fill), value(at).dtype)
-    return -math.inf if fill is None else fill
+    return -math.inf if fill is None else _fill_value(fill, value(operand(found.softmax)).dtype)
 
 
 def _fill_value(argument: Any, dtype: torch.dtype) -> float:

@@ -85,10 +85,7 @@ def _multiply(
         return tensor
 
     factors = [with_scales(view.build(), place) for place, view in enumerate(views)]
-    if plan is None:
-        product = MULTI_DOT(factors)
-    else:
-        product = follow(plan, factors, torch.matmul)
+    product = MULTI_DOT(factors) if plan is None else follow(plan, factors, torch.matmul)
     product = with_scales(product, len(factors))
     if not same_sizes(product.shape, matrices):
         product = product.expand(*[1] * (product.dim() - len(matrices)), *matrices)

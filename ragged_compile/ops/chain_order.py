@@ -34,7 +34,7 @@ def follow(plan: Plan, factors: Sequence[T], multiply: Callable[[T, T], T]) -> T
 
 
 def span_weights(shapes: Shapes) -> list[list[Any]]:
-    """``[first][last]`` is the size of that product. Its last step costs this much per inner entry."""
+    """``[first][last]`` is that product's size, and its last step's cost per inner entry."""
     weights = []
     for first, (*batch, rows, _) in enumerate(shapes):
         weights.append([0] * first)

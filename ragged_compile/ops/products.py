@@ -23,8 +23,8 @@ def multi_dot(tensors: Sequence[Tensor]) -> Tensor:
     """``tensors[0] @ tensors[1] @ ...``, in the order that takes the fewest multiplications.
 
     Unlike in ``torch.linalg.multi_dot``, the matrices may have batch dimensions, which broadcast.
-    The first and the last tensor may be vectors. Compiled with dynamic sizes, one graph picks the
-    order anew for each call.
+    The first tensor may be a vector, which counts as one row throughout, and the last as one
+    column. Compiled with dynamic sizes, one graph picks the order anew for each call.
     """
     _check_chain(tensors)
     factors = [_under_autocast(tensor) for tensor in tensors]

@@ -27,7 +27,7 @@ class Mismatch(AssertionError):
 
 @dataclass(frozen=True)
 class Replacement:
-    """``function(*inputs)`` gives the matched node's value, or one value for each of ``outputs``."""
+    """``function(*inputs)`` gives the matched node's value, or one for each of ``outputs``."""
 
     function: Callable[..., Any]
     inputs: Sequence[Any]

@@ -103,7 +103,7 @@ def test_the_mask_stays_a_mask_and_the_bias_stays_small():
 %1: f32[2, 3, 5, 6] = ragged.dense_attention(q, k, v, mask=keep, bias=%0, fill=-inf, scale=0.35355339059327373, nan_if_empty=True)
 %2: f32[2, 5, 3, 6] = permute(%1, [0, 2, 1, 3])
 %3: f32[2, 5, 18] = reshape(%2, [2, 5, 18])
-return %3""",
+return %3""",  # noqa: E501
     )
 
 
@@ -113,7 +113,7 @@ def test_batch_and_heads_are_recovered_from_three_dims():
         """\
 %0: f32[2, 3, 5, 6] = ragged.dense_attention(q, k, v, mask=keep, fill=-3.4028234663852886e+38, scale=0.20412413780349342, nan_if_empty=True)
 %1: f32[2, 3, 5, 6] = clone(%0, memory_format=contiguous_format)
-return %1""",
+return %1""",  # noqa: E501
     )
 
 
@@ -138,6 +138,13 @@ def test_a_softmax_in_float32_between_bfloat16_products():
         return F.softmax(q @ k.mT * 0.3 + bias, -1, dtype=torch.float32).to(q.dtype) @ v
 
     assert check(attend, inputs(dtype=torch.bfloat16)).fired("attention")
+
+
+def test_a_float32_bias_that_is_added_in_place_to_bfloat16_scores():
+    def attend(q, k, v, bias, keep):
+        return mix((q @ k.mT).add_(bias.float() / 3), v)
+
+    assert check(attend, inputs(dtype=torch.bfloat16), rtol=0.1, atol=0.1).fired("attention")
 
 
 def test_under_autocast():

@@ -18,7 +18,7 @@ def left_to_right(factors):
 CHAINS = [
     [(3, 17), (17, 2), (2, 33)],
     [(17,), (17, 2), (2, 33), (33,)],
-    [(5,), (4, 5, 3), (2, 1, 3, 6)],
+    [(5,), (5, 3), (2, 1, 3, 6)],
     [(2, 1, 4, 5), (3, 5, 2), (2, 7), (7,)],
     [(3, 0), (0, 4), (4, 2)],
     [(4,), (4,)],
@@ -38,7 +38,12 @@ def test_multi_dot_equals_the_plain_product(shapes):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_first_vector_stays_one_row_through_a_batch():
+    v, a, b = tensors((5,), (4, 5, 3), (4, 3, 6))
+    torch.testing.assert_close(multi_dot([v, a, b]), v @ (a @ b))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.complex64, marks=pytest.mark.slow)])
 def test_one_compiled_graph_serves_chains_of_any_size(dtype):
     calls = [
         tensors((2, rows, wide), (wide, narrow), (narrow, wide), dtype=dtype)
