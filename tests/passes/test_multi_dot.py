@@ -43,7 +43,9 @@ def test_a_first_vector_stays_one_row_through_a_batch():
     torch.testing.assert_close(multi_dot([v, a, b]), v @ (a @ b))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.complex64, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.complex64, marks=pytest.mark.slow)]
+)
 def test_one_compiled_graph_serves_chains_of_any_size(dtype):
     calls = [
         tensors((2, rows, wide), (wide, narrow), (narrow, wide), dtype=dtype)
