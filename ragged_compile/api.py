@@ -85,7 +85,7 @@ def explain(
     named_inputs = {name: keywords.pop(name) for name in _input_names(model, keywords)}
     options = dataclasses.replace(_parse(keywords), codegen="aten")
     compiled = compile_with(model, options, fullgraph=fullgraph, dynamic=dynamic, isolated=True)
-    with recording() as report:
+    with recording() as report, compiler.without_total_limit():
         compiled(*inputs, **named_inputs)
     return report
 

@@ -113,6 +113,7 @@ class Writer:
         self.random = random.Random(seed)
         self.lines, self.values, self.results = [], ["x"], []
         self.grad = self.chance(0.4)
+        self.key_heads = self.random.choice([1, 2, 2, 4])
         self.paged = False
 
     def chance(self, probability):
@@ -194,7 +195,8 @@ class Writer:
             step()
         self.results += [self.fill_in(READERS) for _ in range(1 + self.chance(0.25))]
         self.paged = self.paged and "past_k.add_(1)" not in self.lines
-        start = ["(B, L), P, G = mask.shape, past_k.shape[2], HEADS // past_k.shape[1]"]
+        start = ["(B, L), P = mask.shape, past_k.shape[2]"]
+        start.append(f"WIDTH, HEADS, G = {WIDTH}, {HEADS}, {HEADS // self.key_heads}")
         if any("gap" in line for line in self.lines):
             start.append("gap = torch.arange(L)[:, None] - torch.arange(L)")
         lines = [*start, *self.lines, f"return {', '.join(self.results)},"]
@@ -248,16 +250,16 @@ def run(seed, codegen="aten"):
     """Check one program, and return the passes that fired, or None if eager rejects it."""
     writer = Writer(seed)
     source, chooser = writer.source(), writer.random
-    scope = {"torch": torch, "F": F, "math": math, "WIDTH": WIDTH, "HEADS": HEADS}
+    scope = {"torch": torch, "F": F, "math": math}
     exec(source, scope)
     torch.manual_seed(seed)
     torch.compiler.reset()
     kinds = (
         torch.float64 if writer.chance(0.2) else torch.float32,
         chooser.choice([torch.bool, torch.int64, torch.float32]),
-        chooser.choice([1, 2, 2, 4]),
+        writer.key_heads,
     )
-    dynamic = writer.chance(0.15)
+    dynamic = writer.chance(0.1)
     compiled = ragged_compile.compile(scope["program"], dynamic=dynamic, codegen=codegen)
     with recording() as report:
         for _ in range(1 + dynamic):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,6 +23,11 @@ def optimize(
     return torch._dynamo.optimize(
         backend, nopython=fullgraph, dynamic=dynamic, isolate_recompiles=isolated
     )(model)
+
+
+def without_total_limit() -> AbstractContextManager[Any]:
+    """Dynamo also limits the graphs of one function over all backends, isolated ones included."""
+    return torch._dynamo.config.patch(accumulated_recompile_limit=sys.maxsize)
 
 
 def uncompiled(model: Any) -> Any:

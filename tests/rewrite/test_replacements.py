@@ -28,11 +28,11 @@ def replace_negation(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [((), (1,)), ((1,), ()), ((3, 1), (1, 3)), ((3,), (1, 3, 1))]
+    ("old", "new"), [((), (1,)), ((1,), ()), ((3, 1), (1, -1)), ((3,), (1, -1, 1))]
 )
 def test_the_rank_stays_that_of_the_old_value(replace_negation, old, new):
     x = torch.randn(old)
-    result, report = replace_negation(lambda x: -x, lambda x: x.mul(-1).reshape(*new or [()]), x)
+    result, report = replace_negation(lambda x: -x, lambda x: x.mul(-1).reshape(new), x)
     assert report.fired("test")
     torch.testing.assert_close(result, -x)
 
