@@ -56,7 +56,8 @@ def fold(x: Any, dims: list[int], kind: str) -> Tensor:
 
 def count(x: VarLenTensor, dims: list[int]) -> Tensor:
     """Count the items that ``fold`` takes into each of its results."""
-    lengths = x.lengths().sum(0, keepdim=True) if x.batch_dim in dims else x.lengths()
+    lengths = x._layout.row_lengths()
+    lengths = lengths.sum(0, keepdim=True) if x.batch_dim in dims else lengths
     width = math.prod(x._values.shape[dim] for dim in dims if dim not in x._dims)
     return along_dim(lengths * width, x.batch_dim, x._values.dim())
 

@@ -44,7 +44,8 @@ def checked_layout(values: Tensor, offsets: Any, lengths: Any, max_length: int |
     """Check a caller's offsets and lengths against the values."""
     if not _is_dense(values):
         raise TypeError(
-            f"values must be a dense tensor, but got {type(values).__name__}. For rows, use from_list."
+            f"values must be a dense tensor, but got {type(values).__name__}. "
+            "For rows, use from_list."
         )
     if values.dim() == 0:
         raise ValueError("values must have at least one dimension")

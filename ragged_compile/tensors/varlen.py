@@ -153,8 +153,8 @@ class VarLenTensor(WrapperTensor):
 
     @never_traced
     def lengths(self) -> Tensor:
-        """Return each row's length."""
-        return self._layout.row_lengths()
+        """Return each row's length, in a new tensor."""
+        return self._layout.row_lengths().clone()
 
     @never_traced
     def compact(self) -> VarLenTensor:

@@ -262,6 +262,7 @@ def _signature(tensor: Tensor) -> str:
 def _source_hash() -> str:
     package = Path(__file__).parents[1]
     files = [*package.glob("tensors/**/*.py"), *package.glob("ops/*.py")]
+    files.append(package / "_torch" / "subclasses.py")
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
 
 

@@ -26,6 +26,12 @@ def test_from_lists(device):
     assert VarLenTensor.from_list([[], torch.ones(2, 3)]).shape == (2, 2, 3)
 
 
+def test_the_lengths_are_the_callers_to_change(device):
+    x = VarLenTensor.from_list([[1, 2], [], [3]], device=device)
+    x.lengths().clamp_(min=1)
+    assert x.tolist() == [[1, 2], [], [3]]
+
+
 def test_from_padded(device):
     padded = torch.arange(8, device=device).view(2, 4)
     mask = torch.tensor([[0, 1, 0, 1], [0, 0, 0, 0]], device=device)
@@ -55,7 +61,7 @@ def test_narrowing_copies_nothing_and_unary_ops_keep_the_holes(device):
     x = VarLenTensor.from_narrow(dense, [1, 0], [2, 4])
     assert x.values().data_ptr() == dense.data_ptr() and x.shape == dense.shape
     y = x.sin()
-    assert y.offsets() is x.offsets() and y.lengths() is x.lengths()
+    assert y.offsets() is x.offsets() and y.has_holes and y.lengths().tolist() == [2, 4]
     assert_close(y.unbind(), [dense[0, 1:3].sin(), dense[1, :4].sin()])
 
 

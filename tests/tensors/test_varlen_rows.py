@@ -116,7 +116,7 @@ def test_writes_that_would_spoil_a_gradient_raise(holes, device):
         x.sum().backward()
     with pytest.raises(RuntimeError, match="another tensor shares"):
         x.transpose(1, 2).mul_(2)
-    with pytest.raises(RuntimeError, match="view .* modified inplace"):
+    with pytest.raises(RuntimeError, match=r"view .* modified inplace"):
         x[0].mul_(2)
     with pytest.raises(RuntimeError, match="leaf Variable"):
         batch(holes, device).add_(1)
