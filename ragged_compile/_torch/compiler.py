@@ -90,11 +90,12 @@ def compile_with_inductor(
     """Compile, calling ``rewrite`` first unless the cache has this graph under ``key``."""
     from torch._inductor.compile_fx import compile_fx
 
+    from .fusion import safe_fusion
+
     own = settings.get("pre_grad_custom_pass", inductor_config.pre_grad_custom_pass)
     hooks = [*get_custom_graph_passes(own), _Hook(module, rewrite, key)]
     # The tag reaches the caches further down, whose graphs name our ops but not their code.
     tag = f"{torch.compiler.config.cache_key_tag}{key}"
     with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-        return compile_fx(
-            module, inputs, config_patches={**settings, "pre_grad_custom_pass": hooks}
-        )
+        patches = {**settings, **safe_fusion(settings), "pre_grad_custom_pass": hooks}
+        return compile_fx(module, inputs, config_patches=patches)
