@@ -59,6 +59,7 @@ def compare(
     functions = {
         "eager": function,
         "Inductor": torch.compile(function, dynamic=False),
+        "Inductor, dynamic": torch.compile(function, dynamic=True),
         **by_hand,
         "ragged": torch.compile(function, backend="ragged", dynamic=False),
         "ragged, dynamic": ragged_compile.compile(function),

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ragged_compile.ops.library import define_public_op, define_raw_op, needs_gradient
+from ragged_compile._torch.shapes import hint
+from ragged_compile.ops.library import define_public_op, needs_gradient
+from ragged_compile.ops.opaque import define_opaque_op
+
+_HUGE_PAGE = 2 << 20
+# From this size on, glibc gives every allocation new pages.
+_ALWAYS_NEW_PAGES = 32 << 20
+_LONGEST_LISTED = 256
 
 
 class IndexOutOfRange(IndexError, RuntimeError):
@@ -31,7 +40,8 @@ def gather_cat(
 
 
 def _check_index(index: Tensor, size: int, wraps: bool) -> Tensor:
-    low, high = map(int, index.aminmax()) if index.numel() else (0, -1)
+    entries = (index if len(index) <= _LONGEST_LISTED else torch.stack(index.aminmax())).tolist()
+    low, high = min(entries, default=0), max(entries, default=-1)
     if low < (-size if wraps else 0) or high >= size:
         entry = high if high >= size else low
         raise IndexOutOfRange(f"index {entry} is out of bounds for a dimension with size {size}")
@@ -43,6 +53,7 @@ def _gather_into_place(
     index: Tensor, parts: list[Tensor], gathered: list[bool], dim: int, cat_dim: int
 ) -> Tensor:
     result = _empty_result(index, parts, gathered, dim, cat_dim)
+    _ask_for_huge_pages(result)
     places = result.split_with_sizes([part.shape[cat_dim] for part in parts], cat_dim)
     for place, part, chosen in zip(places, parts, gathered):
         if chosen:
@@ -50,6 +61,15 @@ def _gather_into_place(
         else:
             place.copy_(part)
     return result
+
+
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """Faulting in a new cache, one small page at a time, takes longer than copying it."""
+    if tensor.nbytes < _ALWAYS_NEW_PAGES or not tensor.is_cpu or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+    length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def _empty_result(
@@ -84,17 +104,23 @@ class _GatherCat(torch.autograd.Function):
 
 
 def _choose(index: Tensor, parts: list[Tensor], *layout: Any) -> Tensor:
+    if torch.compiler.is_compiling():
+        result, (gathered, dim, cat_dim) = _empty_result(index, parts, *layout), layout
+        if hint(result.numel()) * result.element_size() < _ALWAYS_NEW_PAGES or not result.is_cpu:
+            # Inductor makes one loop of this, which spares the call into Python.
+            parts = [p.index_select(dim, index) if on else p for p, on in zip(parts, gathered)]
+            return torch.cat(parts, cat_dim).contiguous()
     if needs_gradient(*parts):
         return _GatherCat.apply(index, layout, *parts)
     return torch.ops.ragged._gather_cat.default(index, parts, *layout)
 
 
 _GATHER_CAT = "(Tensor index, Tensor[] parts, bool[] gathered, int dim, int cat_dim) -> Tensor"
-define_raw_op(
+define_opaque_op(
     "_checked_index",
     "(Tensor index, SymInt size, bool wraps) -> Tensor",
     _check_index,
     lambda index, size, wraps: index.new_empty(index.shape, dtype=torch.int64),
 )
-define_raw_op("_gather_cat", _GATHER_CAT, _gather_into_place, _empty_result)
+define_opaque_op("_gather_cat", _GATHER_CAT, _gather_into_place, _empty_result)
 define_public_op("gather_cat", _GATHER_CAT, _choose)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ragged_compile.ops.chain_order import Plan, cheapest_plan, follow
-from ragged_compile.ops.library import LIBRARY, define_public_op, needs_gradient
+from ragged_compile.ops.library import define_public_op, needs_gradient
+from ragged_compile.ops.opaque import define_opaque_op
 
 __all__ = ["matprod", "multi_dot"]
 
@@ -220,28 +221,20 @@ def _choose_reduction(stack: Tensor) -> Tensor:
     return _reduce(stack) if isinstance(stack.shape[0], int) else _Reduce.apply(stack)
 
 
-def _define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """An op that the compiler does not look into. Its work is all in torch's own products."""
-    LIBRARY.define(name + signature, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"ragged::{name}", fake, lib=LIBRARY)
-
-
-_define(
+define_opaque_op(
     "_multi_dot",
     "(Tensor[] factors) -> Tensor",
     lambda factors: _chain(factors).contiguous(),
     _fake_chain,
 )
-_define(
+define_opaque_op(
     "_multi_dot_backward",
     "(Tensor grad, Tensor[] factors, bool[] needs) -> Tensor[]",
     _chain_backward,
     lambda grad, factors, needs: [f.new_empty(f.shape) for f, on in zip(factors, needs) if on],
 )
-_define("_matprod", "(Tensor x) -> Tensor", _reduce, lambda x: x.new_empty(x.shape[1:]))
-_define(
+define_opaque_op("_matprod", "(Tensor x) -> Tensor", _reduce, lambda x: x.new_empty(x.shape[1:]))
+define_opaque_op(
     "_matprod_backward",
     "(Tensor grad, Tensor x) -> Tensor",
     _reduce_backward,

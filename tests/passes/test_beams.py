@@ -4,7 +4,8 @@ from expecttest import assert_expected_inline
 from rewriting import attention, body, check, largest_storage, nodes_named, repeat_heads, tensors
 
 import ragged_compile
-from ragged_compile.ops.gather_op import gather_cat
+from ragged_compile.ops import gather_op
+from ragged_compile.ops.gather_op import checked_index, gather_cat
 
 KEYS = 20
 GATHER_OPS = ("index", "index_select", "gather")
@@ -132,9 +133,13 @@ def test_gather_and_append_at_any_size(dtype):
     assert len(nodes_named(check(step, *calls, dynamic=True), "gather_cat")) == 2
 
 
-def test_gather_and_append_through_inductor():
+@pytest.mark.parametrize("as_op", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_gather_and_append_through_inductor(as_op, monkeypatch):
+    if as_op:
+        monkeypatch.setattr(gather_op, "hint", lambda size: 2**30)
     calls = inputs(), inputs((1, 1), 2, 3, 33)
-    assert check(step, *calls, dynamic=True, codegen="inductor").fired("beams")
+    with torch.compiler.config.patch(cache_key_tag=str(as_op)):
+        assert check(step, *calls, dynamic=True, codegen="inductor").fired("beams")
 
 
 def test_append_and_gather_are_one_copy():
@@ -186,6 +191,13 @@ def test_an_index_out_of_range_raises_as_in_eager(fn, bad):
             compiled(*given)
 
 
+def test_a_long_index_is_checked_too():
+    index = torch.arange(-500, 500, dtype=torch.int32)
+    assert torch.equal(checked_index(index, 500, wraps=True), torch.arange(500).repeat(2))
+    with pytest.raises(IndexError, match="index -500 is out of bounds"):
+        checked_index(index, 500, wraps=False)
+
+
 def writes_the_cache(q, k, v, beams):
     keys, values = k[beams], v[beams]
     k.zero_()
@@ -234,6 +246,12 @@ def test_near_misses_are_refused(fn, reason):
 )
 def test_other_gathers_are_left_alone(gather):
     assert not check(attends(gather), inputs()).fired("beams")
+
+
+def test_a_cache_that_spans_huge_pages():
+    cache, index = torch.randn(2, 3, 2**20 + 1), torch.tensor([1, 1, 0])
+    found = gather_cat(index, [cache, cache[:, :1]], [True, True], 0, 1)
+    assert torch.equal(found, torch.cat([cache, cache[:, :1]], 1)[index])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.complex128])
