@@ -19,6 +19,7 @@ from ragged_compile.rewrite.match import (
     RESHAPES,
     calls,
     is_one,
+    name_of,
     operand,
     permutation,
     readers,
@@ -162,7 +163,7 @@ class Chains:
             raise Refusal(f"a product in the chain is cast to {value(reader).dtype}")
         for read in (earlier.source for earlier in chain.factors):
             if write := self._effects.write_between(read, inner, reader):
-                raise Refusal(f"{write.name} edits {read.name} in place on the way")
+                raise Refusal(f"{write.name} edits {name_of(read)} in place on the way")
 
         found: Chain | None = chain
         sizes = shape(factor.source)
@@ -212,7 +213,8 @@ class Chains:
             return chain
         if scaling or calls(node, CASTS):
             made, now = value(chain.written[-1][0]), value(node)
-            if not is_lossless(made.dtype, now.dtype) or made.device != now.device:
+            is_kept = is_lossless(made.dtype, now.dtype) and made.device == now.device
+            if not is_kept or made.is_floating_point() != now.is_floating_point():
                 return replace(chain, barrier=f"a product in the chain is cast to {now.dtype}")
             return replace(chain, scales=(*chain.scales, scaling[1])) if scaling else chain
         order = permutation(node)

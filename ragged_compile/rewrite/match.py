@@ -47,6 +47,11 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def name_of(node: Node) -> str:
+    """For a remark. An input goes by the name that the user gave it."""
+    return str(node.target) if node.op == "placeholder" else node.name
+
+
 def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
 

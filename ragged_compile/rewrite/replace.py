@@ -15,7 +15,7 @@ from .._torch.graphs import is_erased
 from .._torch.shapes import hint, provably
 from .editor import Editor
 from .effects import is_random, viewed_by, written_by
-from .match import is_one, is_tensor, same_sizes, shape, value
+from .match import is_one, is_tensor, name_of, same_sizes, shape, value
 from .remarks import Refusal
 
 aten = torch.ops.aten
@@ -100,7 +100,7 @@ def _check_region(editor: Editor, inputs: set[Node], outputs: Sequence[Node], an
                     region.add(read)
                     pending.append(read)
             if write is not None:
-                raise Refusal(f"{write.name} edits {read.name} in place on the way")
+                raise Refusal(f"{write.name} edits {name_of(read)} in place on the way")
     for node in region:
         if is_random(node) and node not in outputs and not region.issuperset(node.users):
             raise Refusal(f"the random values of {node.name} are also read elsewhere")
@@ -110,7 +110,7 @@ def _check_region(editor: Editor, inputs: set[Node], outputs: Sequence[Node], an
             while bases := viewed_by(base):
                 base = bases[0]
                 if base in inputs or base.op != "call_function" or len(base.users) > 1:
-                    raise Refusal(f"the result shares memory with {base.name}")
+                    raise Refusal(f"the result shares memory with {name_of(base)}")
 
 
 def is_lossless(source: torch.dtype, target: torch.dtype) -> bool:

@@ -103,6 +103,12 @@ def test_integers_are_exact():
     assert check(lambda x, a, b: x @ (a @ b), given).fired("chains")
 
 
+def test_a_fraction_does_not_move_onto_integers():
+    given = [torch.randint(-3, 4, x.shape, dtype=torch.int8) for x in inputs()]
+    report = check(lambda x, a, b: x @ ((a @ b).float() * 0.5).to(torch.int8), given)
+    assert "is cast" in report.refused("chains")[0]
+
+
 @pytest.mark.parametrize("shapes", [[(0, 9), (9, 2), (2, 9)], [(3, 9), (9, 0), (0, 9)]])
 def test_empty_dimensions_keep_their_gradients(shapes):
     def fn(x, a, b):
