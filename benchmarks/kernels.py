@@ -59,10 +59,16 @@ def report(title: str, contenders: Contenders, dtype: torch.dtype = torch.float3
     show(title, {name: seconds[name] / repeats[name] for name in seconds}, next(iter(seconds)))
 
 
-def race_linears(name: str, layers: list[Layer], row_counts: list[int], dtype: torch.dtype) -> None:
+def race_linears(
+    name: str,
+    layers: list[Layer],
+    row_counts: list[int],
+    dtype: torch.dtype,
+    saved_as: torch.dtype = torch.float32,
+) -> None:
     """A whole model's layers in turn, so that the weights come from memory as they do in use."""
     weights = [
-        [torch.empty(n, k).uniform_(-0.05, 0.05).to(dtype) for n in widths]
+        [torch.empty(n, k).uniform_(-0.05, 0.05).to(saved_as).to(dtype) for n in widths]
         for k, widths, _, _ in layers
     ]
     merged = [torch.cat(group) for group in weights]
@@ -114,6 +120,7 @@ def encoder() -> None:
 
 def decoder() -> None:
     race_linears("30 decoder layers' weights", 30 * DECODER, [1, 4, 8], torch.float32)
+    race_linears("the same, saved as bfloat16", 30 * DECODER, [4], torch.float32, torch.bfloat16)
 
 
 def training() -> None:

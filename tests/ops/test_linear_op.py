@@ -44,6 +44,9 @@ def random_call(seed, dtype):
         random_matrix(rng, size, inputs, stored, inputs**-0.5)
         for size in (sizes[:1] * 2 if gated else sizes)
     ]
+    if seed % 4 == 0:
+        for weight in weights[: rng.randint(1, 3)]:
+            weight.copy_(weight.bfloat16())
     biases = [rng.choice([None, random_matrix(rng, 1, len(w), stored)[0]]) for w in weights]
     x = random_matrix(rng, rows, inputs, dtype)
     if rows == 100:
@@ -161,6 +164,18 @@ def test_weights_that_only_meet_few_rows_are_not_copied():
     x, weight = torch.randn(4, 64), torch.randn(32, 64)
     assert_near(ops.linear(x, [weight], [None], frozen=True), x @ weight.t(), x.dtype)
     assert ops.kernels_available() and count_packed() == 0
+
+
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+@pytest.mark.parametrize("outputs", [5, 64, 150])
+def test_weights_of_bfloat16_values_lose_no_bit_when_frozen(threads, outputs):
+    weight = torch.randn(outputs, 304).bfloat16().float()
+    one_finer = weight.clone()
+    one_finer[-1, -1] = 1 + 2**-23
+    for rows in (1, 4, 13, 304):
+        x = torch.eye(304)[-rows:]
+        for exact in (weight, one_finer):
+            assert torch.equal(ops.linear(x, [exact], [None], frozen=True), exact[:, -rows:].t())
 
 
 def test_weights_made_in_inference_mode_can_be_frozen():

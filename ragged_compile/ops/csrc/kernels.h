@@ -29,10 +29,16 @@ struct Matrix {
 
 enum class Activation { None, Gelu, GeluTanh, Relu, Silu };
 
+// A weight as the tiles read it. It is narrow if it holds floats by their upper 16 bits alone.
+struct Packed {
+  std::shared_ptr<const float> words;
+  bool narrow = false;
+};
+
 struct Projection {
-  Matrix weight;                        // [outputs, inputs]
-  Matrix bias;                          // [1, outputs], or no data
-  std::shared_ptr<const float> packed;  // from pack_weight, or null
+  Matrix weight;  // [outputs, inputs]
+  Matrix bias;    // [1, outputs], or no data
+  Packed packed;  // from pack_weight, or no words
 };
 
 struct LinearCall {
@@ -45,7 +51,7 @@ struct LinearCall {
 
 bool library_is_faster(const Matrix& x);
 bool packing_pays(const Matrix& x, const Matrix& weight);
-std::shared_ptr<const float> pack_weight(const Matrix& weight, Dtype x_dtype);
+Packed pack_weight(const Matrix& weight, Dtype x_dtype);
 void linear(const LinearCall& call);
 
 // [pages, page_size, heads, width], contiguous along the width.

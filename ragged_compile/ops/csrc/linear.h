@@ -18,7 +18,7 @@ constexpr int64_t kFewRowsDepth = 4096 / kTileColumns;
 constexpr int64_t kBlockRows = 1024;       // rows that share the cost of packing a panel
 constexpr int64_t kPackedBlockRows = 192;  // where nothing is packed, few enough to stay in L2
 constexpr int64_t kFewRows = 30;           // up to here, reading the weights sets the pace
-constexpr int64_t kDotsBeatPanels = 6;     // rows up to which a packed copy gains nothing
+constexpr int64_t kDotsBeatPanels = 6;     // rows up to which only a narrow copy gains anything
 constexpr int64_t kLead = 16384;           // bytes in flight that keep the memory busy
 constexpr int64_t kDotsLead = 512;         // and in each run of a dot tile
 constexpr int64_t kStreamDepth = 16;       // columns of a transposed weight read side by side
@@ -78,7 +78,8 @@ class Linear {
 
     // More blocks of rows even out the threads' shares, but each block packs the panels again.
     const int64_t strips = strips_.size();
-    int64_t blocks = ceil_div(rows_, call_.projections[0].packed ? kPackedBlockRows : kBlockRows);
+    const bool packed = call_.projections[0].packed.words != nullptr;
+    int64_t blocks = ceil_div(rows_, packed ? kPackedBlockRows : kBlockRows);
     const auto uneven = [&](int64_t tasks) { return round_up(tasks, threads) * 25 > tasks * 26; };
     while (uneven(blocks * strips) && rows_ / (blocks + 1) >= 4 * kTileRows) ++blocks;
     const int64_t height = round_up(ceil_div(rows_, blocks), kTileRows);
@@ -102,10 +103,11 @@ class Linear {
     int64_t rows;
     Matrix weight;
     const float* packed;
+    bool narrow;
   };
 
   Form form_of(const Projection& projection) const {
-    return choose_form(call_.x, projection.weight, projection.packed != nullptr);
+    return choose_form(call_.x, projection.weight, projection.packed.words != nullptr);
   }
 
   void add_strips(const Projection& projection) {
@@ -172,11 +174,13 @@ class Linear {
       }
       sums[part] = in_place ? const_cast<float*>(words_at(output, 0))
                             : scratch.sums[part].reserve(rows * stride);
+      const auto& [words, narrow] = projection.packed;
       Pass pass{{words_at(x_, row), x_.row_stride, 1, nullptr, 0, depth_, sums[part],
                  in_place ? width_ : stride, bias, 0},
                 rows,
                 projection.weight.block(strip.first, 0, strip.count, call_.x.columns),
-                projection.packed ? projection.packed.get() + strip.first * depth_ : nullptr};
+                words ? words.get() + strip.first * depth_ / (narrow ? 2 : 1) : nullptr,
+                narrow};
 
       pass.product.destination = output.data;
       pass.product.destination_row = width_ * size_of(output.dtype);
@@ -206,22 +210,36 @@ class Linear {
     const bool streaming = pass.packed && pass.rows <= kFewRows;
     const int64_t pieces = ceil_div(depth_, streaming ? kFewRowsDepth : kPanelDepth);
     const int64_t step = round_up(ceil_div(depth_, pieces), kLanes);
-    const int64_t word_bytes = pass.packed ? sizeof(float) : per_word * size_of(pass.weight.dtype);
+    const int64_t packed_row = pass.narrow ? kTileColumns / 2 : kTileColumns;
+    const int64_t row_bytes = pass.packed ? packed_row * sizeof(float)
+                                          : kTileColumns * per_word * size_of(pass.weight.dtype);
+    // Many rows share the cost of widening a narrow panel; few read it as it is.
+    const bool narrow = pass.narrow && streaming && vectors == kTileVectors;
+    const auto find_tile = [&](int64_t rows) {
+      if (vectors < kTileVectors) return find_outer_tile<pairs>(rows, vectors);
+      if (narrow) return find_wide_tile<false, Fetch::Flood, true>(rows);
+      return streaming ? find_wide_tile<pairs, Fetch::Flood>(rows)
+                       : find_wide_tile<pairs, Fetch::Trickle>(rows);
+    };
     Product product = pass.product;
-    product.b_stride = kTileColumns;
+    product.b_stride = narrow ? packed_row : kTileColumns;
     product.ahead = following ? following : reinterpret_cast<const char*>(product.a);
     if (pass.packed) {
-      const int64_t lead = streaming ? kLead : step * kTileColumns * word_bytes;
+      const int64_t lead = streaming ? kLead : step * row_bytes;
       product.ahead = reinterpret_cast<const char*>(pass.packed) + lead;
     }
-    product.ahead_step = following || pass.packed ? ceil_div(kTileColumns * word_bytes, tiles) : 0;
+    product.ahead_step = following || pass.packed ? ceil_div(row_bytes, tiles) : 0;
     if (!streaming) product.ahead_step = min(product.ahead_step, kCacheLine);
-    product.ahead_gap = product.ahead_step / kTileVectors;
+    product.ahead_gap = product.ahead_step / (product.b_stride / kLanes);
 
     for (int64_t word = 0; word < depth_; word += step) {
       product.depth = min(step, depth_ - word);
-      if (pass.packed) {
-        product.b = pass.packed + word * kTileColumns;
+      if (pass.packed && narrow == pass.narrow) {
+        product.b = pass.packed + word * packed_row;
+      } else if (pass.packed) {
+        float* panel = scratch.panel.reserve(step * kTileColumns);
+        widen_panel(pass.packed + word * packed_row, product.depth, panel);
+        product.b = panel;
       } else {
         float* panel = scratch.panel.reserve(step * kTileColumns);
         const int64_t inputs = min(step * per_word, pass.weight.columns - word * per_word);
@@ -233,10 +251,7 @@ class Linear {
         Product tile = product;
         tile.a += word;
         tile.skip_rows(first);
-        const Tile run_tile = vectors < kTileVectors ? find_outer_tile<pairs>(count, vectors)
-                              : streaming            ? find_wide_tile<pairs, Fetch::Flood>(count)
-                                                     : find_wide_tile<pairs, Fetch::Trickle>(count);
-        run_tile(tile);
+        find_tile(count)(tile);
         product.ahead += product.ahead_step * product.depth;
         if (word + step >= depth_) finish(first, count);
       });
@@ -309,7 +324,8 @@ bool library_is_faster(const Matrix& x) {
 }
 
 bool packing_pays(const Matrix& x, const Matrix& weight) {
-  return x.rows > kDotsBeatPanels || choose_form(x, weight, false) != Form::Dots;
+  return x.rows > kDotsBeatPanels || choose_form(x, weight, false) != Form::Dots ||
+         may_be_narrow(weight, x.dtype);
 }
 
 void linear(const LinearCall& call) {

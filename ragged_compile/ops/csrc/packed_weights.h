@@ -18,7 +18,7 @@ class PackedWeights {
     return *cache;
   }
 
-  std::shared_ptr<const float> get(const Tensor& tensor, const Matrix& weight, Dtype x_dtype) {
+  Packed get(const Tensor& tensor, const Matrix& weight, Dtype x_dtype) {
     const Key key = {reinterpret_cast<int64_t>(tensor.storage().unsafeGetStorageImpl()),
                      reinterpret_cast<int64_t>(weight.data),
                      weight.rows,
@@ -60,7 +60,7 @@ class PackedWeights {
   using Stamp = std::array<uint32_t, kSamples + 1>;
   struct Entry {
     Stamp stamp;
-    std::shared_ptr<const float> packed;
+    Packed packed;
   };
 
   // The version counter misses writes through `.data`, and the views that Inductor makes have their

@@ -81,27 +81,76 @@ void pack_panel(const Matrix& weight, bool pairs, float* panel, Buffer& staging)
   copy_matrix(words.transposed(), panel, kTileColumns);
 }
 
-}  // namespace
+// Many checkpoints are bfloat16 values, whatever dtype they are loaded in. A narrow copy of such a
+// weight loses nothing, and halves what there is to read. This looks at a sample.
+bool may_be_narrow(const Matrix& weight, Dtype x_dtype) {
+  if (uses_pairs(x_dtype)) return false;
+  if (weight.dtype != Dtype::Float) return weight.dtype == Dtype::BFloat16;
+  uint32_t bits = 0;
+  for (int64_t k = 0; k < min<int64_t>(weight.columns, 8); ++k) {
+    bits |= *reinterpret_cast<const uint32_t*>(weight.at(0, k));
+  }
+  return (bits & 0xFFFF) == 0;
+}
 
-std::shared_ptr<const float> pack_weight(const Matrix& weight, Dtype x_dtype) {
-  const bool pairs = uses_pairs(x_dtype);
-  const int64_t depth = count_words(weight.columns, pairs);
-  const int64_t panels = ceil_div(weight.rows, kTileColumns);
-  const int64_t words = panels * depth * kTileColumns, bytes = words * sizeof(float);
-  float* packed = allocate(words, bytes >= kHugePage ? kHugePage : kCacheLine);
-  std::shared_ptr<const float> owner(packed, [](float* memory) { std::free(memory); });
+// Returns whether nothing was lost.
+bool narrow_panel(const float* panel, int64_t depth, float* target) {
+  Bits all = {};
+  for (int64_t at = 0; at < depth * kTileColumns; at += 2 * kLanes) {
+    const Bits even = std::bit_cast<Bits>(vload(panel + at));
+    const Bits odd = std::bit_cast<Bits>(vload(panel + at + kLanes));
+    vstore(target + at / 2, std::bit_cast<Vec>(even >> 16 | odd));
+    all |= even | odd;
+  }
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (all[lane] & 0xFFFF) return false;
+  }
+  return true;
+}
+
+void widen_panel(const float* narrow, int64_t depth, float* panel) {
+  for (int64_t at = 0; at < depth * kTileColumns; at += 2 * kLanes) {
+    vstore(panel + at, as_vec(load_narrow(narrow + at / 2, 0)));
+    vstore(panel + at + kLanes, as_vec(load_narrow(narrow + at / 2, 1)));
+  }
+}
+
+std::shared_ptr<float> allocate_packed(int64_t words) {
+  const int64_t bytes = words * sizeof(float);
+  float* memory = allocate(words, bytes >= kHugePage ? kHugePage : kCacheLine);
 #ifdef MADV_HUGEPAGE
-  if (bytes >= kHugePage) madvise(packed, bytes, MADV_HUGEPAGE);
+  if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
+  return {memory, [](float* start) { std::free(start); }};
+}
+
+// Gives no words if the weight does not fit in a narrow copy.
+Packed pack_panels(const Matrix& weight, bool pairs, bool narrow) {
+  const int64_t depth = count_words(weight.columns, pairs), whole = depth * kTileColumns;
+  const int64_t panels = ceil_div(weight.rows, kTileColumns), size = narrow ? whole / 2 : whole;
+  const auto words = allocate_packed(panels * size);
+  std::atomic<bool> fits{true};
   in_parallel(panels, usable_threads(), [&](int64_t begin, int64_t end) {
-    Buffer staging;
-    for (int64_t first = begin * kTileColumns; first < end * kTileColumns; first += kTileColumns) {
-      const int64_t count = min(kTileColumns, weight.rows - first);
-      pack_panel(weight.block(first, 0, count, weight.columns), pairs, packed + first * depth,
-                 staging);
+    Buffer staging, wide;
+    for (int64_t i = begin; i < end && fits; ++i) {
+      const int64_t first = i * kTileColumns, count = min(kTileColumns, weight.rows - first);
+      float *target = words.get() + i * size, *panel = narrow ? wide.reserve(whole) : target;
+      if (count < kTileColumns) std::fill_n(panel, whole, 0.f);
+      pack_panel(weight.block(first, 0, count, weight.columns), pairs, panel, staging);
+      if (narrow && !narrow_panel(panel, depth, target)) fits = false;
     }
   });
-  return owner;
+  return fits ? Packed{words, narrow} : Packed{};
+}
+
+}  // namespace
+
+Packed pack_weight(const Matrix& weight, Dtype x_dtype) {
+  const bool pairs = uses_pairs(x_dtype);
+  if (may_be_narrow(weight, x_dtype)) {
+    if (Packed packed = pack_panels(weight, pairs, true); packed.words) return packed;
+  }
+  return pack_panels(weight, pairs, false);
 }
 
 }  // namespace ragged

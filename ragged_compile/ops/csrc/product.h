@@ -88,8 +88,16 @@ enum class Fetch {
   Flood,    // `ahead`, as fast as `b` is read
 };
 
+using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+// Vector `j` of a narrow row, where each vector of words holds the upper halves of two.
+INLINE Register load_narrow(const float* row, int j) {
+  const Bits words = std::bit_cast<Bits>(vload(row + j / 2 * kLanes));
+  return std::bit_cast<Register>(j % 2 ? words & 0xFFFF0000 : words << 16);
+}
+
 // Columns lie across the lanes, and each word of `a` is broadcast.
-template <bool pairs, int rows, int vectors, Fetch fetch>
+template <bool pairs, int rows, int vectors, Fetch fetch, bool narrow = false>
 void outer_tile(const Product& p) {
   Register sums[rows][vectors];
   UNROLLED for (int i = 0; i < rows; ++i) {
@@ -111,9 +119,11 @@ void outer_tile(const Product& p) {
     }
     for (int64_t k = min(left, run); k > 0; --k, a += a_step, b += b_stride, ahead += step) {
       if constexpr (fetch == Fetch::Trickle) __builtin_prefetch(ahead, 0, 2);
-      if constexpr (fetch == Fetch::Flood) fetch_ahead<kTileVectors>(ahead, gap);
+      if constexpr (fetch == Fetch::Flood) fetch_ahead<narrow ? vectors / 2 : vectors>(ahead, gap);
       Register columns[vectors];
-      UNROLLED for (int j = 0; j < vectors; ++j) columns[j] = as_register(vload(b + j * kLanes));
+      UNROLLED for (int j = 0; j < vectors; ++j) {
+        columns[j] = narrow ? load_narrow(b, j) : as_register(vload(b + j * kLanes));
+      }
       UNROLLED for (int i = 0; i < rows; ++i) {
         const Register word = as_register(Vec(a[i * a_row]));
         UNROLLED for (int j = 0; j < vectors; ++j) {
@@ -239,10 +249,10 @@ inline Tile find_outer_tile(int64_t rows, int64_t vectors) {
   return tiles[(rows - 1) * kTileVectors + vectors - 1];
 }
 
-template <bool pairs, Fetch fetch>
+template <bool pairs, Fetch fetch, bool narrow = false>
 inline Tile find_wide_tile(int64_t rows) {
   static constexpr auto tiles = []<int... n>(std::integer_sequence<int, n...>) {
-    return std::array<Tile, sizeof...(n)>{outer_tile<pairs, n + 1, kTileVectors, fetch>...};
+    return std::array<Tile, sizeof...(n)>{outer_tile<pairs, n + 1, kTileVectors, fetch, narrow>...};
   }(std::make_integer_sequence<int, kTileRows>());
   return tiles[rows - 1];
 }
