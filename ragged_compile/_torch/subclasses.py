@@ -34,7 +34,7 @@ assume = torch._check
 # Autograd fills in the gradient of an unused output with dense zeros, which a compiled backward
 # rejects. For a tensor with this key it calls zeros_like, which keeps the subclass.
 _RAGGED_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.NestedTensor).add(
-    torch._C.DispatchKey.AutogradNestedTensor  # type: ignore[attr-defined]
+    torch._C.DispatchKey.AutogradNestedTensor
 )
 
 
@@ -43,14 +43,14 @@ def new_wrapper(cls: type[Subclass], like: Tensor) -> Subclass:
 
     Its storage offset is 0: torch bakes offsets 0 and 1 into a graph with no guard.
     """
-    return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+    return Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), 0, dtype=torch.uint8, device=like.device
     )
 
 
 def new_ragged_wrapper(cls: type[Subclass], size: Sequence[int], like: Tensor) -> Subclass:
     """Make a contiguous tensor without data, whose gradients are always of its own class."""
-    return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+    return Tensor._make_wrapper_subclass(
         cls, size, dtype=like.dtype, device=like.device, _extra_dispatch_keys=_RAGGED_KEYS
     )
 

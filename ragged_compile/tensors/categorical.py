@@ -119,7 +119,7 @@ class CategoricalTensor(CodedTensor):
         return {"codes": self.codes.detach(), "vocabulary": self.vocabulary}
 
     @classmethod
-    def _from_stored(cls, **fields: Any) -> CategoricalTensor:  # type: ignore[override]
+    def _from_stored(cls, **fields: Any) -> CategoricalTensor:
         return cls(fields["codes"], fields["vocabulary"])._with_codes(fields["codes"].long())
 
 

@@ -76,7 +76,7 @@ class CodedTensor(WrapperTensor):
             return "..."
         if self.dim() == 0:
             return repr(self.tolist())
-        shown = [part._contents() for part in self[:ENTRIES_IN_REPR]]  # type: ignore[attr-defined]
+        shown = [part._contents() for part in self[:ENTRIES_IN_REPR]]
         return f"[{', '.join(shown + ['...'] * (len(self) > ENTRIES_IN_REPR))}]"
 
     def _details(self) -> str:

@@ -187,7 +187,8 @@ def _windows(padded: Tensor, starts: Any, lengths: Any) -> tuple[Tensor, Tensor]
 
     def per_row(name: str, numbers: Any) -> Tensor:
         if isinstance(numbers, (int, torch.SymInt)):
-            return torch.full((rows,), numbers, dtype=torch.int64, device=padded.device)
+            same: Any = numbers
+            return torch.full((rows,), same, dtype=torch.int64, device=padded.device)
         numbers = checks.as_indices(name, numbers, padded.device)
         if numbers.dim() > 1 or (numbers.dim() == 1 and not same_size(numbers.shape[0], rows)):
             raise ValueError(f"{name} must have shape [{rows}], but got {list(numbers.shape)}")

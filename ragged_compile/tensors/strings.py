@@ -102,7 +102,9 @@ class StringTensor(CodedTensor):
     def _equals(self, other: Any) -> Tensor:
         other = as_strings(other, self.device)
         codes, other_codes = torch.broadcast_tensors(self._codes, other._codes)
-        return pool.same_strings(codes, *self._fields()[1:], other_codes, *other._fields()[1:])
+        return pool.same_strings(
+            codes, self._bytes, self._offsets, other_codes, other._bytes, other._offsets
+        )
 
     def _trimmed(self) -> StringTensor:
         """Leave behind the strings that a small selection from a large pool does not use."""
@@ -131,7 +133,7 @@ class StringTensor(CodedTensor):
         return dict(zip(("codes", "data", "offsets"), fields))
 
     @classmethod
-    def _from_stored(cls, **fields: Any) -> StringTensor:  # type: ignore[override]
+    def _from_stored(cls, **fields: Any) -> StringTensor:
         codes, data = fields["codes"], fields["data"]
         offsets = _checked_offsets(data, fields["offsets"])
         if codes.dtype != torch.int64:

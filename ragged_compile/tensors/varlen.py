@@ -225,7 +225,7 @@ class VarLenTensor(WrapperTensor):
         return f"VarLenTensor([{body}\n], {', '.join(details)})"
 
     @classmethod
-    def _assemble(cls, *fields: Any) -> VarLenTensor:  # type: ignore[override]
+    def _assemble(cls, *fields: Any) -> VarLenTensor:
         values, offsets, lengths, bound, dims = fields
         return _build(values, RowLayout(offsets, lengths, bound, values.shape[dims[1]]), dims)
 
@@ -240,7 +240,7 @@ class VarLenTensor(WrapperTensor):
         # A graph's input must show its row count as a plain symbol. Inductor takes the symbols from
         # the inputs, and cannot solve "len(offsets) - 1" for one.
         subclasses.assume(rows == layout.rows)
-        layout.rows = rows
+        layout.rows = rows  # type: ignore[assignment]
         return _build(x._values, layout, x._dims)
 
     def _to_stored(self) -> dict[str, Any]:
@@ -254,7 +254,7 @@ class VarLenTensor(WrapperTensor):
         }
 
     @classmethod
-    def _from_stored(cls, **fields: Any) -> VarLenTensor:  # type: ignore[override]
+    def _from_stored(cls, **fields: Any) -> VarLenTensor:
         values, offsets, lengths = fields["values"], fields["offsets"], fields["lengths"]
         layout = packing.checked_layout(values, offsets, lengths, fields["max_length"])
         dims = tuple(fields["dims"])

@@ -147,6 +147,7 @@ class WrapperTensor(Tensor):
 
     @classmethod
     def _resolve(cls, func: Any) -> Handler:
+        handler: Handler | None
         if inspect.isfunction(func):
             # Its body calls built-in ops, which come back here with their canonical arguments.
             handler = cls._handlers.get(func, _run_body)

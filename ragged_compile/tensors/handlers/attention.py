@@ -47,7 +47,7 @@ def attend(
             attn_mask.unsqueeze(1) if attn_mask is not None and attn_mask.dim() == 3 else attn_mask
         )
         heads = (tensor.unsqueeze(1) for tensor in (query, key, value))
-        return attend(func, *heads, mask, dropout_p, is_causal, scale).squeeze(1)  # type: ignore[call-arg]
+        return attend(func, *heads, mask, dropout_p, is_causal, scale).squeeze(1)
     tensors = (query, key, value)
     if any(t.dim() != 4 or getattr(t, "_dims", HEADS_FIRST) != HEADS_FIRST for t in tensors):
         raise UnsupportedOp("except on [rows, heads, length, width] or [rows, length, width]")

@@ -187,7 +187,8 @@ def _as_integer(key: Any) -> Any:
     if isinstance(key, Tensor):
         is_scalar = not isinstance(key, VarLenTensor) and key.dim() == 0
         return key.item() if is_scalar and key.dtype != torch.bool else key
-    if isinstance(key, torch.SymInt) or getattr(key, "ndim", 0) or not hasattr(key, "__index__"):
+    is_array = getattr(key, "ndim", 0) > 0
+    if isinstance(key, torch.SymInt) or is_array or not hasattr(key, "__index__"):
         return key
     return operator.index(key)
 
@@ -205,6 +206,24 @@ def _is_basic(key: Any) -> bool:
     return key is None or isinstance(key, (slice, int, torch.SymInt))
 
 
+def _slice_items_first(x: VarLenTensor, keys: list[Any]) -> tuple[VarLenTensor, list[Any]]:
+    """Trace ``x[i, a:b]`` as ``x[:, a:b][i]``, whose length is a symbol of its own.
+
+    Inductor cannot compile the backward of an output whose size is a formula on such a symbol.
+    """
+    places = [number for number, part in enumerate(keys) if part is not None]
+    if has_data(x._values) or len(places) <= max(x._dims):
+        return x, keys
+    row, items = (keys[places[dim]] for dim in x._dims)
+    is_one_row = isinstance(row, (int, torch.SymInt))
+    if not (is_one_row and isinstance(items, slice) and items.step is None):
+        return x, keys
+    if items.start is None and items.stop is None:
+        return x, keys
+    sliced = slice_dim(None, x, x.ragged_dim, _as_integer(items.start), _as_integer(items.stop))
+    return sliced, [slice(None) if at == places[x.ragged_dim] else k for at, k in enumerate(keys)]
+
+
 @implements("__getitem__")
 def get_item(func: Any, x: Tensor, key: Any) -> Tensor:
     if not isinstance(x, VarLenTensor):
@@ -217,14 +236,15 @@ def get_item(func: Any, x: Tensor, key: Any) -> Tensor:
         isinstance(k, VarLenTensor) for k in keys
     ):
         raise UnsupportedOp("by several tensors or by a VarLenTensor")
-    result: Any = x
+    result: Any
+    result, keys = _slice_items_first(x, keys)
     dim = 0
     for number, part in enumerate(keys):
         if not isinstance(result, VarLenTensor):
             result = result[(slice(None),) * dim + tuple(keys[number:])]
             break
         if isinstance(part, (int, torch.SymInt)):
-            result = select(func, result, dim, part)  # type: ignore[arg-type]
+            result = select(func, result, dim, part)
             continue
         if part is None:
             result = result.unsqueeze(dim)
