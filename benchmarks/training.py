@@ -1,7 +1,7 @@
 """Race a fine-tuning step on shuffled batches of 32: python benchmarks/training.py TEXT_FILE
 
-A step is the forward pass with dropout, the backward pass and fused AdamW. The model is a mean-pooled
-encoder under a linear head, and the labels are random.
+A step is the forward pass with dropout, the backward pass and fused AdamW. The model is a
+mean-pooled encoder under a linear head, and the labels are random.
 """
 
 from __future__ import annotations

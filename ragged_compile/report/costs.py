@@ -13,8 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 from .._torch.graphs import arguments, schema, storages_in, tensors_in
 from .._torch.reporting import faking_without_guards
+from ..ops.chain_order import cheapest_plan, cost_of
 from ..ops.paging import PageView
-from ..rewrite import expression
+from ..rewrite import expression, hint
 from ..rewrite.effects import viewed_by, written_by
 from ..rewrite.match import value
 
@@ -45,6 +46,18 @@ def _merged_linear(node: Node) -> Any:
     named = arguments(node)
     weights = sum(math.prod(_shape(weight)) for weight in named["weights"])
     return 2 * math.prod(_shape(named["x"])[:-1]) * weights
+
+
+def _chain(node: Node) -> Any:
+    """In the order that the op chooses at the example's sizes."""
+    factors = arguments(node)["factors"]
+    plan = cheapest_plan(tuple(tuple(map(hint, value(factor).shape)) for factor in factors))
+    return 2 * cost_of(plan, [_shape(factor) for factor in factors])
+
+
+def _stack_product(node: Node) -> Any:
+    count, *_, width = _shape(arguments(node)["x"])
+    return 2 * (count - 1) * math.prod(_shape(node)) * width
 
 
 def _convolution(node: Node) -> Any:
@@ -87,6 +100,8 @@ _FLOPS: dict[str, Callable[[Node], Any]] = {
     "addmv": _product("mat"),
     "baddbmm": _product("batch1"),
     "ragged::linear": _merged_linear,
+    "ragged::multi_dot": _chain,
+    "ragged::matprod": _stack_product,
     "scaled_dot_product_attention": _dense_attention,
     "ragged::dense_attention": _dense_attention,
     "ragged::paged_attention": _paged_attention,

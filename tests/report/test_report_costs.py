@@ -6,7 +6,7 @@ from report_models import WIDTH, Encoder, batch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ragged_compile import explain
+from ragged_compile import explain, matprod, multi_dot
 from ragged_compile.options import PASS_NAMES
 from ragged_compile.report.describe import abbreviate
 
@@ -37,6 +37,13 @@ def test_flops_equal_those_that_torch_counts():
     matrix_by_vector = 2 * 4 * 5 * 6  # which torch leaves out
     details = details_of(products, *inputs, skip_passes=PASS_NAMES, dynamic=True)
     assert details.stages[0].flops.value == counter.get_total_flops() + matrix_by_vector
+
+
+def test_our_products_are_counted_in_the_order_that_they_run():
+    factors = torch.ones(64, 2), torch.ones(2, 50), torch.ones(50, 3)
+    chain = details_of(lambda *x: multi_dot(x), *factors, dynamic=True)
+    assert chain.stages[-1].flops.value == 2 * (2 * 50 * 3 + 64 * 2 * 3)
+    assert details_of(matprod, torch.ones(5, 3, 3)).stages[-1].flops.value == 4 * 2 * 3**3
 
 
 @pytest.mark.parametrize(
