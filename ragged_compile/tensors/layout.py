@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ragged_compile._torch.subclasses import (
+    assume,
     data_dependent_size,
     expect_to_vary,
     has_data,
@@ -118,6 +119,15 @@ class RowLayout:
             return source
         return self.gather(source, starts)
 
+    def recounted(self) -> RowLayout:
+        """Give the number of offsets a symbol of its own, where the row count depends on data.
+
+        A backward graph gets the offsets alone, and Inductor cannot solve "rows + 1" for the rows.
+        """
+        offsets = copy_with_new_size(self.offsets)
+        assume(offsets.shape[0] >= 1)
+        return RowLayout(offsets, self.lengths, self.bound, self.slots)
+
     def compacted(self) -> RowLayout:
         """Move the holes behind the last row, which needs no data-dependent size."""
         if self.lengths is None:
@@ -168,3 +178,8 @@ def list_slots(starts: Tensor, lengths: Tensor) -> Tensor:
 @runtime_op(lambda mask: mask.new_empty(data_dependent_size(), dtype=torch.int64))
 def list_true(mask: Tensor) -> Tensor:
     return mask.flatten().nonzero().flatten()
+
+
+@runtime_op(lambda table: table.new_empty(data_dependent_size()))
+def copy_with_new_size(table: Tensor) -> Tensor:
+    return table.clone()

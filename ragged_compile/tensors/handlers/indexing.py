@@ -14,7 +14,7 @@ from ragged_compile._torch.subclasses import allow_unbound_sizes, assume, guard_
 from ragged_compile.tensors import checks
 from ragged_compile.tensors.handlers.features import after_dropping, canonical, run_on_slots
 from ragged_compile.tensors.handlers.pointwise import implements
-from ragged_compile.tensors.varlen import VarLenTensor, pick_rows, slots_of, unwrap, view_of
+from ragged_compile.tensors.varlen import VarLenTensor, pick_rows, slots_of, unwrap, view_of, wrap
 from ragged_compile.tensors.wrapper import UnsupportedOp
 
 
@@ -173,6 +173,9 @@ def _pick(x: VarLenTensor, dim: int, key: Any) -> VarLenTensor:
                 f"but got {list(index.shape)}"
             )
         index = index.nonzero().squeeze(1)
+        if dim == x.batch_dim and not has_data(index):
+            picked = index_select(None, x, dim, index)
+            return wrap(unwrap(picked), picked._layout.recounted(), x._dims)
     else:
         index = checks.as_indices("an index", key, x.device)
     if dim not in x._dims:
