@@ -146,7 +146,9 @@ def _gather_before_append(node: Node) -> Replacement | None:
     if len(readers(joined)) > 1 or len(readers(gather.source)) > 1:
         raise Refusal("the appended value is also read elsewhere, so it is copied anyway")
     parts, cat_dim = append
-    runs = Indexed.of(View(joined)).gather(gather.dim, gather.index, gather.wraps).dims[gather.dim]
+    runs = (
+        Indexed.of(View(joined)).gather(gather.dim, gather.entries, gather.wraps).dims[gather.dim]
+    )
     views, message = [View(part) for part in parts], "the append and the gather are one copy"
     return _one_copy(views, [True] * len(parts), gather.dim, runs, cat_dim, message)
 
@@ -167,7 +169,7 @@ def _merge_gathers(node: Node) -> Replacement | None:
         return None
     if (earlier := _match_avoidable([gather.source])) is None:
         return None
-    found = earlier[0].gather(gather.dim, gather.index, gather.wraps)
+    found = earlier[0].gather(gather.dim, gather.entries, gather.wraps)
     indexed = [dim for dim, runs in enumerate(found.dims) if not is_plain(runs)]
     first, last = indexed[0], indexed[-1]
 

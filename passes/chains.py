@@ -61,7 +61,7 @@ def _regroup(editor: Editor, chains: Chains, judged: set[Node], node: Node) -> R
     else:
         names = [str(place + 1) for place in range(count)]
         order = f"the order {follow(plan, names, '({} {})'.format)[1:-1]}"
-    sizes = [math.prod(map(hint, held.shape)) for held in (*chain.factors, chain)]
+    sizes = list(map(math.prod, _hints([*(f.shape for f in chain.factors), chain.shape])))
     multiply = partial(_multiply, plan=plan, scaled=sizes.index(min(sizes)))
     inputs = (chain.factors, chain.scales, chain.shape, ending, value(node).shape)
     return Replacement(multiply, inputs, f"a chain of {count} matrices is multiplied in {order}")

@@ -50,7 +50,7 @@ def in_four_dims(found: Indexed, node: Node, groups: Sequence[Size]) -> Indexed:
 
 def is_grouped(heads: Runs) -> bool:
     """Whether each stored head serves a run of adjacent query heads: 0 0 1 1."""
-    return is_plain(heads[:-1]) and all(run.index is None for run in heads[-1:])
+    return is_plain(heads[:-1]) and all(run.picks is None for run in heads[-1:])
 
 
 def is_readable(found: Indexed) -> bool:

@@ -129,7 +129,8 @@ def _is_one_matrix(found: Indexed, given: View) -> bool:
 
 def _without_last_copies(batch: Sequence[Runs]) -> tuple[list[Runs], Size]:
     """The batch without the copies that are adjacent in memory order, and how many they are."""
-    outer, count = list(batch), 1
+    outer = list(batch)
+    count: Size = 1
     for dim in reversed(range(len(outer))):
         while outer[dim] and outer[dim][-1].is_copies:
             count, outer[dim] = count * outer[dim][-1].size, outer[dim][:-1]

@@ -58,10 +58,10 @@ class Index(NamedTuple):
 
 
 class Run(NamedTuple):
-    size: Size
-    stored: Size = 1  # how many of its entries the stored tensor has
+    size: Any  # Any, not Size: torch's annotations do not admit a symbolic size
+    stored: Any = 1  # how many of its entries the stored tensor has
     is_plain: bool = False
-    index: Index | None = None
+    picks: Index | None = None
 
     @property
     def is_copies(self) -> bool:
@@ -84,14 +84,14 @@ def is_plain(runs: Runs) -> bool:
 
 
 def is_gathered(runs: Runs) -> bool:
-    return any(run.index is not None for run in runs)
+    return any(run.picks is not None for run in runs)
 
 
-def size_of_runs(runs: Sequence[Run]) -> Size:
+def size_of_runs(runs: Sequence[Run]) -> Any:
     return math.prod(run.size for run in runs)
 
 
-def stored_size(runs: Sequence[Run]) -> Size:
+def stored_size(runs: Sequence[Run]) -> Any:
     return math.prod(run.stored for run in runs)
 
 
@@ -99,8 +99,8 @@ def table_of(runs: Runs, device: torch.device) -> Tensor:
     """For each entry of a dimension, its place in the stored tensor. Call it while tracing."""
     table = None
     for run in runs or (Run(1),):
-        if run.index is not None:
-            given, wraps, earlier = run.index
+        if run.picks is not None:
+            given, wraps, earlier = run.picks
             places = checked_index(given.build(), size_of_runs(earlier), wraps)
             if not is_plain(earlier):
                 places = table_of(earlier, device).index_select(0, places)
@@ -143,7 +143,7 @@ def _take(queue: list[Run], size: Size) -> Runs | None:
             return tuple(queue.pop(0) for _ in range(count))
     for count, run in enumerate(queue):
         outer = quotient(size, size_of_runs(queue[:count]))
-        inner = None if outer is None or run.index else quotient(run.size, outer)
+        inner = None if outer is None or run.picks else quotient(run.size, outer)
         if outer is not None and inner is not None:
             make = plain if run.is_plain else copies
             taken = (*queue[:count], *make(outer))
@@ -203,7 +203,7 @@ class Indexed(NamedTuple):
     def narrow(self, dim: int, start: Size, length: Size) -> Indexed | None:
         outer, *inner = self.dims[dim] or (Run(1, 1, True),)
         first, count = (quotient(size, size_of_runs(inner)) for size in (start, length))
-        if outer.index or first is None or count is None:
+        if outer.picks or first is None or count is None:
             return None
         if outer.is_copies:
             return self.with_dim(dim, (*copies(count), *inner))
@@ -230,7 +230,7 @@ class Indexed(NamedTuple):
 class Gather(NamedTuple):
     source: Node
     dim: int
-    index: View  # 1-D
+    entries: View  # 1-D
     wraps: bool
 
 
@@ -349,7 +349,7 @@ def _repeated(found: Indexed, node: Node) -> Indexed | None:
     if node.target is aten.expand.default:
         return found.expand(shape(node))
     if node.target in _TILES:
-        counts = [size_of(count) for count in node.args[1]]  # type: ignore[union-attr,arg-type]
+        counts = [size_of(count) for count in node.args[1]]  # type: ignore[union-attr]
         counts = [1] * (rank(node) - len(counts)) + counts
         dims = [*[()] * (rank(node) - len(dims)), *dims]
         return found.with_dims([(*copies(count), *runs) for count, runs in zip(counts, dims)])
@@ -380,7 +380,7 @@ def _sliced(found: Indexed, node: Node) -> Indexed | None:
     if call is node:
         start = size_of(named.get("start", named.get("index")) or 0)
     else:
-        before = value(call)[: node.args[1]]  # type: ignore[misc]
+        before = value(call)[: node.args[1]]
         start = len(before) if drops else sum(piece.shape[dim] for piece in before)
     if named.get("step", 1) != 1 or not isinstance(start, Size) or not provably(start >= 0):
         return None

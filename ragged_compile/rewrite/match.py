@@ -101,12 +101,14 @@ def permutation(node: Node) -> list[int] | None:
     if node.target in (aten.t.default, aten.numpy_T.default) or not order:
         return order[::-1]
     if node.target in (aten.movedim.int, aten.movedim.intlist):
-        sources, places = (dims if isinstance(dims, list) else [dims] for dims in node.args[1:])
+        given: Any = node.args[1:]
+        sources, places = (dims if isinstance(dims, list) else [dims] for dims in given)
         moved = {order[place]: order[source] for source, place in zip(sources, places)}
         rest = (dim for dim in order if dim not in moved.values())
         return [moved[dim] if dim in moved else next(rest) for dim in order]
-    first, second = (-2, -1) if node.target is aten.mT.default else node.args[1:]
-    order[first], order[second] = order[second], order[first]  # type: ignore[index]
+    swapped: Any = (-2, -1) if node.target is aten.mT.default else node.args[1:]
+    first, second = swapped
+    order[first], order[second] = order[second], order[first]
     return order
 
 
