@@ -65,7 +65,7 @@ class Run(NamedTuple):
 
     @property
     def is_copies(self) -> bool:
-        return not self.is_plain and self.index is None
+        return not self.is_plain and self.picks is None
 
 
 Runs = tuple[Run, ...]
