@@ -27,7 +27,7 @@ ROW_WISE = [
     "F.gelu(F.linear({h}, w))",
     "F.silu(F.linear({h}, w)) * F.linear({h}, u)",
     "F.linear({h}, w).sin() + F.linear({h}, u, bias)",
-    "torch.addmm(bias, {h}.reshape(B * L, WIDTH), u).view(B, L, WIDTH)",
+    "torch.addmm(bias, {h}.reshape(B * L, WIDTH), u, alpha={n}).view(B, L, WIDTH)",
     "F.linear({h}.transpose(0, 1), w).transpose(0, 1)",
     "F.linear({h}.double(), w.double()).to(x.dtype)",
     "F.layer_norm({h} + {g} + bias, (WIDTH,), bias)",
@@ -119,10 +119,10 @@ class Writer:
     def chance(self, probability):
         return self.random.random() < probability
 
-    def fill_in(self, templates, **names):
+    def fill_in(self, templates):
         latest = self.values[-1] if self.chance(0.8) else self.random.choice(self.values)
         template = self.random.choice(templates)
-        return template.format(h=latest, g=self.random.choice(self.values), **names)
+        return template.format(h=latest, g=self.random.choice(self.values), n=len(self.lines) % 2 + 1)
 
     def define(self, expression):
         self.values.append(f"h{len(self.values)}")
@@ -132,7 +132,7 @@ class Writer:
         self.lines.append(self.fill_in(WRITES))
 
     def product_with_a_write(self):
-        self.lines += ["p = down * 1", "m = p @ up", self.random.choice(["p.mul_(2)", "m.add_(1)"])]
+        self.lines += ["p = down * 1", "m = p @ up", self.random.choice(["p[:1] = 2", "m[:1] += 1"])]
         self.define(self.fill_in(["{h} @ m"]))
 
     def attend(self):
