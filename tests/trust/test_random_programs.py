@@ -1,0 +1,59 @@
+import inspect
+import textwrap
+
+import programs
+import pytest
+
+from ragged_compile.options import PASS_NAMES
+from ragged_compile.passes import attention, grouped, linear
+from ragged_compile.passes.padding import needs, rules
+from ragged_compile.passes.paging import strides
+from ragged_compile.rewrite.effects import Effects
+
+
+def test_a_sample_equals_eager_and_reaches_every_pass():
+    fired = set().union(*(programs.run(seed) or () for seed in range(60)))
+    assert fired == set(PASS_NAMES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1000, 1020))
+def test_under_inductor(seed):
+    programs.run(seed, codegen="inductor")
+
+
+NO_WRITES = (Effects.write_between, "if start < write < end", "if False")
+
+# For each safety check: its function, the text that makes it, and a text that breaks it.
+BREAKS = {
+    "attention, scale after a mask": (attention._fill, "edit.apply(fill)", "fill"),
+    "paging, tiled heads": (
+        strides.as_page_view,
+        "if any(factor.is_repeat for factor in heads):",
+        "if not (heads := [factor for factor in heads if not factor.is_repeat]) and False:",
+    ),
+    "heads, tiled heads": (grouped.is_grouped, "return ", "return not any(r.index for r in heads) or "),
+    "beams, a write on the way": NO_WRITES,
+    "chains, a write on the way": NO_WRITES,
+    "padding, ops across rows": (rules._describe, "for name in across.rows], mixed", "for name in across.rows], []"),
+    "padding, a query with no key": (needs.Keys.can_starve.fget, "self.fill != -math.inf", "False"),
+    "linear, a scaled product": (linear.match_linear, 'named["alpha"] != 1', "False"),
+}
+# A program that each break gets wrong, in the same order.
+SEEDS = dict(zip(BREAKS, (29002, 24357, 34783, 51378, 33989, 20262, 33088, 45946), strict=True))
+
+
+def break_check(monkeypatch, function, old, new):
+    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
+    assert source.count(old) == 1
+    scope = dict(function.__globals__)
+    exec(source.replace(old, new), scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_a_broken_safety_check_is_caught(name, monkeypatch):
+    assert programs.run(SEEDS[name]) is not None
+    break_check(monkeypatch, *BREAKS[name])
+    with pytest.raises(AssertionError, match="not close|strides"):
+        programs.run(SEEDS[name])
