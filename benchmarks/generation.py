@@ -3,6 +3,7 @@
 python benchmarks/generation.py speed QUESTIONS.txt [--peers ...] [--workloads ...]
 python benchmarks/generation.py memory QUESTIONS.txt
 python benchmarks/generation.py reorder
+python benchmarks/generation.py step
 python benchmarks/generation.py first-call QUESTIONS.txt {ragged,inductor}
 
 QUESTIONS.txt has one text a line, such as the GSM8K questions. For a cold first call, point
@@ -25,6 +26,7 @@ import torch
 from race import machine, race, show
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import ragged_compile
 from ragged_compile import PagedCache, hf, ops
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -75,7 +77,8 @@ def variant(model: Any, name: str) -> Any:
 def ctranslate2_generator(folder: str) -> Any:
     import ctranslate2
 
-    ctranslate2.converters.TransformersConverter(MODEL).convert(folder, "", "float32", force=True)
+    converter = ctranslate2.converters.TransformersConverter(MODEL)
+    converter.convert(folder, quantization="float32", force=True)
     threads = torch.get_num_threads()
     return ctranslate2.Generator(folder, compute_type="float32", intra_threads=threads)
 
@@ -173,6 +176,35 @@ def reorder(arguments: argparse.Namespace) -> None:
             print(f"  {name:<22} {taken * 1e6:10.1f} us")
 
 
+def dense_step(query: Any, key: Any, value: Any, past: Any, beams: Any) -> Any:
+    keys, values = (torch.cat([old[beams], new], 2) for old, new in zip(past, (key, value)))
+    copies = query.shape[1] // key.shape[1]
+    repeated = keys.repeat_interleave(copies, 1), values.repeat_interleave(copies, 1)
+    return torch.nn.functional.scaled_dot_product_attention(query, *repeated), (keys, values)
+
+
+@torch.no_grad()
+def step(arguments: argparse.Namespace) -> None:
+    """Attention steps in plain torch with SmolLM2's heads, for four beams of one prompt."""
+    beams = torch.randint(4, (NEW_TOKENS, 4)).unbind()
+    token = [torch.randn(4, heads, 1, 64) for heads in (9, 3, 3)]
+    inductor, ragged = torch.compile(dense_step, dynamic=True), ragged_compile.compile(dense_step)
+
+    def decode(run: Callable[..., Any], past: Any) -> torch.Tensor:
+        for chosen in beams:
+            output, past = run(*token, past, chosen.clone())
+        return output
+
+    for tokens in (50, 500, 5000):
+        dense = tuple(torch.randn(1, 3, tokens, 64).repeat(4, 1, 1, 1) for _ in range(2))
+        runs = {
+            "eager": partial(decode, dense_step, dense),
+            "inductor": partial(decode, inductor, dense),
+            "ragged, paged": partial(decode, ragged, tuple(map(PagedCache.from_dense, dense))),
+        }
+        show(f"{NEW_TOKENS} steps after {tokens} tokens", race(runs, rounds=3), "inductor")
+
+
 def first_call(arguments: argparse.Namespace) -> None:
     model, tokenizer = load()
     beams, lengths = WORKLOADS["short"]
@@ -188,10 +220,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
     parsers = {}
-    for run in (speed, memory, reorder, first_call):
+    for run in (speed, memory, reorder, step, first_call):
         parsers[run] = commands.add_parser(run.__name__.replace("_", "-"))
         parsers[run].set_defaults(run=run)
-        if run is not reorder:
+        if run not in (reorder, step):
             parsers[run].add_argument("questions", type=Path)
     parsers[speed].add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parsers[speed].add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
