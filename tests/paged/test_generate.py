@@ -86,12 +86,19 @@ def assert_pages_are_read_in_place(report):
     assert remarks and all(remark.fired for remark in remarks)
 
 
+# No top_k: a tie at its edge, within rounding, would make one score finite and the other not.
 SEARCHES = [
     {},
-    {"do_sample": True, "top_k": 10, "num_return_sequences": 3},
+    {"do_sample": True, "top_k": 0, "temperature": 0.7, "num_return_sequences": 3},
     {"num_beams": 3},
     {"num_beams": 4, "num_return_sequences": 2, "early_stopping": True, "eos_token_id": [5, 9, 17]},
-    {"num_beams": 2, "do_sample": True, "repetition_penalty": 1.3, "output_logits": True},
+    {
+        "num_beams": 2,
+        "do_sample": True,
+        "top_k": 0,
+        "repetition_penalty": 1.3,
+        "output_logits": True,
+    },
     {"num_beams": 3, "max_new_tokens": 40, "min_new_tokens": 40},
 ]
 
@@ -110,6 +117,8 @@ def test_one_graph_serves_every_layer_and_step_and_any_new_size():
     with assert_max_graphs(2):
         assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3)
         assert_same_generation(stock, fast, batch(stock, (4, 30, 17)), max_new_tokens=50)
+    with assert_max_graphs(1):  # for steps with no mask
+        assert_same_generation(stock, fast, batch(stock, (12,)), num_beams=2)
 
 
 def test_with_inductor_and_frozen_weights():

@@ -210,7 +210,7 @@ def test_decoding_takes_one_graph_and_equals_dense(step):
     assert_read_in_place(report)
 
 
-@pytest.mark.parametrize("step", [grouped, stacked])
+@pytest.mark.parametrize("step", [grouped, pytest.param(stacked, marks=pytest.mark.slow)])
 def test_with_inductor_and_the_plain_backend(step):
     with recording() as report, assert_max_graphs(1):
         decode_alongside(step, torch.compile(step, backend="ragged", fullgraph=True), steps=120)

@@ -6,6 +6,7 @@ that would make a graph for each layer.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,11 +18,18 @@ from ragged_compile.ops.paging import READ
 from .shadow import Unsupported
 
 
+@dataclass
+class NoPast:
+    """A record, so that only a layer that asks for its length gets a graph for each answer."""
+
+    knows_length: bool
+
+
 class _FirstTokens(Cache):
     """With no past, the new keys and values are their own pages. The caller stores them."""
 
-    def __init__(self, knows_length: bool) -> None:
-        self.knows_length = knows_length
+    def __init__(self, start: NoPast) -> None:
+        self.start = start
         self.updates: list[tuple[Tensor, ...]] = []
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +42,7 @@ class _FirstTokens(Cache):
         return tuple([READ(state.flatten(0, 1), None, table).transpose(1, 2) for state in states])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        if not self.knows_length:
+        if not self.start.knows_length:
             raise Unsupported("a layer counts positions itself, so the padding cannot be dropped")
         return 0
 
@@ -94,7 +102,7 @@ class _WithCrossAttention(EncoderDecoderCache):
 
 
 def _view(given: Any) -> Any:
-    return _FirstTokens(given) if isinstance(given, bool) else _LaterTokens(*given)
+    return _FirstTokens(given) if isinstance(given, NoPast) else _LaterTokens(*given)
 
 
 def run_block(

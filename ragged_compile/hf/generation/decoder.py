@@ -13,6 +13,7 @@ from ragged_compile import ops
 from ragged_compile.options import Options
 
 from . import prompts
+from .blocks import NoPast
 from .cache import PagedLayer, PagedState
 from .replay import LayerRunner
 from .shadow import Unsupported, find_blocks, path_of, shadow
@@ -122,7 +123,7 @@ class PagedDecoder:
 
         layers = [cache.layers[index] for cache in (state.own, state.cross) if cache is not None]
         own, cross, *_ = (*map(self._view_of, layers), None)
-        run = self.run_first if isinstance(own, bool) else self.run_later
+        run = self.run_first if isinstance(own, NoPast) else self.run_later
         result, updates = run(block, before, after, keywords, name, own, cross)
         if len(updates[0]) != 1:
             raise Unsupported(f"a layer updates the cache {len(updates[0])} times in one step")
@@ -136,7 +137,7 @@ class PagedDecoder:
         """The arguments of one of the views in `blocks`."""
         shared = layer.shared
         if shared.table is None:
-            return not self.padding_is_dropped
+            return NoPast(knows_length=not self.padding_is_dropped)
         dropped = None if shared.window is None else shared.seen - shared.table.shape[1]
         table = shared.table if shared.visible is None else shared.visible
         return (*layer.pages, table, shared.new, dropped)
