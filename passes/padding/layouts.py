@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import sympy
 from torch.fx import Node
 
-from ragged_compile._torch.shapes import given_sizes_of_at_least
 from ragged_compile.rewrite import expression
 from ragged_compile.rewrite.match import value
 
@@ -130,8 +129,5 @@ class Layout:
 
 
 def _is_settled(size: sympy.Expr) -> bool:
-    """Whether a size is positive, and no data decides it."""
-    if any(symbol.name.startswith("u") for symbol in size.free_symbols):
-        return False
-    # Torch makes no symbol for a size of 1, so a length less one is still positive.
-    return bool(given_sizes_of_at_least(2, size).is_positive)
+    """Whether a size is not 0, and no data decides it."""
+    return size != 0 and not any(symbol.name.startswith("u") for symbol in size.free_symbols)

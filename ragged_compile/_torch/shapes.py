@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.functions import Max
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -48,14 +49,14 @@ def build_size(graph: Graph, size: sympy.Expr, symbols: Mapping[sympy.Symbol, No
 
 
 def guards_of(fake_mode: Any) -> list[sympy.Basic]:
-    """The guards so far, but for those by which torch sets apart a length less one that is 1."""
     guards = [guard.expr for guard in fake_mode.shape_env.guards] if fake_mode.shape_env else []
-    return [guard for guard in guards if given_sizes_of_at_least(3, guard) is not sympy.true]
+    return [guard for guard in guards if not _is_torchs_own(guard)]
 
 
-def given_sizes_of_at_least(least: int, formula: sympy.Basic) -> sympy.Basic:
-    """A formula whose sign or truth sympy can tell if that follows from the bound."""
-    return formula.xreplace({s: s + (least - 1) for s in formula.free_symbols if s.is_positive})
+def _is_torchs_own(guard: sympy.Basic) -> bool:
+    """Almost any op asks whether a derived size, such as a length less one, is 0 or 1."""
+    from_three = guard.xreplace({s: s + 2 for s in guard.free_symbols if s.is_positive})
+    return from_three is sympy.true or guard.has(Max)
 
 
 @contextmanager

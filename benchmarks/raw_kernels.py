@@ -1,6 +1,6 @@
 """The linear and attention kernels alone, beside what torch has for the same job.
 
-python benchmarks/kernels.py [encoder] [decoder] [training] [attention] [overhead]
+python benchmarks/raw_kernels.py [encoder] [decoder] [training] [attention] [overhead]
 """
 
 from __future__ import annotations
