@@ -46,6 +46,10 @@ SMALL = {
 REPORT = {"return_dict_in_generate": True, "output_scores": True}
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 def small_model(kind, settings=None, **more):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **TOKENS, **(settings or SMALL[kind]))
@@ -103,7 +107,7 @@ SEARCHES = [
 ]
 
 
-@pytest.mark.parametrize("kind", SMALL)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", slow("mistral"), slow("t5")])
 def test_every_search_gives_the_stock_result(kind):
     stock, fast = pair_of(small_model(kind))
     with recording() as report:
@@ -127,9 +131,7 @@ def test_with_inductor_and_frozen_weights():
         assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3, max_new_tokens=30)
 
 
-@pytest.mark.parametrize(
-    ("kind", "leaders"), [("llama", 1), pytest.param("t5", 2, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("kind", "leaders"), [("llama", 1), slow("t5", 2)])
 def test_after_the_first_step_most_layers_skip_their_guards(kind, leaders, monkeypatch):
     stock, fast = pair_of(small_model(kind))
     run_guarded, calls = LayerRunner._run_guarded, []
@@ -195,7 +197,7 @@ def test_long_prompts_take_a_fraction_of_the_dense_memory():
     torch.testing.assert_close(paged.keys, dense.keys, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["llama", pytest.param("mistral", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["llama", slow("mistral")])
 def test_a_cache_that_was_handed_back_works_in_a_later_call(kind):
     stock, fast = pair_of(small_model(kind))
     inputs = batch(stock, (9, 4))
@@ -265,7 +267,8 @@ def test_bad_input_raises_the_stock_error_and_spoils_nothing():
     assert_same_generation(stock, fast, batch(stock, (5,)), max_new_tokens=1)
 
 
-@pytest.mark.parametrize("freeze", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("freeze", [False, True])
 def test_new_weights_are_seen_and_threads_can_share_a_model(freeze):
     stock, fast = pair_of(small_model("llama"), freeze=freeze)
     inputs = batch(stock, (7, 7)) | {"num_beams": 2, "max_new_tokens": 9}
