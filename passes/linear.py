@@ -130,8 +130,8 @@ def _rewrite(editor: Editor, node: Node) -> Replacement | None:
         product, activation, pair = gated
         return _replacement(editor, pair, [product], activation, gated=True)
     user = _only_user(node)
-    if user is not None and (activation := _activation(user)):
-        return _replacement(editor, [first], [user], activation)
+    if user is not None and (name := _activation(user)):
+        return _replacement(editor, [first], [user], name)
     group = [first]
     if _can_merge(editor, first, node):
         group += [other for other in siblings[1:] if _can_merge(editor, other, node)]

@@ -97,7 +97,9 @@ ARCHITECTURES = {
 def build(name):
     wrapper, _, settings = ARCHITECTURES[name]
     known = hf.AutoConfig.for_model(name).to_dict()
-    config = hf.AutoConfig.for_model(name, **{k: v for k, v in SMALL.items() if k in known} | settings)
+    config = hf.AutoConfig.for_model(
+        name, **{k: v for k, v in SMALL.items() if k in known} | settings
+    )
     model = hf.AutoModel.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():

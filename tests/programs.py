@@ -122,7 +122,9 @@ class Writer:
     def fill_in(self, templates):
         latest = self.values[-1] if self.chance(0.8) else self.random.choice(self.values)
         template = self.random.choice(templates)
-        return template.format(h=latest, g=self.random.choice(self.values), n=len(self.lines) % 2 + 1)
+        return template.format(
+            h=latest, g=self.random.choice(self.values), n=len(self.lines) % 2 + 1
+        )
 
     def define(self, expression):
         self.values.append(f"h{len(self.values)}")
@@ -132,7 +134,11 @@ class Writer:
         self.lines.append(self.fill_in(WRITES))
 
     def product_with_a_write(self):
-        self.lines += ["p = down * 1", "m = p @ up", self.random.choice(["p[:1] = 2", "m[:1] += 1"])]
+        self.lines += [
+            "p = down * 1",
+            "m = p @ up",
+            self.random.choice(["p[:1] = 2", "m[:1] += 1"]),
+        ]
         self.define(self.fill_in(["{h} @ m"]))
 
     def attend(self):
@@ -152,7 +158,10 @@ class Writer:
         self.define(self.fill_in(["{g} + o.transpose(1, 2).flatten(2)"]))
 
     def use_the_past(self, seen):
-        say, gathered = self.lines.append, self.random.choice(["{}[beams]", "{}[beams][beams]", "{}"])
+        say, gathered = (
+            self.lines.append,
+            self.random.choice(["{}[beams]", "{}[beams][beams]", "{}"]),
+        )
         say(f"old_k, old_v = {gathered.format('past_k')}, {gathered.format('past_v')}")
         if not self.grad and self.chance(0.2):
             say(self.random.choice(["beams.copy_(beams.flip(0))", "past_k.add_(1)"]))
@@ -175,7 +184,9 @@ class Writer:
             return f"F.scaled_dot_product_attention(q, k, v, {added})"
         if kind == 3:
             return f"F.scaled_dot_product_attention(q, k, v, is_causal={self.chance(0.7)})"
-        scores = self.random.choice(["q @ k.mT", "q @ k.mT / 2", "(q * 0.7) @ k.mT + k[:, :, None, :, 0]"])
+        scores = self.random.choice(
+            ["q @ k.mT", "q @ k.mT / 2", "(q * 0.7) @ k.mT + k[:, :, None, :, 0]"]
+        )
         if kind == 4:
             return f"({scores} + {added}).softmax(-1) @ v"
         after = self.random.choice(["", "", "", " * 0.5", " - torch.arange(k.shape[2]) / 2"])

@@ -160,7 +160,8 @@ class Analysis:
         if call.mask is not None:
             self._whole.add(call.mask)
         if call.bias is not None:
-            sides = [(need, -2, call.query), ({keys: None} if keys else None, -1, call.key)]
+            key_need: Need | None = {keys: None} if keys else None
+            sides = [(need, -2, call.query), (key_need, -1, call.key)]
             wanted = {
                 Layout.along(sizes(call.bias), 0, rank(call.bias) + dim): (atoms, source)
                 for atoms, dim, source in sides

@@ -1,4 +1,4 @@
-"""The sets of rows that a reader needs. Each is worked out at run time from the model's own mask."""
+"""The sets of rows that a reader needs, each worked out at run time from the model's own mask."""
 
 from __future__ import annotations
 

@@ -157,10 +157,10 @@ def _labelled(node: Node, layout: Layout) -> Atom | None:
 def _position(node: Node, layout: Layout, shape: tuple[Any, ...]) -> Position | None:
     if any(shape[axis.dim] != axis.size for axis in layout.axes):
         return None
-    length, batch = layout.length.dim, layout.batch and layout.batch.dim
+    length, batch = layout.length.dim, layout.batch.dim if layout.batch else None
     if node.target is aten.index.Tensor:
-        indices = dict(enumerate(node.args[1]))  # type: ignore[arg-type]
-        position, sequence = indices.get(length), indices.get(batch)  # type: ignore[arg-type]
+        indices: dict[int | None, Any] = dict(enumerate(arguments(node)["indices"]))
+        position, sequence = indices.get(length), indices.get(batch)
         if position is None or sizes(position) != (layout.grid[0],):
             return None
         in_order = layout.batch is None or _counts_up_to(sequence, layout.grid[0])

@@ -65,7 +65,7 @@ class RegionRows:
 
     def _attention_over(self, region: Region) -> dict[tuple[Keys, bool, bool], None]:
         """Each distinct mask over the region's keys, and whether its queries are in the region."""
-        found = {}
+        found: dict[tuple[Keys, bool, bool], None] = {}
         for node, keys in self.analysis.keys.items():
             if keys in region.need:
                 call, queries = self.analysis.grids.attention[node], self.analysis.regions.get(node)

@@ -61,7 +61,8 @@ class Numbers:
         frame = InstructionTranslator.current_tx()
         mutations = frame.output.side_effects.store_attr_mutations
         assigned = {name for attributes in mutations.values() for name in attributes}
-        counters, floats = [], False
+        counters: list[str] = []
+        floats = False
         for source, number in _constants(frame.output):
             key = (frame.f_code.co_filename, frame.f_code.co_firstlineno, source.name)
             self._values.setdefault(key, set()).add(number)

@@ -150,8 +150,8 @@ class _Product(torch.autograd.Function):
         columns = None if x is None else x.reshape(rows, x.shape[-1]).t()
         grads: list[Tensor | None] = []
         for part, needs_weight, needs_bias in zip(parts, needs[0::2], needs[1::2]):
-            wanted = needs_weight and columns is not None
-            grads.append(linear(part.t(), [columns], [None]) if wanted else None)
+            given = [columns] if needs_weight and columns is not None else []
+            grads.append(linear(part.t(), given, [None]) if given else None)
             grads.append(part.sum(0) if needs_bias else None)
         return None, grad_x, *grads
 

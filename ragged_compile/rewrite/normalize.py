@@ -58,9 +58,8 @@ def _mark_autocast(graph: Graph, fake_mode: Any) -> None:
     states = [graphs.current_autocast()]
     for node in graph.nodes:
         if node.target is ENTER_AUTOCAST:
-            device, dtype, enabled = (
-                (*node.args, None, True)[:3] if len(node.args) == 1 else (*node.args, True)[:3]
-            )
+            given: Any = (*node.args, *(None, True)[len(node.args) - 1 :])
+            device, dtype, enabled = given[:3]
             state = dict(states[-1])
             dtype = dtype or state.get(device) or torch.get_autocast_dtype(device)
             state.pop(device, None)
@@ -110,10 +109,12 @@ def _detach_without_grad(editor: Editor) -> None:
             if node.op == "output":
                 raise Refusal("the graph leaves gradients turned off")
             reads = [read for read in node.all_input_nodes if read.meta.get("needs_grad")]
-            if reads and (viewed_by(node) or written_by(node)) and is_tensor(node):
-                # Under no_grad, such a result is the tensor that it was given, history and all.
-                if written_by(node) or value(node).shape == value(reads[0]).shape:
-                    raise Refusal("a no_grad block edits or returns a tensor that needs a gradient")
+            # Under no_grad, such a result is the tensor that it was given, history and all.
+            is_view = reads and is_tensor(node) and viewed_by(node)
+            if (reads and written_by(node)) or (
+                is_view and same_sizes(shape(node), shape(reads[0]))
+            ):
+                raise Refusal("a no_grad block edits or returns a tensor that needs a gradient")
             for read in filter(is_tensor, reads):
                 with editor.before(node):
                     node.replace_input_with(read, editor.emit(aten.detach.default, read))
@@ -223,7 +224,7 @@ def tidy(editor: Editor) -> None:
         if any(effects.writes(read) for read in (node, *node.all_input_nodes)):
             continue
         if node.target is aten.view.default:
-            # A pass may change strides, and nothing can tell a view of unwritten memory from a copy.
+            # A pass may change strides, and nothing tells a view of unwritten memory from a copy.
             node.target = aten.reshape.default
         if effects.escapes(node) or "empty" in str(node.target):
             continue

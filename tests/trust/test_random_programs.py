@@ -32,10 +32,18 @@ BREAKS = {
         "if any(factor.is_repeat for factor in heads):",
         "if not (heads := [factor for factor in heads if not factor.is_repeat]) and False:",
     ),
-    "heads, tiled heads": (grouped.is_grouped, "return ", "return not any(r.index for r in heads) or "),
+    "heads, tiled heads": (
+        grouped.is_grouped,
+        "return ",
+        "return not any(r.index for r in heads) or ",
+    ),
     "beams, a write on the way": NO_WRITES,
     "chains, a write on the way": NO_WRITES,
-    "padding, ops across rows": (rules._describe, "for name in across.rows], mixed", "for name in across.rows], []"),
+    "padding, ops across rows": (
+        rules._describe,
+        "for name in across.rows], mixed",
+        "for name in across.rows], []",
+    ),
     "padding, a query with no key": (needs.Keys.can_starve.fget, "self.fill != -math.inf", "False"),
     "linear, a scaled product": (linear.match_linear, 'named["alpha"] != 1', "False"),
 }
@@ -55,5 +63,5 @@ def break_check(monkeypatch, function, old, new):
 def test_a_broken_safety_check_is_caught(name, monkeypatch):
     assert programs.run(SEEDS[name]) is not None
     break_check(monkeypatch, *BREAKS[name])
-    with pytest.raises(AssertionError, match="not close|strides"):
+    with pytest.raises(AssertionError, match=r"not close|strides"):
         programs.run(SEEDS[name])

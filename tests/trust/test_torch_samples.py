@@ -38,7 +38,9 @@ def is_known(info):
         return False
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
-    return name in MATCHED_BY_NAME or any(op in TABLES or rowwise.is_pointwise(op) for op in overloads)
+    return name in MATCHED_BY_NAME or any(
+        op in TABLES or rowwise.is_pointwise(op) for op in overloads
+    )
 
 
 def case(info, name, is_quick):
