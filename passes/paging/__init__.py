@@ -86,11 +86,11 @@ def _attend_in_place(node: Node) -> Replacement | None:
     call = match_attention(node)
     if call is None:
         return None
-    reads = read_behind(call.key), read_behind(call.value)
-    if reads == (None, None):
+    key_read, value_read = read_behind(call.key), read_behind(call.value)
+    if key_read is None and value_read is None:
         return None
-    if reads[0] is None or reads[1] is None:
-        changed = call.key if reads[0] is None else call.value
+    if key_read is None or value_read is None:
+        changed = call.key if key_read is None else call.value
         raise Refusal(
             f"only one of the keys and the values comes straight from pages, and {changed.name} "
             "does not",
@@ -99,7 +99,7 @@ def _attend_in_place(node: Node) -> Replacement | None:
     _check_call(call, node)
     *batch, queries, width = shape(node)
     views = [as_page_view(follow(given), batch) for given in (call.key, call.value)]
-    keys, values = ([*read.args, view.flatten()] for read, view in zip(reads, views))
+    keys, values = [*key_read.args, views[0].flatten()], [*value_read.args, views[1].flatten()]
     if (keys[1] is None) != (values[1] is None):
         raise Refusal("only one of the keys and the values is in a pool that may grow")
 

@@ -85,8 +85,8 @@ def follow(node: Node) -> Strided:
 def as_page_view(given: Strided, batch: Sequence[Size]) -> PageView:
     """Lay out attention's keys or values, where the queries have the leading sizes ``batch``."""
     *leading, keys, width = [()] * (len(batch) + 2 - len(given.dims)) + list(given.dims)
-    sequences, *heads = [dim or _tidied([Factor(size)]) for dim, size in zip(leading, batch)]
-    heads = list(_tidied([factor for dim in heads for factor in dim]))
+    sequences, *head_dims = [dim or _tidied([Factor(size)]) for dim, size in zip(leading, batch)]
+    heads = list(_tidied([factor for dim in head_dims for factor in dim]))
     # Query head h reads head h // copies, which covers the copies that are adjacent.
     while heads and heads[-1].is_repeat:
         heads.pop()

@@ -80,7 +80,7 @@ def forward_hooks_of(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def compile_for_layers(function: Function, backend: Callable[..., Any]) -> Function:
+def compile_for_layers(function: Callable[..., Any], backend: Callable[..., Any]) -> Any:
     """Compile whole and dynamic, apart from other models. Call it inside `tracing_layers`."""
     return torch._dynamo.optimize(
         backend, nopython=True, dynamic=True, isolate_recompiles=True, recompile_limit=LAYER_GRAPHS
