@@ -34,13 +34,20 @@ WORKLOADS = ("shuffled", "sorted", "single")
 OURS = ("ragged", "ragged, freeze")
 
 
-def make_batches(name: str, lines: list[str], workload: str) -> list[Batch]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+def make_batches(name: str, path: str, workload: str, lines: int) -> list[Batch]:
+    """Batch the whole file, then take batches from all over it that hold about so many lines."""
+    texts = read_lines(path)
+    random.Random(0).shuffle(texts)
     if workload == "sorted":
-        lines = sorted(lines, key=len)  # by characters, as sentence-transformers sorts
+        texts.sort(key=len)  # by characters, as sentence-transformers sorts
     size = 1 if workload == "single" else 32
-    groups = [lines[start : start + size] for start in range(0, len(lines), size)]
-    encoded = [tokenizer(g, padding=True, truncation=True, return_tensors="pt") for g in groups]
+    groups = [texts[start : start + size] for start in range(0, len(texts), size)]
+    step = max(len(texts) // lines, 1)
+    tokenize = transformers.AutoTokenizer.from_pretrained(name)
+    encoded = [
+        tokenize(group, padding=True, truncation=True, return_tensors="pt")
+        for group in groups[min(step, len(groups)) // 2 :: step]
+    ]
     return [(batch["input_ids"], batch["attention_mask"]) for batch in encoded]
 
 
@@ -124,11 +131,6 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def draw(path: str, count: int) -> list[str]:
-    lines = read_lines(path)
-    return random.Random(0).sample(lines, min(count, len(lines)))
-
-
 @torch.no_grad()
 def main() -> None:
     arguments = parse()
@@ -136,7 +138,7 @@ def main() -> None:
         cold_compile(arguments)
         return
     model = Reader(transformers.AutoModel.from_pretrained(arguments.model), "mean").eval()
-    example = make_batches(arguments.model, draw(arguments.texts[0], 32), "shuffled")[0]
+    example = make_batches(arguments.model, arguments.texts[0], "shuffled", 32)[0]
     if arguments.first_call:
         start = time.perf_counter()
         ours = arguments.first_call == "ragged"
@@ -155,7 +157,7 @@ def main() -> None:
     print(machine())
     results = {}
     for path, workload in itertools.product(arguments.texts, arguments.workloads):
-        batches = make_batches(arguments.model, draw(path, arguments.lines), workload)
+        batches = make_batches(arguments.model, path, workload, arguments.lines)
         real = sum(int(mask.sum()) for _, mask in batches) / sum(m.numel() for _, m in batches)
         title = f"{Path(path).stem}, {workload}"
         print(f"\n{title}: {len(batches)} batches, {real:.0%} real tokens", flush=True)
