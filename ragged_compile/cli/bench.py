@@ -36,7 +36,7 @@ def _contenders(target: Target, arguments: Namespace) -> dict[str, Callable[...,
     options, model = arguments.options, compiler.uncompiled(target.model)
     # Inductor gets the same settings, and the same promise about the weights.
     settings = compiler.inductor_settings(options.mode, options.inductor)
-    inductor = torch.compile(
+    inductor = torch.compile(  # type: ignore[call-overload]
         model,
         dynamic=DYNAMIC[arguments.dynamic],
         fullgraph=arguments.fullgraph,
@@ -56,7 +56,8 @@ def _first_pass(
     from .agreement import values_in
     from .running import call_compiled
 
-    result, outputs = Result(name), {}
+    result = Result(name)
+    outputs: dict[str, Any] = {}
     with record_graphs() as log:
         for number, example in enumerate(target.examples, 1):
             # A model may write into its arguments.

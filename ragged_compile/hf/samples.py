@@ -25,7 +25,7 @@ class TextCall:
     def __init__(self, target: Any, method: str | None) -> None:
         self.takes_pairs = libraries.is_cross_encoder(target)
         self.call = method_of(target, method)
-        self.tokenizer = getattr(target, "tokenizer", None)
+        self.tokenizer: Any = getattr(target, "tokenizer", None)
         if not hasattr(self.tokenizer, "num_special_tokens_to_add"):
             raise ValueError(
                 f"This {type(target).__name__} has no transformers tokenizer, so no inputs can be "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -17,7 +17,7 @@ from ..rewrite.effects import Effects, is_pure, is_random, written_by
 from ..rewrite.match import value
 
 # A data-dependent symbol, or the names of the two offsets that decide an attention's pairs.
-Unknown = sympy.Symbol | tuple[str, str]
+Unknown: TypeAlias = sympy.Symbol | tuple[str, str]
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -59,7 +59,7 @@ def _build(kind: Any, data: Any, path: str) -> Any:
     if isinstance(kind, types.UnionType):
         return None if data is None else _build(typing.get_args(kind)[0], data, path)
     is_record, is_list = dataclasses.is_dataclass(kind), typing.get_origin(kind) is tuple
-    expected = dict if is_record else list if is_list else kind
+    expected: Any = dict if is_record else list if is_list else kind
     if type(data) is not expected:
         found = "missing" if data is None else type(data).__name__
         raise ValueError(f"{path} must be of type {expected.__name__}, but it is {found}")
