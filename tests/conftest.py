@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -5,6 +6,9 @@ import torch
 
 # A pass that fails or adds a guard must fail the test, not fall back.
 os.environ["RAGGED_COMPILE_STRICT"] = "1"
+
+# Given a handler on this log, such as pytest's, torch formats every graph that it compiles.
+logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
 
 @pytest.fixture(autouse=True)
