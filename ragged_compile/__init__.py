@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _after_torch
+from . import _registration
 
 if TYPE_CHECKING:
     from . import hf, testing
@@ -51,4 +51,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-_after_torch.register()
+_registration.register()

@@ -26,8 +26,12 @@ def test_rows_are_gathered_once_and_scattered_once():
 
     x, mask = inputs()
     with torch.no_grad():
-        report = ragged_compile.explain(pooled, x, torch.randn(5, WIDTH), mask, skip_passes="linear")
-    assert_expected_inline(format_graph(report.graph), """\
+        report = ragged_compile.explain(
+            pooled, x, torch.randn(5, WIDTH), mask, skip_passes="linear"
+        )
+    assert_expected_inline(
+        format_graph(report.graph),
+        """\
 graph(x: f32[3, 7, 12], weight: f32[5, 12], mask: i64[3, 7]):
   %0: i64[3, 7, 1] = unsqueeze(mask, 2)
   %1: i64[3, 7, 1] = alias(%0)
@@ -50,7 +54,8 @@ graph(x: f32[3, 7, 12], weight: f32[5, 12], mask: i64[3, 7]):
   %18: f32[3, 7, 5] = index_put(%17, [%10, %11], %16)
   %19: f32[3, 7, 5] = mul(%18, %0)
   %20: f32[3, 5] = sum(%19, [1])
-  return %20""")
+  return %20""",
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int32, torch.float32])

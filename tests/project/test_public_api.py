@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import subprocess
+import sys
 
 import pytest
 
@@ -46,3 +48,8 @@ def test_options_and_their_defaults():
         "inductor": {},
         "mode": None,
     }
+
+
+def test_the_import_alone_lets_the_trainer_take_the_backends_name():
+    program = "import ragged_compile, accelerate; print(accelerate.utils.DynamoBackend('RAGGED'))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "RAGGED\n"
