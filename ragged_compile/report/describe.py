@@ -25,6 +25,8 @@ from .printer import format_call, format_type, input_name
 MIN_TERM_SHARE = 0.001
 MAX_TERMS = 3
 
+_EMBEDDING = torch.ops.aten.embedding.default
+
 
 def abbreviate(number: float) -> str:
     """Three digits and an SI prefix."""
@@ -80,6 +82,8 @@ class _Symbols:
         self.input_names = set(map(_readable_input, tensors))
         # Token ids or a mask come first, as [B, L]. Other sizes get letters that claim nothing.
         tokens = [n for n in tensors if value(n).dim() == 2 and not value(n).is_floating_point()]
+        # A mask that is only indexed has a batch size of its own, which no cost mentions.
+        tokens.sort(key=lambda n: all(user.target is not _EMBEDDING for user in n.users))
         found = [
             (size, "BL"[dim] if node in tokens[:1] else "", f"{_readable_input(node)}.size({dim})")
             for node in tokens[:1] + tensors

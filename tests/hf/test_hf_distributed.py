@@ -53,7 +53,8 @@ def run_rank(rank, folder, codegen):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("codegen", ["aten", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("codegen", ["aten", "inductor"])
 def test_two_processes_give_the_gradients_of_one(codegen, tmp_path):
     model = classifier()
     (sum(model(**inputs).loss for inputs in BATCHES) / 2).backward()

@@ -90,8 +90,8 @@ def rounded(result):
     [
         ("text-classification", "BertForSequenceClassification", True),
         ("token-classification", "BertForTokenClassification", True),
-        ("fill-mask", "BertForMaskedLM", True),
-        ("feature-extraction", "BertModel", False),
+        pytest.param("fill-mask", "BertForMaskedLM", True, marks=pytest.mark.slow),
+        pytest.param("feature-extraction", "BertModel", False, marks=pytest.mark.slow),
     ],
 )
 def test_a_pipeline_returns_the_same(saved, task, kind, packs):

@@ -31,10 +31,27 @@ def test_a_classifier_is_packed_and_keeps_its_signature():
         found = accelerate(model)(**INPUTS)
     assert type(found) is type(expected) and is_packed(report)
     assert_close(found.logits, expected.logits)
+    assert "B*L" in report.graphs[0].details.stages[0].flops.formula
     assert inspect.signature(model.forward) == signature
 
 
-@pytest.mark.parametrize("kind", ["BertForTokenClassification", "BertForQuestionAnswering"])
+@pytest.mark.parametrize("autocast", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_bfloat16_is_packed_and_runs_on_the_tuned_linears(autocast):
+    model = tiny("BertForSequenceClassification").to(torch.float32 if autocast else torch.bfloat16)
+    with recording() as report, torch.autocast("cpu", enabled=autocast):
+        expected = model(**INPUTS).logits
+        found = accelerate(model)(**INPUTS).logits
+    assert is_packed(report) and report.fired("linear") and not report.refused("linear")
+    assert_close(found, expected, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "BertForTokenClassification",
+        pytest.param("BertForQuestionAnswering", marks=pytest.mark.slow),
+    ],
+)
 def test_token_heads_are_packed_when_padding_is_ignored(kind):
     model, real = tiny(kind), INPUTS["attention_mask"].bool()
     expected = model(**INPUTS).to_tuple()
@@ -46,6 +63,7 @@ def test_token_heads_are_packed_when_padding_is_ignored(kind):
         assert not got[~real].any()
 
 
+@pytest.mark.slow
 def test_hidden_states_come_back_once_and_exactly():
     model = tiny("BertModel")
     expected = tiny("BertModel")(**INPUTS, output_hidden_states=True).hidden_states
