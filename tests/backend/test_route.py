@@ -179,3 +179,18 @@ def test_sizes_that_are_equal_at_first_may_part():
     with assert_max_graphs(1):
         for batch, length in ((WIDTH, WIDTH), (2, 2), (3, 40), (40, 3)):
             compiled(*inputs("right", batch, length))
+
+
+@pytest.mark.parametrize("codegen", ["aten", "inductor"])
+def test_inference_mode(codegen):
+    with torch.inference_mode():
+        block = Block()
+        calls = [(x.detach(), mask) for x, mask in every_padding()]
+        assert check(block, calls, codegen=codegen, freeze=True).fired("padding")
+
+
+def test_another_device_is_left_to_inductor():
+    block, (x, mask) = Block().to("meta"), inputs()
+    report = ragged_compile.explain(block, x.to("meta"), mask.to("meta"))
+    assert not report.graphs[0].steps
+    assert report.refused("padding") == ["packing has kernels only for the CPU"]
