@@ -25,12 +25,12 @@ class TextCall:
     def __init__(self, target: Any, method: str | None) -> None:
         self.takes_pairs = libraries.is_cross_encoder(target)
         self.call = method_of(target, method)
-        self.tokenizer: Any = getattr(target, "tokenizer", None)
-        if not hasattr(self.tokenizer, "num_special_tokens_to_add"):
+        if not hasattr(getattr(target, "tokenizer", None), "num_special_tokens_to_add"):
             raise ValueError(
                 f"This {type(target).__name__} has no transformers tokenizer, so no inputs can be "
                 "made up for it. Call it on examples of your own."
             )
+        self.tokenizer = target.tokenizer
         self.fills_mask = getattr(target, "task", None) == "fill-mask"
         self.generates = getattr(target, "task", None) == "text-generation"
         self.fixed = self.tokenizer.num_special_tokens_to_add(pair=self.takes_pairs)
