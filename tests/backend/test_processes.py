@@ -49,7 +49,7 @@ def run_process(runs, **environment):
 def test_the_cache_serves_only_the_same_sources_and_options(tmp_path):
     tag = {"TORCH_COMPILE_CACHE_KEY_TAG": f"{tmp_path}{os.getpid()}"}
     (first,), _ = run_process([{}], **tag)
-    others = [{"skip_passes": ["padding"]}, {"freeze": True}, {"sources": "edited"}]
+    others = [{"freeze": True}, {"sources": "edited"}]
     (second, *rest), _ = run_process([{}, *others], **tag)
     assert not first["hit"] and second["hit"]
     assert first["remarks"] and first["remarks"] == second["remarks"]

@@ -34,7 +34,9 @@ def test_the_rewritten_graph():
         return merged(x, a, b), gated(x + 1, a, b)
 
     report = ragged_compile.explain(layers, *tensors((2, 3), (5, 3), (5, 3)))
-    assert_expected_inline(format_graph(report.graph), """\
+    assert_expected_inline(
+        format_graph(report.graph),
+        """\
 graph(x: f32[2, 3], a: f32[5, 3], b: f32[5, 3]):
   %0: f32[2, 10] = ragged.linear(x, [a, b], [None, None])
   %1: (f32[2, 5], f32[2, 5]) = split_with_sizes(%0, [5, 5], -1)
@@ -45,7 +47,8 @@ graph(x: f32[2, 3], a: f32[5, 3], b: f32[5, 3]):
   %6: f32[2, 5] = add(%4, %5)
   %7: f32[2, 3] = add(x, 1)
   %8: f32[2, 5] = ragged.linear(%7, [a, b], [None, None], activation='silu', gated=True)
-  return %6, %8""")
+  return %6, %8""",
+    )
 
 
 @pytest.mark.parametrize("width", [3, 17, 33])

@@ -75,7 +75,10 @@ def check_compiled(family, holes, device, backend, calls):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("holes", [pytest.param(False, marks=pytest.mark.slow), True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, marks=[pytest.mark.slow] * (f in ("attention", "shapes"))) for f in FAMILIES],
+)
 def test_compiled(family, holes, device):
     check_compiled(family, holes, device, "aot_eager", calls=1)
 

@@ -2,16 +2,12 @@
 
 from typing import NamedTuple
 
-import pytest
 import torch
 import torch.nn.functional as F
 
 from ragged_compile.tensors import VarLenTensor
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 WIDTH = 8
 attention = F.scaled_dot_product_attention
 

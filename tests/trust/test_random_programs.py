@@ -35,7 +35,7 @@ BREAKS = {
     "heads, tiled heads": (
         grouped.is_grouped,
         "return ",
-        "return not any(r.index for r in heads) or ",
+        "return not any(r.picks for r in heads) or ",
     ),
     "beams, a write on the way": NO_WRITES,
     "chains, a write on the way": NO_WRITES,
