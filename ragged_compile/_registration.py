@@ -32,7 +32,7 @@ def _allow_stored_tensors(torch: ModuleType) -> None:
 
 
 def _allow_backend_name(accelerate: ModuleType) -> None:
-    """The Trainer's ``torch_compile_backend`` is checked against this enum, not torch's registry."""
+    """The Trainer checks ``torch_compile_backend`` against this enum, not torch's registry."""
     backends, name = getattr(accelerate, "DynamoBackend", None), "RAGGED"
     if backends is None or name in backends.__members__:
         return
