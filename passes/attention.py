@@ -22,7 +22,9 @@ from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, ar
 from ragged_compile.rewrite.match import (
     CASTS,
     COPIES,
+    MASKED_FILLS,
     RESHAPES,
+    WHERES,
     calls,
     constant,
     is_one,
@@ -59,8 +61,6 @@ _SOFTMAXES = frozenset(overloads("softmax.int _softmax special_softmax"))
 _SIGNS = dict.fromkeys(overloads("add.Tensor add.Scalar"), 1) | dict.fromkeys(
     overloads("sub.Tensor sub.Scalar subtract.Tensor"), -1
 )
-_MASKED_FILLS = frozenset(overloads("masked_fill.Scalar masked_fill.Tensor"))
-_WHERES = frozenset(overloads("where.self where.ScalarOther where.ScalarSelf"))
 _NEGATIONS = frozenset(overloads("bitwise_not logical_not"))
 
 
@@ -216,9 +216,9 @@ def _readings(node: Node) -> Iterator[tuple[Any, Edit | None]]:
             yield first, Bias(second, _SIGNS[node.target] * alpha)
         if alpha == _SIGNS[node.target] == 1:
             yield second, Bias(first)
-    elif calls(node, _MASKED_FILLS):
+    elif calls(node, MASKED_FILLS):
         yield node.args[0], Mask(node.args[1], True, node.args[2])
-    elif calls(node, _WHERES):
+    elif calls(node, WHERES):
         condition, first, second = node.args
         yield first, Mask(condition, False, second)
         yield second, Mask(condition, True, first)

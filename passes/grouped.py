@@ -75,7 +75,7 @@ def attend_to_stored(
 ) -> Replacement:
     """The keys and values are 4-D, with grouped heads and a plain width."""
     require_cpu(node)
-    if any(isinstance(setting, Node) for setting in call.settings.values()):
+    if call.has_symbolic_settings:
         raise Refusal("the scale or the dropout probability is not a constant")
     batch, sizes = shape(node)[:-2], shape(node)
     query = View(call.query).regroup(batch, groups).expand([*groups, *shape(call.query)[-2:]])

@@ -24,6 +24,8 @@ from ragged_compile.rewrite.match import (
     COPIES,
     PERMUTES,
     RESHAPES,
+    SLICES,
+    SPLITS,
     calls,
     is_empty,
     is_one,
@@ -43,10 +45,8 @@ aten = torch.ops.aten
 
 _TILES = frozenset(overloads("repeat tile"))
 _JOINS = frozenset(overloads("cat stack"))
-_SLICES = frozenset(overloads("slice.Tensor narrow select.int"))
-_SPLITS = frozenset(overloads("split.Tensor split.sizes split_with_sizes chunk unbind.int"))
 _REPEATS = _TILES | frozenset(overloads("expand repeat_interleave.self_int"))
-_VIEWS = RESHAPES | PERMUTES | COPIES | _SLICES
+_VIEWS = RESHAPES | PERMUTES | COPIES | SLICES
 
 
 class Index(NamedTuple):
@@ -282,7 +282,7 @@ def match_gathered(given: Node, allowed: Callable[[Node], bool] = lambda _: True
 
 def is_view_of(node: Node, base: Node) -> bool:
     """Whether the node only rearranges, slices or repeats ``base``."""
-    return _viewed(node) is base or calls(node, _SPLITS) or node.target is operator.getitem
+    return _viewed(node) is base or calls(node, SPLITS) or node.target is operator.getitem
 
 
 def _viewed(node: Node) -> Node | None:
@@ -290,7 +290,7 @@ def _viewed(node: Node) -> Node | None:
         return operand(node)
     if calls(node, _JOINS) and len(parts := set(arguments(node)["tensors"])) == 1:
         return parts.pop()
-    if node.target is operator.getitem and calls(operand(node), _SPLITS):
+    if node.target is operator.getitem and calls(operand(node), SPLITS):
         return operand(operand(node))
     return None
 
@@ -331,7 +331,7 @@ def _through(found: Indexed, node: Node) -> Indexed | None:
         return found.permute(order)
     if calls(node, _REPEATS | _JOINS):
         return _repeated(found, node)
-    if calls(node, _SLICES) or node.target is operator.getitem:
+    if calls(node, SLICES) or node.target is operator.getitem:
         return _sliced(found, node)
     if calls(node, CASTS):
         return found._replace(stored=found.stored.then(aten.to.dtype, value(node).dtype))

@@ -34,7 +34,7 @@ def check_attention(node: Node, call: Attention) -> None:
         raise Refusal("attention's queries and keys belong to different batches")
     if sizes(call.query)[:-1] != sizes(node)[:-1]:
         raise Refusal("attention broadcasts its queries over the heads")
-    if any(isinstance(setting, Node) for setting in call.settings.values()):
+    if call.has_symbolic_settings:
         raise Refusal("attention's scale or dropout rate is not a constant")
 
 

@@ -13,8 +13,10 @@ from ragged_compile.ops.rowwise import overloads
 from ragged_compile.rewrite import Refusal, arguments, expression
 from ragged_compile.rewrite.attention import Attention
 from ragged_compile.rewrite.match import (
+    MASKED_FILLS,
     MATMULS,
     RESHAPES,
+    WHERES,
     constant,
     is_tensor,
     needs_grad,
@@ -30,8 +32,6 @@ from .rules import LOSSES
 aten = torch.ops.aten
 
 _MULTIPLIES = frozenset(overloads("mul.Tensor multiply.Tensor"))
-_FILLS = frozenset(overloads("masked_fill.Scalar masked_fill.Tensor"))
-_WHERES = frozenset(overloads("where.self where.ScalarSelf where.ScalarOther"))
 _GATHERS = frozenset(overloads("gather take_along_dim"))
 _INDEXERS = _GATHERS | frozenset(overloads("index.Tensor index_select"))
 
@@ -48,9 +48,9 @@ def gate(node: Node, operand: Node) -> tuple[Node, int] | None:
         other = args[1] if args[0] is operand else args[0]
         # The gradient of a weight is the operand's value, even where the weight is zero.
         return (other, 0) if is_tensor(other) and not needs_grad(other) else None
-    if node.target in _FILLS and args[0] is operand:
+    if node.target in MASKED_FILLS and args[0] is operand:
         return args[1], 1
-    if node.target in _WHERES and args[0] is not operand:
+    if node.target in WHERES and args[0] is not operand:
         return args[0], int(args[1] is not operand)
     return None
 

@@ -17,6 +17,8 @@ from ragged_compile.rewrite.match import (
     COPIES,
     PERMUTES,
     RESHAPES,
+    SLICES,
+    SPLITS,
     calls,
     is_one,
     operand,
@@ -28,10 +30,8 @@ from ragged_compile.rewrite.match import (
 
 aten = torch.ops.aten
 
-_SPLITS = frozenset(overloads("split.Tensor split.sizes split_with_sizes chunk unbind.int"))
-_SLICES = frozenset(overloads("slice.Tensor narrow select.int"))
 _REPEATS = frozenset(overloads("expand repeat repeat_interleave.self_int"))
-VIEWS = COPIES | PERMUTES | RESHAPES | _SPLITS | _SLICES | _REPEATS | {operator.getitem}
+VIEWS = COPIES | PERMUTES | RESHAPES | SPLITS | SLICES | _REPEATS | {operator.getitem}
 
 
 class Factor(NamedTuple):
@@ -79,7 +79,7 @@ def follow(node: Node) -> Strided:
         return given._replace(dims=[given.dims[dim] for dim in order])
     if calls(node, RESHAPES):
         return given._replace(dims=_regrouped(given.dims, shape(node)))
-    return _sliced(given, node) if calls(node, _SLICES) else _repeated(given, node)
+    return _sliced(given, node) if calls(node, SLICES) else _repeated(given, node)
 
 
 def as_page_view(given: Strided, batch: Sequence[Size]) -> PageView:

@@ -11,7 +11,6 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 OpOverload = torch._ops.OpOverload
@@ -43,12 +42,6 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 def storages_in(value: Any) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in tensors_in(value)}
-
-
-def number_in(constant: torch.Tensor) -> Any:
-    """The one element of a real tensor, read while fake tensors are the default."""
-    with _disable_current_modes():
-        return constant.item()
 
 
 def is_erased(node: Node) -> bool:

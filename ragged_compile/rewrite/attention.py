@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .. import ops
 from .._torch.graphs import arguments
 from .match import calls, value
-from .replace import Replacement
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 DENSE_ATTENTION = torch.ops.ragged.dense_attention.default
@@ -43,16 +41,9 @@ class Attention:
         names = ("fill", "scale", "causal", "dropout_p", "nan_if_empty")
         return {name: getattr(self, name) for name in names}
 
-    def as_replacement(self, message: str) -> Replacement:
-        """A call of our kernel. The operands must be ``[batch, heads, length, width]``."""
-
-        def attend(query: Any, key: Any, value: Any, key_batch: Any, mask: Any, bias: Any) -> Any:
-            return ops.dense_attention(
-                query, key, value, key_batch=key_batch, mask=mask, bias=bias, **self.settings
-            )
-
-        inputs = (self.query, self.key, self.value, self.key_batch, self.mask, self.bias)
-        return Replacement(attend, inputs, message)
+    @property
+    def has_symbolic_settings(self) -> bool:
+        return any(isinstance(setting, Node) for setting in self.settings.values())
 
 
 def match_attention(node: Node) -> Attention | None:

@@ -26,6 +26,10 @@ RESHAPES = frozenset(
 PERMUTES = frozenset(overloads("permute transpose.int t mT numpy_T movedim.int movedim.intlist"))
 COPIES = frozenset(overloads("clone contiguous alias"))
 CASTS = frozenset(overloads("to.dtype to.dtype_layout to.device _to_copy"))
+SLICES = frozenset(overloads("slice.Tensor narrow select.int"))
+SPLITS = frozenset(overloads("split.Tensor split.sizes split_with_sizes chunk unbind.int"))
+MASKED_FILLS = frozenset(overloads("masked_fill.Scalar masked_fill.Tensor"))
+WHERES = frozenset(overloads("where.self where.ScalarSelf where.ScalarOther"))
 MATMULS = frozenset(overloads("matmul mm bmm"))
 # These take nothing from their first operand but its shape, dtype and device.
 _SHAPE_READERS = frozenset(
@@ -159,11 +163,6 @@ def _evaluate(node: Node) -> Any:
 def readers(node: Node) -> list[Node]:
     """The users that read the node's elements."""
     return [user for user in node.users if user.target not in _SHAPE_READERS]
-
-
-def autocast_dtype(node: Node) -> torch.dtype | None:
-    """The dtype of the autocast block around a node, if one is on for its device."""
-    return dict(node.meta["autocast"]).get(value(node).device.type)
 
 
 def is_weight(node: Node) -> bool:

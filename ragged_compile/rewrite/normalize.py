@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from .._torch import graphs
+from .._torch.constants import real_tensors
 from .._torch.graphs import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD_ENABLED, arguments, schema
 from .._torch.shapes import provably
 from ..ops.rowwise import is_pointwise, overloads
@@ -143,7 +144,8 @@ def _as_constant(editor: Editor, node: Node, module: GraphModule) -> Node | None
     tensor = getattr(module, str(operand(node).target))
     if tensor.numel() > 1:
         return None
-    number = graphs.number_in(tensor) if tensor.numel() else 0
+    with real_tensors():
+        number = tensor.item() if tensor.numel() else 0
     return editor.emit(
         aten.full.default, list(tensor.shape), number, dtype=tensor.dtype, device=tensor.device
     )
