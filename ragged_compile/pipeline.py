@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from ._torch import retrace
-from ._torch.shapes import guards_of
+from ._torch.shapes import guards_of, merge_equal_sizes
 from .options import Options
 from .passes.attention import fuse_attention
 from .passes.beams import read_through_gathers
@@ -53,6 +53,7 @@ def rewrite_graph(module: GraphModule, inputs: Sequence[Any], options: Options) 
 
     fake_mode = retrace.fake_mode_of(inputs)
     try:
+        merge_equal_sizes(fake_mode)
         traced = retrace.retrace(module, inputs)
         normalize(traced, options, fake_mode)
     except Refusal as refusal:

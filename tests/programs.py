@@ -4,6 +4,7 @@ python tests/programs.py FIRST LAST runs the seeds in that range, and prints eac
 """
 
 import collections
+import gc
 import math
 import os
 import random
@@ -294,6 +295,10 @@ def run(seed, codegen="aten"):
 
 def main(first, last, codegen="aten"):
     os.environ["RAGGED_COMPILE_STRICT"] = "1"
+    # Both save time: ops seldom repeat in programs this small, and the imports are never garbage.
+    torch._dynamo.config.fake_tensor_cache_enabled = False
+    gc.freeze()
+    gc.set_threshold(100_000)
     counts = collections.Counter()
     for seed in range(int(first), int(last)):
         try:

@@ -48,6 +48,28 @@ def build_size(graph: Graph, size: sympy.Expr, symbols: Mapping[sympy.Symbol, No
     return sympy_interp(PythonReferenceAnalysis, proxies, size).node
 
 
+def merge_equal_sizes(fake_mode: Any) -> None:
+    """Make ``a`` and ``b`` one symbol where a guard such as ``past + a == past + b`` holds.
+
+    Torch does not cancel the common terms, so it could not prove that the two are equal.
+    """
+    shape_env = fake_mode.shape_env
+    pending = [guard.expr for guard in shape_env.guards if isinstance(guard.expr, sympy.Eq)]
+    while True:
+        gaps = (sympy.expand(shape_env.replace(guard.lhs - guard.rhs)) for guard in pending)
+        pairs = (list(gap.free_symbols) for gap in gaps if _is_difference_of_symbols(gap))
+        if (pair := next(pairs, None)) is None:
+            return
+        shape_env._maybe_guard_rel(sympy.Eq(*sorted(pair, key=str)))
+        if shape_env.replace(pair[0] - pair[1]) != 0:
+            return
+
+
+def _is_difference_of_symbols(gap: sympy.Expr) -> bool:
+    terms = gap.as_coefficients_dict()
+    return len(terms) == 2 and all(term.is_Symbol for term in terms) and sum(terms.values()) == 0
+
+
 def guards_of(fake_mode: Any) -> list[sympy.Basic]:
     guards = [guard.expr for guard in fake_mode.shape_env.guards] if fake_mode.shape_env else []
     return [guard for guard in guards if not _is_torchs_own(guard)]
