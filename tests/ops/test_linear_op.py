@@ -36,7 +36,7 @@ def random_call(seed, dtype):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     rows = rng.choice([0, 1, 2, 3, 7, 17, 33, 100, 800])
-    inputs = rng.choice([1, 3, 17, 32, 33, 96, 300] + [1056, 2101] * (rows < 800))
+    inputs = rng.choice([1, 3, 17, 32, 33, 96, 300] + [1024, 1056, 2101] * (rows < 800))
     gated = rng.random() < 0.3
     sizes = [rng.choice([1, 3, 16, 17, 33, 64, 100, 208]) for _ in range(rng.randint(1, 3))]
     stored = rng.choice([dtype, dtype, torch.float32]) if dtype.itemsize == 2 else dtype

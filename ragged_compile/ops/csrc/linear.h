@@ -22,7 +22,11 @@ constexpr int64_t kDotsBeatPanels = 6;     // rows up to which only a narrow cop
 constexpr int64_t kLead = 16384;           // bytes in flight that keep the memory busy
 constexpr int64_t kDotsLead = 512;         // and in each run of a dot tile
 constexpr int64_t kStreamDepth = 16;       // columns of a transposed weight read side by side
-constexpr int64_t kWidestDots = 128, kWidestStream = 512;  // outputs in a strip
+constexpr int64_t kSetBytes = 4096;        // addresses this far apart share a set of L1
+constexpr int64_t kWorthACopy = 128;       // outputs that repay a copy of x
+constexpr int64_t kWidestPanels = 64, kWidestDots = 128, kWidestStream = 512;  // outputs in a strip
+// A wide strip of panels must fit L2, and leave each thread enough rows to even out the shares.
+constexpr int64_t kWideDepth = 768, kWideRows = 96;
 
 enum class Form { Panels, Dots, Stream };
 
@@ -114,7 +118,8 @@ class Linear {
     const int64_t outputs = projection.weight.rows;
     Form form = form_of(projection);
     if (call_.gated && form_of(call_.projections[1]) != form) form = Form::Panels;
-    int64_t step = kTileColumns;
+    const bool wide = depth_ <= kWideDepth && rows_ >= kWideRows * usable_threads();
+    int64_t step = wide ? kWidestPanels : kTileColumns;
     if (form != Form::Panels) {
       // Long runs of memory, and as many for each thread.
       const int64_t widest = form == Form::Dots ? kWidestDots : kWidestStream;
@@ -129,11 +134,17 @@ class Linear {
 
   void prepare_x(Buffer& converted, int64_t threads) {
     const Matrix& x = call_.x;
-    if (is_words(x, pairs)) {
+    // A tile's rows would evict each other from L1, which costs a sixth of the speed.
+    const auto collide = [&](int64_t words) {
+      return rows_ > kFewRows && width_ >= kWorthACopy && words * sizeof(float) % kSetBytes == 0;
+    };
+    if (is_words(x, pairs) && !collide(as_words(x, pairs).row_stride)) {
       x_ = as_words(x, pairs);
       return;
     }
-    const int64_t stride = round_up(depth_, kLanes), groups = ceil_div(rows_, kLanes);
+    int64_t stride = round_up(depth_, kLanes);
+    if (collide(stride)) stride += kCacheLine / sizeof(float);
+    const int64_t groups = ceil_div(rows_, kLanes);
     float* words = converted.reserve(rows_ * stride);
     in_parallel(groups, threads, [&](int64_t begin, int64_t end) {
       const int64_t row = begin * kLanes, count = min(end * kLanes, rows_) - row;
@@ -200,22 +211,25 @@ class Linear {
     }
   }
 
-  // Meanwhile the weights that come next are fetched, a little at each step: the rest of a packed
-  // copy, or else those at `following`.
+  // Each tile of rows meets all the strip's panels while it is in the cache. Meanwhile the weights
+  // that come next are fetched, a little at each step: the rest of a packed copy, or else those at
+  // `following`.
   template <typename Finish>
   void run_panels(const Pass& pass, const char* following, Scratch& scratch,
                   const Finish& finish) const {
     const int64_t tiles = ceil_div(pass.rows, kTileRows), per_word = pairs ? 2 : 1;
-    const int64_t vectors = ceil_div(pass.weight.rows, kLanes);
-    const bool streaming = pass.packed && pass.rows <= kFewRows;
+    const int64_t outputs = pass.weight.rows, panels = ceil_div(outputs, kTileColumns);
+    const bool streaming = pass.packed && rows_ <= kFewRows;
     const int64_t pieces = ceil_div(depth_, streaming ? kFewRowsDepth : kPanelDepth);
     const int64_t step = round_up(ceil_div(depth_, pieces), kLanes);
     const int64_t packed_row = pass.narrow ? kTileColumns / 2 : kTileColumns;
     const int64_t row_bytes = pass.packed ? packed_row * sizeof(float)
                                           : kTileColumns * per_word * size_of(pass.weight.dtype);
     // Many rows share the cost of widening a narrow panel; few read it as it is.
-    const bool narrow = pass.narrow && streaming && vectors == kTileVectors;
-    const auto find_tile = [&](int64_t rows) {
+    const bool narrow = pass.narrow && streaming && outputs > kTileColumns - kLanes;
+    const bool in_place = pass.packed && narrow == pass.narrow;
+    const auto find_tile = [&](int64_t rows, int64_t columns) {
+      const int64_t vectors = ceil_div(columns, kLanes);
       if (vectors < kTileVectors) return find_outer_tile<pairs>(rows, vectors);
       if (narrow) return find_wide_tile<false, Fetch::Flood, true>(rows);
       return streaming ? find_wide_tile<pairs, Fetch::Flood>(rows)
@@ -225,34 +239,40 @@ class Linear {
     product.b_stride = narrow ? packed_row : kTileColumns;
     product.ahead = following ? following : reinterpret_cast<const char*>(product.a);
     if (pass.packed) {
-      const int64_t lead = streaming ? kLead : step * row_bytes;
+      const int64_t lead = streaming ? kLead : panels * depth_ * row_bytes;
       product.ahead = reinterpret_cast<const char*>(pass.packed) + lead;
     }
     product.ahead_step = following || pass.packed ? ceil_div(row_bytes, tiles) : 0;
     if (!streaming) product.ahead_step = min(product.ahead_step, kCacheLine);
     product.ahead_gap = product.ahead_step / (product.b_stride / kLanes);
+    const int64_t panel_words = in_place ? depth_ * packed_row : step * kTileColumns;
+    float* copies = in_place ? nullptr : scratch.panel.reserve(panels * panel_words);
 
     for (int64_t word = 0; word < depth_; word += step) {
       product.depth = min(step, depth_ - word);
-      if (pass.packed && narrow == pass.narrow) {
-        product.b = pass.packed + word * packed_row;
-      } else if (pass.packed) {
-        float* panel = scratch.panel.reserve(step * kTileColumns);
-        widen_panel(pass.packed + word * packed_row, product.depth, panel);
-        product.b = panel;
-      } else {
-        float* panel = scratch.panel.reserve(step * kTileColumns);
-        const int64_t inputs = min(step * per_word, pass.weight.columns - word * per_word);
-        pack_panel(pass.weight.block(0, word * per_word, pass.weight.rows, inputs), pairs, panel,
-                   scratch.staging);
-        product.b = panel;
+      product.b = in_place ? pass.packed + word * packed_row : copies;
+      for (int64_t i = 0; i < panels && !in_place; ++i) {
+        float* panel = copies + i * panel_words;
+        if (pass.packed) {
+          widen_panel(pass.packed + (i * depth_ + word) * packed_row, product.depth, panel);
+        } else {
+          const int64_t first = i * kTileColumns, count = min(kTileColumns, outputs - first);
+          const int64_t inputs = min(step * per_word, pass.weight.columns - word * per_word);
+          pack_panel(pass.weight.block(first, word * per_word, count, inputs), pairs, panel,
+                     scratch.staging);
+        }
       }
       for_tiles<kTileRows>(pass.rows, [&](int64_t first, int64_t count) {
         Product tile = product;
         tile.a += word;
         tile.skip_rows(first);
-        find_tile(count)(tile);
-        product.ahead += product.ahead_step * product.depth;
+        for (int64_t column = 0; column < outputs; column += kTileColumns) {
+          find_tile(count, outputs - column)(tile);
+          tile.skip_columns(kTileColumns, panel_words);
+          tile.destination += kTileColumns * size_of(call_.x.dtype);
+          tile.ahead += tile.ahead_step * tile.depth;
+        }
+        product.ahead = tile.ahead;
         if (word + step >= depth_) finish(first, count);
       });
       product.accumulate();
