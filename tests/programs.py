@@ -107,11 +107,27 @@ READERS = [
     "{h}.sum(1)",
     "{h}",
 ]
+# For an expression: how a stand-in for it is made, and then edited in place.
+EDITED = {
+    "mask[..., None]": ("mask[..., None].repeat(1, 1, WIDTH)", "[..., 3] = 1"),
+    "torch.arange(B)": ("torch.arange(B)", "[:1] = B - 1"),
+    "(mask != 0)[:, None, None]": (
+        "(mask != 0)[:, None, None].repeat(1, 1, L, 1)",
+        "[:, :, -1:] = 1",
+    ),
+    "(other != 0)[:, None, None]": (
+        "(other != 0)[:, None, None].repeat(1, HEADS, 1, 1)",
+        "[:, 1] = 1",
+    ),
+    "torch.zeros((), dtype=x.dtype)": ("torch.zeros((), dtype=x.dtype)", ".view(1)[:] = 1"),
+    "torch.finfo(x.dtype).min": ("torch.full((), -1e9, dtype=x.dtype)", ".view(1)[:] = -1"),
+}
 
 
 class Writer:
     def __init__(self, seed):
         self.random = random.Random(seed)
+        self.edited = random.Random(-seed).choice([*EDITED, *EDITED, *[None] * 8])
         self.lines, self.values, self.results = [], ["x"], []
         self.grad = self.chance(0.4)
         self.key_heads = self.random.choice([1, 2, 2, 4])
@@ -211,7 +227,12 @@ class Writer:
         start.append(f"WIDTH, HEADS, G = {WIDTH}, {HEADS}, {HEADS // self.key_heads}")
         if any("gap" in line for line in self.lines):
             start.append("gap = torch.arange(L)[:, None] - torch.arange(L)")
-        lines = [*start, *self.lines, f"return {', '.join(self.results)},"]
+        lines = [*self.lines, f"return {', '.join(self.results)},"]
+        if self.edited and any(self.edited in line for line in lines):
+            made, edit = EDITED[self.edited]
+            start += [f"edited = {made}", f"edited{edit}"]
+            lines = [line.replace(self.edited, "edited") for line in lines]
+        lines = [*start, *lines]
         return "\n    ".join([f"def program({ARGUMENTS}):", *lines])
 
 

@@ -11,8 +11,8 @@ from ragged_compile._torch.graphs import ENTER_AUTOCAST, tensors_in
 from ragged_compile.ops.rowwise import is_pointwise
 from ragged_compile.rewrite import Editor
 from ragged_compile.rewrite.attention import match_attention
-from ragged_compile.rewrite.effects import is_pure, is_random, viewed_by, written_by
-from ragged_compile.rewrite.match import is_tensor, is_weight, rank, value
+from ragged_compile.rewrite.effects import Effects, is_pure, is_random, viewed_by, written_by
+from ragged_compile.rewrite.match import RESHAPES, calls, is_tensor, is_weight, operand, rank, value
 
 from .layouts import sizes
 from .rules import PRODUCTS, broadcasts
@@ -25,15 +25,31 @@ def is_costly(node: Node) -> bool:
     return node.target in PRODUCTS or match_attention(node) is not None
 
 
-def varying_dims(node: Node) -> set[int]:
+def varying_dims(node: Node, effects: Effects) -> set[int]:
     """The dimensions along which a tensor's elements may differ."""
     wide = {dim for dim, size in enumerate(sizes(node)) if size != 1}
-    if node.op != "call_function" or is_random(node):
+    if node.op != "call_function" or is_random(node) or not effects.is_stable(node):
         return wide
+    # transformers gives a mask its queries by comparing their positions with 0.
+    if node.target is aten.ge.Scalar and node.args[1] == 0 and counts_up(operand(node), effects):
+        return set()
     if node.target is aten.repeat.default or broadcasts(node):
         operands = filter(is_tensor, node.all_input_nodes)
-        return {d + rank(node) - rank(given) for given in operands for d in varying_dims(given)}
+        return {
+            dim + rank(node) - rank(given)
+            for given in operands
+            for dim in varying_dims(given, effects)
+        }
     return wide
+
+
+def counts_up(node: Node, effects: Effects) -> bool:
+    """Whether the node holds the numbers from 0 up, in any shape."""
+    if not effects.is_stable(node) or value(node).dtype != torch.int64:
+        return False
+    if calls(node, RESHAPES) or (node.target is aten.add.Tensor and node.args[1] == 0):
+        return counts_up(operand(node), effects)
+    return node.target is aten.arange.default
 
 
 class Masks:

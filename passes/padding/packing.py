@@ -229,6 +229,11 @@ class Packer:
                 self._as_packed(given, layout, rows) if rows and layout else self._as_padded(given)
             )
 
+        def over_scores(given: Node) -> Node:
+            if given in self.analysis.masks.early:
+                return build.without_repeats(self.editor, given)
+            return self._as_padded(given)
+
         def attend(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:
             return _attend(call, query, key, value, *others)
 
@@ -238,7 +243,7 @@ class Packer:
             side(call.key, key_rows),
             side(call.value, key_rows),
             *(rows and (rows.offsets, rows.position) for rows in (query_rows, key_rows)),
-            *(scores and self._as_padded(scores) for scores in (call.mask, call.bias)),
+            *(scores and over_scores(scores) for scores in (call.mask, call.bias)),
         )
         if query_rows is None:
             self._padded[node] = align(self.editor, result, node)

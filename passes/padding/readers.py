@@ -10,8 +10,9 @@ import torch
 from torch.fx import Node
 
 from ragged_compile.ops.rowwise import overloads
-from ragged_compile.rewrite import Refusal, arguments, expression
+from ragged_compile.rewrite import Refusal, arguments
 from ragged_compile.rewrite.attention import Attention
+from ragged_compile.rewrite.effects import Effects
 from ragged_compile.rewrite.match import (
     MASKED_FILLS,
     MATMULS,
@@ -25,7 +26,7 @@ from ragged_compile.rewrite.match import (
 )
 
 from .layouts import Layout, Sizes, sizes
-from .masks import Masks, varying_dims
+from .masks import Masks, counts_up, varying_dims
 from .needs import HIDDEN, Atom, Flagged, Keys, Picked, Position
 from .rules import LOSSES
 
@@ -59,7 +60,8 @@ def guess_layout(node: Node, operand: Node, masks: Masks) -> Layout | None:
     """Where no attention has said so, take a reader's word for the operand's batch and length."""
     shape = sizes(operand)
     if (found := gate(node, operand)) and masks.varies_by_call(found[0]) and shape == sizes(node):
-        dims = sorted(d + len(shape) - rank(found[0]) for d in varying_dims(found[0]))
+        varying = varying_dims(found[0], masks.effects)
+        dims = sorted(dim + len(shape) - rank(found[0]) for dim in varying)
         if masks.is_known(found[0], node) and 0 < len(dims) < min(3, len(shape)):
             return Layout.along(shape, dims[0] if dims[1:] else None, dims[-1])
     elif (
@@ -75,7 +77,7 @@ def rows_read(node: Node, operand: Node, layout: Layout, masks: Masks) -> Atom |
     shape = sizes(operand)
     if found := gate(node, operand):
         flags, unread = found
-        dims = {dim + len(shape) - rank(flags) for dim in varying_dims(flags)}
+        dims = {dim + len(shape) - rank(flags) for dim in varying_dims(flags, masks.effects)}
         usable = masks.is_known(flags, node) and masks.varies_by_call(flags)
         if usable and shape == sizes(node) and layout.length.dim in dims and dims <= layout.dims:
             return Flagged(flags, unread, layout, shape)
@@ -94,7 +96,7 @@ def rows_read(node: Node, operand: Node, layout: Layout, masks: Masks) -> Atom |
         fits = len(index) == 1 and layout.dims == set(range(rank(index[0])))
         order = (*range(rank(index[0])), *[None] * (len(shape) - rank(index[0])))
         return Flagged(index[0], 0, layout, shape, order) if fits else None
-    if position := _position(node, layout, shape):
+    if position := _position(node, layout, shape, masks.effects):
         return position
     if node.target is aten.index.Tensor:
         indexed = [dim for dim, index in enumerate(node.args[1]) if index is not None]  # type: ignore[arg-type]
@@ -154,7 +156,7 @@ def _labelled(node: Node, layout: Layout) -> Atom | None:
     return Flagged(labels, ignored, own, label_sizes(named["self"]))
 
 
-def _position(node: Node, layout: Layout, shape: tuple[Any, ...]) -> Position | None:
+def _position(node: Node, layout: Layout, shape: Sizes, effects: Effects) -> Position | None:
     if any(shape[axis.dim] != axis.size for axis in layout.axes):
         return None
     length, batch = layout.length.dim, layout.batch.dim if layout.batch else None
@@ -163,7 +165,11 @@ def _position(node: Node, layout: Layout, shape: tuple[Any, ...]) -> Position | 
         position, sequence = indices.get(length), indices.get(batch)
         if position is None or sizes(position) != (layout.grid[0],):
             return None
-        in_order = layout.batch is None or _counts_up_to(sequence, layout.grid[0])
+        in_order = layout.batch is None or (
+            sequence is not None
+            and sizes(sequence) == sizes(position)
+            and counts_up(sequence, effects)
+        )
         return Position(position, 0) if in_order else None
     if node.target not in (aten.select.int, aten.slice.Tensor, *_GATHERS):
         return None
@@ -180,14 +186,8 @@ def _position(node: Node, layout: Layout, shape: tuple[Any, ...]) -> Position | 
         return Position(start) if isinstance(start, int) and start >= -2 else None
     index = named.get("index") or named["indices"]
     whole_batch = batch is None or sizes(index)[batch] == layout.grid[0]
-    return Position(index, batch) if whole_batch and varying_dims(index) <= {batch} else None
-
-
-def _counts_up_to(index: Any, size: Any) -> bool:
-    if index is None or index.target is not aten.arange.default:
-        return False
-    end = index.args[0]
-    return bool(expression(value(end) if isinstance(end, Node) else end) == size)
+    by_sequence = whole_batch and varying_dims(index, effects) <= {batch}
+    return Position(index, batch) if by_sequence else None
 
 
 def addends(node: Node) -> Iterator[Node]:
@@ -204,13 +204,13 @@ def score_terms(node: Node) -> list[Node]:
 
 def visible_keys(node: Node, call: Attention, masks: Masks) -> Keys:
     """Describe the keys that an attention call can see, or say why any key may count."""
-    known, pending = [], [call.bias] if call.bias is not None else []
+    known, pending = [], [(call.bias, node)] if call.bias is not None else []
     while pending:
-        term = pending.pop()
-        if masks.is_known(term, node):
+        term, reader = pending.pop()
+        if masks.is_known(term, reader):
             known.append(term)
         elif masks.effects.is_stable(term):
-            pending += addends(term)
+            pending += [(part, term) for part in addends(term)]
     mask = call.mask if call.mask is not None and masks.is_known(call.mask, node) else None
     if mask is not call.mask and (known or call.fill != -math.inf):
         raise Refusal("attention's mask is computed from the model's own results")

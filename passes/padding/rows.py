@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from ragged_compile.rewrite import Editor, arguments
-from ragged_compile.rewrite.match import is_tensor, operand, rank
+from ragged_compile.rewrite import Editor, arguments, provably
+from ragged_compile.rewrite.match import operand, rank, value
 
 from .layouts import ONE, Layout, Sizes, sizes
 from .masks import varying_dims
@@ -160,7 +160,7 @@ def spread(editor: Editor, per_row: Node, layout: Layout, shape: Sizes) -> Node:
 def flagged_rows(editor: Editor, atom: Flagged) -> Node:
     full = len(atom.shape)
     order = atom.order or [*[None] * full, *range(rank(atom.flags))][-full:]
-    varying = varying_dims(atom.flags)
+    varying = varying_dims(atom.flags, editor.effects)
 
     def differs(flags: Tensor, unread: int, shape: list[int]) -> Tensor:
         flags = flags[tuple(slice(None if d in varying else 1) for d in range(flags.dim()))]
@@ -221,8 +221,18 @@ def _offsets(keys: Keys, mask: Tensor | None, biases: list[Tensor]) -> Tensor:
     )
 
 
-def _mask_operands(keys: Keys) -> tuple[Node | None, list[Node]]:
-    return keys.mask, list(filter(is_tensor, keys.biases))
+def without_repeats(editor: Editor, scores: Node) -> Node:
+    """Cut a mask or bias to size 1 wherever it does not vary, so that less of it is computed."""
+    varying = varying_dims(scores, editor.effects)
+    for dim, size in enumerate(value(scores).shape):
+        if dim not in varying and provably(size > 1):
+            scores = editor.emit(aten.narrow.default, scores, dim, 0, 1)
+    return scores
+
+
+def _mask_operands(editor: Editor, keys: Keys) -> tuple[Node | None, list[Node]]:
+    mask = keys.mask and without_repeats(editor, keys.mask)
+    return mask, [without_repeats(editor, bias) for bias in keys.biases]
 
 
 def visible_rows(editor: Editor, keys: Keys, grid: Grid) -> Node:
@@ -230,7 +240,7 @@ def visible_rows(editor: Editor, keys: Keys, grid: Grid) -> Node:
         seen = ~(_offsets(keys, mask, biases) <= HIDDEN) if biases else over_heads(mask, keys.rank)  # type: ignore[arg-type]
         return seen.any((1, 2)).expand(batch, length)
 
-    return editor.trace(visible, *_mask_operands(keys), *grid)
+    return editor.trace(visible, *_mask_operands(editor, keys), *grid)
 
 
 def with_earlier_rows(editor: Editor, keep: Node) -> Node:
@@ -265,4 +275,4 @@ def with_starved_sequences(editor: Editor, keep: Node, keys: Keys, own: bool, ca
         starved = (finite.any(3) & ~seen.any(3)).any(1)
         return keep | (starved & keep if own else starved).any(1, keepdim=True)
 
-    return editor.trace(extend, keep, *_mask_operands(keys))
+    return editor.trace(extend, keep, *_mask_operands(editor, keys))

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.functions import Max
+from torch.utils._sympy.functions import FloorDiv, Max
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -78,7 +78,8 @@ def guards_of(fake_mode: Any) -> list[sympy.Basic]:
 def _is_torchs_own(guard: sympy.Basic) -> bool:
     """Almost any op asks whether a derived size, such as a length less one, is 0 or 1."""
     from_three = guard.xreplace({s: s + 2 for s in guard.free_symbols if s.is_positive})
-    return from_three is sympy.true or guard.has(Max)
+    of_quotient = guard.has(FloorDiv) and isinstance(guard, sympy.Ne | sympy.Ge)
+    return from_three is sympy.true or guard.has(Max) or (of_quotient and guard.rhs in (0, 1, 2))
 
 
 @contextmanager

@@ -189,6 +189,69 @@ def test_a_mask_edited_between_its_two_uses():
     check(Block(read), every_padding())
 
 
+def pool_by_edited_weights(hidden, mask):
+    weights = mask[..., None].repeat(1, 1, WIDTH)
+    weights[..., 3] = 1
+    return (hidden * weights).sum(1)
+
+
+def index_by_edited_order(hidden, mask):
+    order = torch.arange(len(mask))
+    order[:1] = 1
+    return hidden[order, mask.sum(1) - 1]
+
+
+def gather_by_edited_index(hidden, mask):
+    index = mask.argmax(1)[:, None, None].repeat(1, 1, WIDTH)
+    index[..., 3] = 1
+    return hidden.gather(1, index)
+
+
+def with_an_edited_mask(q, k, v, mask):
+    seen = (mask != 0)[:, None, None].repeat(1, 1, mask.shape[1], 1)
+    seen[:, :, 1] = True
+    return attention(q, k, v, seen)
+
+
+def with_edited_positions(q, k, v, mask):
+    steps = torch.arange(mask.shape[1])
+    steps[1:2] = -1
+    return attention(q, k, v, (mask != 0)[:, None, None] & (steps[:, None] >= 0))
+
+
+def with_a_term_edited_after_its_use(q, k, v, mask):
+    term = (1 - mask[:, None, None].float()) * -1e9
+    bias = term + k[:, :, None, :, 0]
+    term[..., :1] = -1e9
+    return attention(q, k, v, bias)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"read": pool_by_edited_weights},
+        {"read": index_by_edited_order},
+        {"read": gather_by_edited_index},
+        {"attend": with_an_edited_mask},
+        {"attend": with_edited_positions},
+        {"read": zoo.last_token, "attend": with_a_term_edited_after_its_use},
+    ],
+    ids=lambda parts: [*parts.values()][-1].__name__,
+)
+def test_an_edit_undoes_what_a_value_was_made_as(parts):
+    check(Block(**parts), every_padding(without=("empty row",)))
+
+
+def test_a_mask_that_is_the_same_for_every_query_is_read_once():
+    def attend(q, k, v, mask):
+        queries = torch.arange(mask.shape[1])[:, None]
+        return attention(q, k, v, (mask != 0)[:, None, None] & (queries >= 0))
+
+    report = check(Block(attend=attend), every_padding())
+    (call,) = report.graph.find_nodes(op="call_function", target=torch.ops.ragged.attention.default)
+    assert call.kwargs["mask"].meta["val"].shape[1:3] == (1, 1)
+
+
 def test_broadcasts_by_logical_size_when_the_token_count_is_a_coincidence():
     block = Block()
 
