@@ -17,7 +17,15 @@ from torch.fx import Node
 from ragged_compile.ops.gather_op import gather_cat
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
 from ragged_compile.rewrite.attention import match_attention
-from ragged_compile.rewrite.match import calls, is_empty, rank, readers, value, without_copies
+from ragged_compile.rewrite.match import (
+    calls,
+    is_empty,
+    quotient,
+    rank,
+    readers,
+    value,
+    without_copies,
+)
 
 from .grouped import attend_to_stored, batch_and_heads, in_four_dims, is_readable, readable
 from .indexed import (
@@ -28,7 +36,6 @@ from .indexed import (
     is_view_of,
     match_gather,
     match_gathered,
-    quotient,
     table_of,
 )
 from .views import View

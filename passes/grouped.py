@@ -15,9 +15,9 @@ from torch.fx import Node
 from ragged_compile import ops
 from ragged_compile.rewrite import Refusal, Replacement, Size
 from ragged_compile.rewrite.attention import DENSE_ATTENTION, Attention
-from ragged_compile.rewrite.match import is_one, same_sizes, shape, value
+from ragged_compile.rewrite.match import is_one, quotient, same_sizes, shape, value
 
-from .indexed import Indexed, Runs, copies, is_plain, quotient, size_of_runs, stored_size, table_of
+from .indexed import Indexed, Runs, copies, is_plain, size_of_runs, stored_size, table_of
 from .views import Step, View, run_steps, with_later_views
 
 aten = torch.ops.aten

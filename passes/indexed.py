@@ -31,6 +31,7 @@ from ragged_compile.rewrite.match import (
     is_one,
     operand,
     permutation,
+    quotient,
     rank,
     same_sizes,
     shape,
@@ -125,15 +126,6 @@ def _merged(runs: Sequence[Run]) -> Runs:
             run = Run(last.size * run.size, last.stored * run.stored, run.is_plain)
         merged.append(run)
     return tuple(merged)
-
-
-def quotient(whole: Size, part: Size) -> Size | None:
-    """``whole / part``, if that is provably an integer."""
-    if provably(whole == part):
-        return 1
-    if provably(part == 0) or not provably(whole // part * part == whole):
-        return None
-    return whole // part
 
 
 def _take(queue: list[Run], size: Size) -> Runs | None:

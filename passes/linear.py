@@ -23,15 +23,16 @@ from ragged_compile.rewrite.match import (
     is_weight,
     needs_grad,
     operand,
-    permutation,
-    rank,
     same_sizes,
     shape,
     value,
 )
 
+from .products import match_product
+
 aten = torch.ops.aten
 
+_LAYERS = (aten.linear.default, aten.addmm.default, aten.matmul.default, aten.mm.default)
 _TUNED_DTYPES = (torch.float32, torch.bfloat16)
 _ACTIVATIONS = {aten.gelu.default: "gelu", aten.relu.default: "relu", aten.silu.default: "silu"}
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv3d.default)
@@ -50,29 +51,20 @@ class Linear:
         return shape(self.node)[-1]
 
 
-def match_linear(node: Any) -> Linear | None:
-    if calls(node, (aten.linear.default,)):
-        named = arguments(node)
-        x, weight, bias, transposed = named["input"], named["weight"], named["bias"], False
-    elif calls(node, (aten.addmm.default,)):
-        named = arguments(node)
-        if named["alpha"] != 1 or named["beta"] != 1:
-            return None
-        x, weight, bias, transposed = named["mat1"], named["mat2"], named["self"], True
-    elif calls(node, (aten.matmul.default, aten.mm.default)):
-        x, weight, bias, transposed = operand(node), operand(node, 1), None, True
-    else:
+def match_linear(node: Node) -> Linear | None:
+    product = match_product(node) if calls(node, _LAYERS) else None
+    if product is None or product.alpha != 1 or product.beta != 1:
         return None
-    if rank(weight) != 2 or value(node).device.type != "cpu":
+    if len(product.right.shape) != 2 or value(node).device.type != "cpu":
         return None
+    bias, stored = product.addend, product.right.transpose()
     if bias is not None and not same_sizes(shape(bias), shape(node)[-1:]):
         return None
-    if permutation(weight) == [1, 0]:
-        weight, transposed = operand(weight), not transposed
-    weight = _before_rounding(weight)
+    weight = _before_rounding(stored.source)
     # A product of two activations is no layer, and Inductor has its own ideas for it.
     if node.target is not aten.linear.default and weight.op != "placeholder":
         return None
+    x, transposed = product.left.source, bool(stored.steps)
     return Linear(node, x, weight, bias and _before_rounding(bias), transposed)
 
 
@@ -97,9 +89,8 @@ def _only_user(node: Node) -> Node | None:
 
 def speed_up_linears(editor: Editor) -> None:
     # In a convolutional network the few linears are no part of the time.
-    if not any(node.target in _CONVOLUTIONS for node in editor.graph.nodes) or _is_mostly_linear(
-        editor
-    ):
+    has_convolutions = any(node.target in _CONVOLUTIONS for node in editor.graph.nodes)
+    if not has_convolutions or _is_mostly_linear(editor):
         apply(editor, functools.partial(_rewrite, editor))
 
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from . import ops
+from ._digest import source_digest
 from ._torch import compiler, retrace
 from ._torch.shapes import data_dependent_sizes
 from .ops.build import INSTALL_ADVICE
@@ -86,15 +85,4 @@ def _warn_of_no_compiler() -> None:
 def cache_key(options: Options) -> str:
     """Everything of ours that decides a graph. Torch adds its own version and settings."""
     ours = dataclasses.replace(options, inductor={})
-    return f"ragged:{_source_digest()}:{ours}:{torch.backends.cpu.get_cpu_capability()}"
-
-
-@functools.cache
-def _source_digest() -> str:
-    from . import passes
-
-    digest = hashlib.sha256()
-    for package in (Path(__file__).parent, Path(passes.__file__).parent):
-        for path in sorted(package.rglob("*.py")):
-            digest.update(path.relative_to(package).as_posix().encode() + path.read_bytes())
-    return digest.hexdigest()
+    return f"ragged:{source_digest()}:{ours}:{torch.backends.cpu.get_cpu_capability()}"

@@ -11,9 +11,9 @@ from ragged_compile._torch.graphs import tensors_in
 from ragged_compile.ops.rowwise import overloads
 from ragged_compile.rewrite import Editor, Refusal
 from ragged_compile.rewrite.attention import Attention
-from ragged_compile.rewrite.match import rank, value
+from ragged_compile.rewrite.match import op_name, rank, value
 
-from .grids import Grids, attention_layout, name_of, slices_length
+from .grids import Grids, attention_layout, slices_length
 from .layouts import Layout, sizes
 from .masks import Masks
 from .needs import Atom, Keys, Need, Position, Sliced
@@ -125,7 +125,7 @@ class Analysis:
     def _why(self, reader: Node) -> Refusal:
         if reader.op == "output":
             return _RETURNED
-        reads = Refusal(f"{name_of(reader)} reads padded positions", _MASK_FIRST)
+        reads = Refusal(f"{op_name(reader)} reads padded positions", _MASK_FIRST)
         return self.grids.refusals.get(reader, reads)
 
     def _visit_attention(self, node: Node, call: Attention, need: Need | None) -> None:

@@ -11,7 +11,7 @@ from torch.fx import Node
 from ragged_compile._torch.graphs import tensors_in
 from ragged_compile.rewrite import Editor, Refusal, arguments
 from ragged_compile.rewrite.attention import Attention, match_attention
-from ragged_compile.rewrite.match import is_tensor, is_weight, rank, value
+from ragged_compile.rewrite.match import is_tensor, is_weight, op_name, rank, value
 
 from .layouts import Axis, Layout, sizes
 from .masks import Masks
@@ -60,7 +60,7 @@ class Grids:
         self._rowless: set[Node] = set()
         for node in nodes:
             if not editor.effects.is_stable(node):
-                self.refusals[node] = Refusal(f"the result of {name_of(node)} is edited in place")
+                self.refusals[node] = Refusal(f"the result of {op_name(node)} is edited in place")
             elif call := match_attention(node):
                 try:
                     check_attention(node, call)
@@ -132,9 +132,3 @@ class Grids:
             shorter = Layout.along(sizes(node), None, dim)
             return shorter and Layout(layout.batch, Axis(dim, sizes(node)[dim]))
         return rule.forward(node, operand, layout)
-
-
-def name_of(node: Node) -> str:
-    if node.op != "call_function":
-        return str(node.target)
-    return getattr(node.target, "__name__", "").partition(".")[0]

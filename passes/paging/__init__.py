@@ -29,6 +29,7 @@ from ragged_compile.rewrite.match import (
     is_one,
     is_tensor,
     needs_grad,
+    op_name,
     operand,
     readers,
     shape,
@@ -207,7 +208,7 @@ def _path_to_next_product(first: Node) -> list[Node]:
 
 
 def _described(node: Node, main: Node) -> str:
-    name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.name)
+    name = op_name(node)
     others = [
         _origin(read)
         for read in node.all_input_nodes

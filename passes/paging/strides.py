@@ -1,4 +1,8 @@
-"""Follow the views between a read of pages and its consumer, as strides into table and page."""
+"""Follow the views between a read of pages and its consumer, as strides into table and page.
+
+`indexed` replays views on the tensor that is stored. Pages have no such tensor: each view has to
+become strides that the kernel can take.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +27,7 @@ from ragged_compile.rewrite.match import (
     is_one,
     operand,
     permutation,
+    quotient,
     shape,
     size_of,
     value,
@@ -133,22 +138,18 @@ def _regrouped(dims: Sequence[Dim], sizes: Sequence[Size]) -> list[Dim]:
         taken: list[Factor] = []
         covered: Size = 1
         while not provably(covered == size):
-            factor, rest = pending.pop() if pending else None, size // covered
-            if factor is None or not provably(rest * covered == size):
+            factor, rest = pending.pop() if pending else None, quotient(size, covered)
+            if factor is None or rest is None:
                 raise Refusal("cannot follow a reshape of the cache")
-            if not _divides(factor.size, rest):
-                if not _divides(rest, factor.size):
+            if quotient(rest, factor.size) is None:
+                if (outer := quotient(factor.size, rest)) is None:
                     raise Refusal("cannot follow a reshape of the cache")
-                pending.append(Factor(factor.size // rest, factor.table * rest, factor.page * rest))
+                pending.append(Factor(outer, factor.table * rest, factor.page * rest))
                 factor = factor._replace(size=rest)
             taken.insert(0, factor)
             covered = covered * factor.size
         result.insert(0, _tidied(taken))
     return result
-
-
-def _divides(part: Size, whole: Size) -> bool:
-    return not provably(part == 0) and provably(whole // part * part == whole)
 
 
 def _narrowed(given: Strided, dim: int, start: Size, size: Size | None, step: Size = 1) -> Strided:

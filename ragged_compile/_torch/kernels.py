@@ -7,15 +7,6 @@ from pathlib import Path
 import torch
 
 
-def known(condition: bool | torch.SymBool) -> bool:
-    """Whether ``condition`` holds for every value of the symbolic sizes. Adds no guard."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
-
-
 def cache_root() -> Path:
     """Inductor's cache folder. Raises ``OSError`` if it cannot be made."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir

@@ -5,22 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from .varying import CallSettings
 
 # Kinds of layer, times one sequence or more, a mask or none, each dtype and each autograd mode.
 LAYER_GRAPHS = 48
-
-
-def mark_growing(tensor: Tensor) -> Tensor:
-    """Have Dynamo treat every size as dynamic from the first trace. No guard reads this mark."""
-    tensor._dynamo_propagated_dynamic_indices = set(range(tensor.dim()))  # type: ignore[attr-defined]
-    return tensor
 
 
 def mark_fixed(tensor: Tensor) -> Tensor:
@@ -29,17 +23,12 @@ def mark_fixed(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def never_traced(function: Function) -> Function:
-    """``torch.compiler.disable``, without importing Dynamo before the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
-
-
-def name_of(function: Callable[..., Any]) -> str:
+def constant_name(function: Callable[..., Any]) -> str:
     """A torch function's name, which Dynamo cannot read as a constant by itself."""
     return getattr(function, "__name__", "")
 
 
-name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+constant_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -125,12 +114,10 @@ def inputs_taken_from(module: GraphModule, argument: str) -> tuple[int, ...]:
 @contextmanager
 def tracing_layers() -> Iterator[None]:
     """Keep a layer's head counts and scales constant, but not its number, which differs."""
-    import torch.fx.experimental._config as shape_config
-
     sources = ",".join(filter(None, (torch.compiler.config.dynamic_sources, r".*\.layer_idx$")))
     with (
         torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]
-        torch._dynamo.config.patch(allow_unspec_int_on_nn_module=False, specialize_float=True),
-        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(allow_unspec_int_on_nn_module=False),
+        CallSettings(),
     ):
         yield

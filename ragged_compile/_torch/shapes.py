@@ -41,6 +41,11 @@ def hint(size: Size) -> int:
     return int(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(UNKNOWN_SIZE_HINT))))
 
 
+def expect_to_vary(tensor: torch.Tensor, *dims: int) -> None:
+    """Trace these sizes as symbols of their own from the first call. The mark adds no guard."""
+    tensor._dynamo_propagated_dynamic_indices = set(dims)  # type: ignore[attr-defined]
+
+
 def build_size(graph: Graph, size: sympy.Expr, symbols: Mapping[sympy.Symbol, Node]) -> Node:
     """Add the arithmetic for ``size`` at the graph's insertion point."""
     tracer = GraphAppendingTracer(graph)

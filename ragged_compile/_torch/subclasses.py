@@ -18,12 +18,11 @@ from torch.fx.experimental.symbolic_shapes import (
     _constrain_range_for_size,
     guard_or_false,
     guard_or_true,
-    statically_known_true,
 )
 from torch.nested._internal import nested_tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-__all__ = ["default_collate_fn_map", "guard_or_false", "guard_or_true", "statically_known_true"]
+__all__ = ["default_collate_fn_map", "guard_or_false", "guard_or_true"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Subclass = TypeVar("Subclass", bound=Tensor)
@@ -86,11 +85,6 @@ def is_tracing() -> bool:
 def without_base(tensor: Tensor) -> Tensor:
     """Drop a view's link to its base, whose sizes Dynamo would guard on."""
     return tensor.detach() if type(tensor) is Tensor and tensor._is_view() else tensor
-
-
-def expect_to_vary(tensor: Tensor, *dims: int) -> None:
-    """Trace these sizes as symbols of their own from the first call. The mark adds no guard."""
-    tensor._dynamo_propagated_dynamic_indices = set(dims)  # type: ignore[attr-defined]
 
 
 def never_traced(fn: Function) -> Function:

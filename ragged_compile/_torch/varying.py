@@ -7,6 +7,7 @@ only those that are seen to change become symbols.
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 import threading
@@ -31,6 +32,11 @@ _PATCHERS = (
 _thread = threading.local()
 
 
+@functools.lru_cache(maxsize=8)
+def _ignoring(*functions: Any) -> Any:
+    return _dynamo_config._make_closure_patcher(ignore_logging_functions=set(functions))
+
+
 class CallSettings:
     """Torch keeps its settings per thread, so each call enters them."""
 
@@ -39,9 +45,8 @@ class CallSettings:
         _thread.reverts = [patch() for patch in _PATCHERS]
         # transformers adds this method. A notice in the middle of a model would split its graph.
         if notice := getattr(logging.Logger, "warning_once", None):
-            ignored = {notice, *_dynamo_config.ignore_logging_functions}
-            patch = _dynamo_config._make_closure_patcher(ignore_logging_functions=ignored)
-            _thread.reverts.append(patch())
+            ignoring = _ignoring(notice, *_dynamo_config.ignore_logging_functions)
+            _thread.reverts.append(ignoring())
 
     def __exit__(self, *exception: object) -> None:
         reverts: list[Callable[[], None]] = _thread.reverts

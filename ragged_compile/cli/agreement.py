@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from .._torch.reporting import named_leaves
+from ..testing.eager import TOLERANCES
 
-_TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
-DEFAULT_TOLERANCE = 1e-4
+DEFAULT_TOLERANCE = TOLERANCES[torch.float32]
 # Enough for the tensors of a key-value cache, and little enough to end on a cycle.
 MAX_DEPTH = 4
 
@@ -56,7 +56,7 @@ def difference(
             if not (wanted.is_floating_point() or wanted.is_complex()):
                 limit = 0
             elif limit is None:
-                limit = _TOLERANCES.get(wanted.dtype)
+                limit = max(TOLERANCES.get(wanted.dtype, 0), DEFAULT_TOLERANCE)
             # An output of nothing but zeros is not excused.
             if zeros_are_padding and got.shape == wanted.shape and got.any():
                 wanted = wanted.masked_fill(got == 0, 0)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..hf.libraries import length_limit
 from .console import CommandError, Console
 from .target import Example, Target
 
@@ -78,16 +79,6 @@ def _load_model(transformers: Any, name: str, read: str) -> Reader:
     return Reader(model.eval(), "mean" if read == "auto" else read)
 
 
-def _length_limit(model: Any) -> int | None:
-    limit = getattr(model.config, "max_position_embeddings", None)
-    for name, module in model.named_modules():
-        # Some models number their positions from just past the padding index.
-        offset = getattr(module, "padding_idx", None)
-        if limit and offset is not None and name.endswith("position_embeddings"):
-            return limit - offset - 1
-    return limit if limit and limit > 0 else None
-
-
 def _tokenize(transformers: Any, arguments: Namespace, model: Any, console: Console) -> list[Any]:
     with _loading(f"the tokenizer of {arguments.hf}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -99,7 +90,7 @@ def _tokenize(transformers: Any, arguments: Namespace, model: Any, console: Cons
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
     stated = tokenizer.model_max_length
-    limit = min(stated, _length_limit(model) or (stated if stated < 2**31 else DEFAULT_LIMIT))
+    limit = min(stated, length_limit(model) or (stated if stated < 2**31 else DEFAULT_LIMIT))
 
     lines = arguments.lines[: arguments.batch_size * arguments.batches]
     if len(lines) < len(arguments.lines):
@@ -115,7 +106,7 @@ def _tokenize(transformers: Any, arguments: Namespace, model: Any, console: Cons
 
 def _random_tokens(model: Any, count: int) -> list[Any]:
     generator = torch.Generator().manual_seed(0)
-    longest = min(RANDOM_LENGTH, _length_limit(model) or RANDOM_LENGTH)
+    longest = min(RANDOM_LENGTH, length_limit(model) or RANDOM_LENGTH)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     ids = torch.randint(vocabulary, (count, longest), generator=generator)
     ids[ids == _pad_id(model)] = (_pad_id(model) + 1) % vocabulary

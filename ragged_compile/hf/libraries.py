@@ -57,6 +57,17 @@ def module_of(target: Any) -> nn.Module:
     return module
 
 
+def length_limit(model: Any) -> int | None:
+    """The most tokens that a model takes, if it says."""
+    limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    for name, module in model.named_modules():
+        # Some models number their positions from just past the padding index.
+        offset = getattr(module, "padding_idx", None)
+        if limit and offset is not None and name.endswith("position_embeddings"):
+            return limit - offset - 1
+    return limit if limit and limit > 0 else None
+
+
 def entry_for(target: Any) -> Entry | None:
     """None for a subclass with code of its own, which may read any output."""
     for library, class_name, call, kind, others in _ENTRIES:

@@ -39,7 +39,7 @@ class TextCall:
         self.longest = min(LONGEST, *filter(None, limits))
         # encode and predict truncate, whereas a pipeline raises, and may add words of its own.
         if libraries.is_pipeline(target):
-            self.longest = min(self.longest, _limit_of(target.model)) * 3 // 4
+            self.longest = min(self.longest, _longest_for(target.model)) * 3 // 4
         self.can_batch = self.tokenizer.pad_token is not None
 
     def __call__(self, lengths: Sequence[int], keywords: Mapping[str, Any]) -> Any:
@@ -69,7 +69,7 @@ class TensorCall:
         self.model, self.call = model, method_of(model, method)
         self.generates = (method or libraries.usual_method(model)) == "generate"
         self.shortest, self.can_batch = 1, True
-        self.longest = _limit_of(model) - (NEW_TOKENS if self.generates else 0)
+        self.longest = _longest_for(model) - (NEW_TOKENS if self.generates else 0)
         self.has_targets = model.config.is_encoder_decoder and not self.generates
 
     def __call__(
@@ -111,10 +111,8 @@ def method_of(target: Any, name: str | None) -> Any:
     return getattr(target, name)
 
 
-def _limit_of(model: Any) -> int:
-    limit = getattr(getattr(model, "config", None), "max_position_embeddings", None) or 0
-    # Some models number their positions from just past the padding index.
-    return min(limit - 2, LONGEST) if limit > 2 else LONGEST
+def _longest_for(model: Any) -> int:
+    return min(libraries.length_limit(model) or LONGEST, LONGEST)
 
 
 def _resized(tensor: Tensor, sizes: Sequence[int]) -> Tensor:

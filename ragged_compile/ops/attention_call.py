@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.kernels import known
+from ragged_compile._torch.shapes import provably
 
 _TABLES = (
     "query_offsets",
@@ -77,7 +77,7 @@ def check_shapes(call: AttentionCall) -> None:
                 f"{name} must be a 1-D int64 tensor, but got {table.dim()}-D {table.dtype}"
             )
     sequences = call.query_offsets.shape[0] - 1
-    if known(sequences < 0) or known(call.key_offsets.shape[0] != sequences + 1):
+    if provably(sequences < 0) or provably(call.key_offsets.shape[0] != sequences + 1):
         raise ValueError(
             "query_offsets and key_offsets each need one more entry than there are sequences, "
             f"but they have {sequences + 1} and {call.key_offsets.shape[0]}"
@@ -88,12 +88,12 @@ def check_shapes(call: AttentionCall) -> None:
         ("value_rows", "key", call.entries),
     ):
         table = getattr(call, name)
-        if table is not None and known(table.shape[0] != count):
+        if table is not None and provably(table.shape[0] != count):
             raise ValueError(
                 f"{name} needs {count} entries, one for each {each}, but it has {table.shape[0]}"
             )
     keys, values = count_rows(call.key), count_rows(call.value)
-    if call.value_rows is None and known(keys != values):
+    if call.value_rows is None and provably(keys != values):
         raise ValueError(f"key has {keys} rows, but value has {values}")
 
     if call.mask is not None and call.mask.dtype != torch.bool:
@@ -103,7 +103,9 @@ def check_shapes(call: AttentionCall) -> None:
     heads = call.query.shape[-2]
     for name, tensor in call.score_operands.items():
         sizes = zip(tensor.shape, (sequences, heads))
-        if tensor.dim() != 4 or any(known(got != 1) and known(got != full) for got, full in sizes):
+        if tensor.dim() != 4 or any(
+            provably(got != 1) and provably(got != full) for got, full in sizes
+        ):
             raise ValueError(
                 f"{name} must have shape [{sequences} or 1, {heads} or 1, queries or 1, keys or 1]"
                 f", but got {list(tensor.shape)}"
@@ -123,11 +125,11 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
                 f"{query.dtype}, {key.dtype} and {value.dtype}"
             )
         heads = tensor.shape[-2]
-        if known(heads == 0) or known(query.shape[-2] % heads != 0):
+        if provably(heads == 0) or provably(query.shape[-2] % heads != 0):
             raise ValueError(
                 f"{name} has {heads} heads, which must divide the query's {query.shape[-2]}"
             )
-    if known(query.shape[-1] != key.shape[-1]):
+    if provably(query.shape[-1] != key.shape[-1]):
         raise ValueError(f"query heads are {query.shape[-1]} wide, but key heads {key.shape[-1]}")
 
 

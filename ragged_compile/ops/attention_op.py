@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ragged_compile._torch.kernels import known
+from ragged_compile._torch.shapes import provably
 from ragged_compile.ops import attention_reference
 from ragged_compile.ops.attention_call import AttentionCall, check_shapes
 from ragged_compile.ops.library import (
@@ -139,7 +139,7 @@ def _as_sequences(
             return None
         operand = operand[(None,) * (4 - operand.dim())]
         for size, full in zip(operand.shape[2:], (queries, keys)):
-            if known(size != 1) and known(size != full):
+            if provably(size != 1) and provably(size != full):
                 raise ValueError(
                     f"a mask or bias of shape {list(operand.shape)} does not broadcast to "
                     f"{queries} queries and {keys} keys"

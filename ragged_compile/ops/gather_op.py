@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile._torch.shapes import hint
-from ragged_compile.ops.library import define_public_op, needs_gradient
-from ragged_compile.ops.opaque import define_opaque_op
+from ragged_compile.ops.library import define_opaque_op, define_public_op, needs_gradient
 
 _HUGE_PAGE = 2 << 20
 # From this size on, glibc gives every allocation new pages.

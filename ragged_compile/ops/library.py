@@ -1,4 +1,4 @@
-"""Registration of the raw ops, which is what a compiled graph calls."""
+"""Registration of our ops: the public ones, and those that a compiled graph calls."""
 
 from __future__ import annotations
 
@@ -15,10 +15,27 @@ LIBRARY = torch.library.Library("ragged", "FRAGMENT")
 _is_second_try = ContextVar("is_second_try", default=False)
 
 
+def define_opaque_op(
+    name: str,
+    signature: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    any_strides: bool = True,
+) -> Any:
+    """Define and return ``ragged::<name>``, which has no autograd and which no compiler enters."""
+    layout = [torch.Tag.flexible_layout] if any_strides else []
+    LIBRARY.define(name + signature, tags=(*layout, torch.Tag.pt2_compliant_tag))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"ragged::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.ragged, name).default
+
+
 def define_raw_op(
     name: str, signature: str, reference: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
-    """Define ``ragged::<name>``, an op without autograd that takes any strides.
+    """Define an opaque op that has a C++ kernel.
 
     Loading the kernels registers C++ for the CPU, after which a call runs no Python. The C++ hands
     whatever it does not take, bad input included, to ``ragged::<name>_reference``, so each error
@@ -40,13 +57,8 @@ def define_raw_op(
         finally:
             _is_second_try.reset(token)
 
-    for op, run in ((name, load_and_run), (f"{name}_reference", run_reference)):
-        LIBRARY.define(
-            op + signature, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag)
-        )
-        LIBRARY.impl(op, run, "CompositeExplicitAutograd")
-        LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"ragged::{name}", fake, lib=LIBRARY)
+    define_opaque_op(name, signature, load_and_run, fake)
+    define_opaque_op(f"{name}_reference", signature, run_reference, fake)
 
 
 def define_public_op(name: str, signature: str, choose: Callable[..., Any]) -> None:

@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ragged_compile._torch.kernels import known, storage_address
+from ragged_compile._torch.kernels import storage_address
+from ragged_compile._torch.shapes import provably
 from ragged_compile.ops.build import forget_packed
 from ragged_compile.ops.library import (
     LIBRARY,
@@ -72,12 +73,12 @@ def _check(
     if not x.is_floating_point():
         raise TypeError(f"x must be floating point, but it is {x.dtype}")
     for weight, bias in zip(weights, biases):
-        if x.dim() == 0 or weight.dim() != 2 or known(weight.shape[1] != x.shape[-1]):
+        if x.dim() == 0 or weight.dim() != 2 or provably(weight.shape[1] != x.shape[-1]):
             raise ValueError(
                 "linear needs x of shape [..., K] and weights of shape [N, K], but got "
                 f"{list(x.shape)} and {list(weight.shape)}"
             )
-        if bias is not None and (bias.dim() != 1 or known(bias.shape[0] != weight.shape[0])):
+        if bias is not None and (bias.dim() != 1 or provably(bias.shape[0] != weight.shape[0])):
             raise ValueError(
                 f"a weight of shape {list(weight.shape)} needs a bias of shape "
                 f"[{weight.shape[0]}], but got {list(bias.shape)}"
@@ -85,7 +86,7 @@ def _check(
         for dtype in (weight.dtype, x.dtype if bias is None else bias.dtype):
             if dtype != x.dtype and (dtype != torch.float32 or x.dtype.itemsize != 2):
                 raise TypeError(f"x is {x.dtype}, but a weight or bias is {dtype}")
-    if gated and (len(weights) != 2 or known(weights[0].shape[0] != weights[1].shape[0])):
+    if gated and (len(weights) != 2 or provably(weights[0].shape[0] != weights[1].shape[0])):
         shapes = [list(weight.shape) for weight in weights]
         raise ValueError(f"gated=True needs two weights of one shape, but got {shapes}")
 

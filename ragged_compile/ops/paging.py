@@ -10,20 +10,20 @@ that reserves pages ahead of the graph passes the pages themselves, and no handl
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.kernels import known
-from ragged_compile._torch.paging import mark_growing
+from ragged_compile._torch.shapes import expect_to_vary, provably
 from ragged_compile.ops.attention_op import attention
-from ragged_compile.ops.library import LIBRARY
+from ragged_compile.ops.library import define_opaque_op
 
 # Growing by a fixed share keeps the copying amortised, and a small share keeps the pool small.
 SPARE_SHARE = 0.125
@@ -62,7 +62,8 @@ class PagePool:
         # A search for unused pages must see either this table or those that it was made from.
         with self.lock:
             tables[key] = weakref.ref(storage, lambda _: tables.pop(key, None))
-        return mark_growing(table)
+        expect_to_vary(table, *range(table.dim()))
+        return table
 
     def allocate(self, sizes: Sequence[int]) -> Tensor:
         """A held table of unused pages."""
@@ -166,11 +167,11 @@ class PageView(NamedTuple):
         return cls._make([*numbers[:5], numbers[5:middle], numbers[middle:]])
 
     def entries_of(self, table: Tensor) -> Tensor:
-        table, expected, in_order = table.reshape(-1), 1, known(self.table_offset == 0)
+        table, expected, in_order = table.reshape(-1), 1, provably(self.table_offset == 0)
         for size, stride in zip(self.sizes[::-1], self.strides[::-1]):
-            in_order = in_order and (known(size == 1) or known(stride == expected))
+            in_order = in_order and (provably(size == 1) or provably(stride == expected))
             expected = expected * size
-        if in_order and known(expected == table.shape[0]):
+        if in_order and provably(expected == table.shape[0]):
             return table
         index = self.table_offset
         for size, stride in zip(self.sizes, self.strides):
@@ -179,7 +180,7 @@ class PageView(NamedTuple):
         return table[index.reshape(-1)]
 
     def heads_of(self, pages: Tensor) -> Tensor:
-        if known(self.heads == pages.shape[1]) and known(self.width == pages.shape[2]):
+        if provably(self.heads == pages.shape[1]) and provably(self.width == pages.shape[2]):
             return pages
         span = (self.heads - 1) * self.head_stride + self.width
         run = pages.flatten(1).narrow(1, self.page_offset, span)
@@ -200,7 +201,7 @@ def attend_to_pages(
     keys, values = PageView.unflatten(key_view), PageView.unflatten(value_view)
     sequences, queries, heads, _ = query.shape
     same_rows = value_table is key_table and len(key_view) == len(value_view)
-    same_rows = same_rows and all(known(a == b) for a, b in zip(key_view[4:], value_view[4:]))
+    same_rows = same_rows and all(provably(a == b) for a, b in zip(key_view[4:], value_view[4:]))
     steps = torch.arange(sequences + 1, device=query.device)
     output = attention(
         query,
@@ -259,13 +260,7 @@ def _attend(
     return attend_to_pages(query, *keys, *values, mask=mask, bias=bias, **settings)
 
 
-def _define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"ragged::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.ragged, name).default
-
+_define = functools.partial(define_opaque_op, any_strides=False)
 
 # Stores [..., heads, width] in unused pages, and gives their table.
 WRITE = _define(

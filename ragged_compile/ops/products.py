@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ragged_compile.ops.chain_order import Plan, cheapest_plan, follow
-from ragged_compile.ops.library import define_public_op, needs_gradient
-from ragged_compile.ops.opaque import define_opaque_op
+from ragged_compile.ops.library import define_opaque_op, define_public_op, needs_gradient
 
 __all__ = ["matprod", "multi_dot"]
 

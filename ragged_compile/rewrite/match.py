@@ -56,6 +56,13 @@ def name_of(node: Node) -> str:
     return str(node.target) if node.op == "placeholder" else node.name
 
 
+def op_name(node: Node) -> str:
+    """For a remark: what the node calls, without its overload."""
+    if node.op != "call_function":
+        return str(node.target)
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
 def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
 
@@ -89,6 +96,15 @@ def is_empty(node: Node) -> bool:
 
 def same_sizes(left: Sequence[Size], right: Sequence[Size]) -> bool:
     return len(left) == len(right) and all(provably(a == b) for a, b in zip(left, right))
+
+
+def quotient(whole: Size, part: Size) -> Size | None:
+    """``whole / part``, if that is provably an integer."""
+    if provably(whole == part):
+        return 1
+    if provably(part == 0) or not provably(whole // part * part == whole):
+        return None
+    return whole // part
 
 
 def calls(node: Any, ops: Iterable[Any]) -> bool:

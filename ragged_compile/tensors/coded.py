@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
+from ragged_compile._torch.shapes import expect_to_vary
 from ragged_compile._torch.subclasses import (
-    expect_to_vary,
     has_data,
     never_traced,
     new_wrapper,
     without_base,
 )
 from ragged_compile.tensors import pool
-from ragged_compile.tensors.wrapper import UnsupportedOp, WrapperTensor, name_of
+from ragged_compile.tensors.wrapper import UnsupportedOp, WrapperTensor, function_name
 
 if TYPE_CHECKING:
     from ragged_compile.tensors.strings import StringTensor
@@ -104,7 +104,7 @@ implements = CodedTensor._implements
 )
 def move_codes(func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     given = [*args, *kwargs.values()]
-    if name_of(func).endswith("_as"):
+    if function_name(func).endswith("_as"):
         args = tuple(a._fields()[0] if isinstance(a, CodedTensor) else a for a in args)
     elif any(isinstance(argument, (WrapperTensor, torch.dtype)) for argument in given):
         raise UnsupportedOp("with strings or a dtype as an argument")
@@ -142,7 +142,7 @@ def compare(func: Any, x: Any, other: Any) -> Any:
     if not isinstance(other, (str, list, tuple, CodedTensor)):
         raise UnsupportedOp(f"against {type(other).__name__}; for None, call is_missing()")
     same = x._equals(other)
-    return same if "eq" in name_of(func).strip("_").split("_") else ~same
+    return same if "eq" in function_name(func).strip("_").split("_") else ~same
 
 
 @implements("equal")

@@ -10,13 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ragged_compile._torch.shapes import expect_to_vary, provably
 from ragged_compile._torch.subclasses import (
     assume,
     data_dependent_size,
-    expect_to_vary,
     has_data,
     runtime_op,
-    statically_known_true,
     without_base,
 )
 from ragged_compile.tensors import checks
@@ -143,7 +142,7 @@ def take(source: Tensor, index: Tensor, wanted: Tensor | None, fill: Any = 0) ->
     """``source[index]``, with ``fill`` where not ``wanted``; there the index may be anything."""
     if wanted is None:
         return source.index_select(0, index)
-    if not statically_known_true(source.shape[0] > 0):
+    if not provably(source.shape[0] > 0):
         source = torch.cat([source, source.new_zeros((1, *source.shape[1:]))])
     taken = source.index_select(0, index * wanted)
     return taken.masked_fill(~wanted[(..., *[None] * (source.dim() - 1))], fill)

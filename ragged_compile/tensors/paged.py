@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.paging import find_in_tuples, mark_fixed, name_of, never_traced
+from ragged_compile._torch.paging import constant_name, find_in_tuples, mark_fixed
 from ragged_compile.ops.paging import KEEP, READ, WRITE, PagePool, first_copies
 
 __all__ = ["PagedCache"]
@@ -35,7 +35,7 @@ class PagedCache:
         self._layout = layout
 
     @classmethod
-    @never_traced
+    @torch.compiler.disable
     def from_dense(
         cls,
         dense: Tensor,
@@ -203,7 +203,7 @@ class PagedCache:
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, name_of(function)
+        kwargs, name = kwargs or {}, constant_name(function)
         first_is_paged = len(args) > 0 and isinstance(args[0], PagedCache)
         in_place = name.endswith("_") or kwargs.get("inplace")
         if isinstance(kwargs.get("out"), PagedCache) or (first_is_paged and in_place):

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from ragged_compile._torch import subclasses
+from ragged_compile._torch.shapes import expect_to_vary, provably
 from ragged_compile._torch.subclasses import (
-    expect_to_vary,
     has_data,
     never_traced,
     one_node,
-    statically_known_true,
 )
 from ragged_compile.tensors import checks, packing
 from ragged_compile.tensors.layout import RowLayout, list_slots, take
@@ -235,7 +234,7 @@ class VarLenTensor(WrapperTensor):
     ) -> VarLenTensor:
         x = super().__tensor_unflatten__(inner, constants, size, stride)
         layout, rows = x._layout, size[x.batch_dim]
-        if not isinstance(rows, torch.SymInt) or statically_known_true(rows == layout.rows):
+        if not isinstance(rows, torch.SymInt) or provably(rows == layout.rows):
             return x
         # A graph's input must show its row count as a plain symbol. Inductor takes the symbols from
         # the inputs, and cannot solve "len(offsets) - 1" for one.

@@ -8,16 +8,15 @@ AOTAutograd then traces the handler.
 from __future__ import annotations
 
 import copy
-import functools
 import hashlib
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from ragged_compile._digest import source_digest
 from ragged_compile._torch.subclasses import (
     break_graph,
     default_collate_fn_map,
@@ -59,7 +58,7 @@ class UnsupportedOp(NotImplementedError):
     """Raised with the reason alone; ``__torch_function__`` adds the op's name and the remedy."""
 
 
-def name_of(func: Any) -> str:
+def function_name(func: Any) -> str:
     """Give ``torch.sum``, ``Tensor.sum`` and ``aten.sum.default`` one name; so too a property."""
     name = func.__name__
     if name in ("__get__", "__set__"):
@@ -126,7 +125,7 @@ class WrapperTensor(Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         """Key AOTAutograd's cache, whose graphs hold our handlers' traces."""
-        return hashlib.sha256(f"{_source_hash()}{_signature(self)}".encode()).hexdigest()
+        return hashlib.sha256(f"{source_digest()}{_signature(self)}".encode()).hexdigest()
 
     @classmethod
     def _implements(cls, *names: Any) -> Callable[[Handler], Handler]:
@@ -152,7 +151,7 @@ class WrapperTensor(Tensor):
             # Its body calls built-in ops, which come back here with their canonical arguments.
             handler = cls._handlers.get(func, _run_body)
         else:
-            name = name_of(func)
+            name = function_name(func)
             handler = cls._handlers.get(name) or cls._handler_for_family(name)
             if handler is None:
                 is_metadata = name in METADATA_OPS or name.startswith(("is_", "_is_", "sym_"))
@@ -194,7 +193,7 @@ class WrapperTensor(Tensor):
 
     @classmethod
     def _unsupported(cls, func: Any, reason: UnsupportedOp) -> NotImplementedError:
-        what = f"{name_of(func)} {reason}".strip()
+        what = f"{function_name(func)} {reason}".strip()
         return NotImplementedError(f"{cls.__name__} does not support {what}. {cls._remedy}")
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -257,14 +256,6 @@ def _signature(tensor: Tensor) -> str:
         inner = [_signature(getattr(tensor, name)) for name in names]
         return f"{type(tensor).__name__}{parts}{constants}{inner}"
     return f"{parts}{tensor.storage_offset()}{tensor.is_inference()}"
-
-
-@functools.cache
-def _source_hash() -> str:
-    package = Path(__file__).parents[1]
-    files = [*package.glob("tensors/**/*.py"), *package.glob("ops/*.py")]
-    files.append(package / "_torch" / "subclasses.py")
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
 
 
 def rebuild_tensor(kind: str, version: int, fields: dict[str, Any]) -> WrapperTensor:

@@ -18,7 +18,7 @@ def run(sources=None, **options):
     counters.clear()
     torch.manual_seed(0)
     if sources:
-        backend._source_digest = lambda: sources
+        backend.source_digest = lambda: sources
     block = Block()
     compiled = torch.compile(block, backend="ragged", dynamic=True, options=options)
     with torch.no_grad(), recording() as report:

@@ -45,7 +45,7 @@ BREAKS = {
         "for name in across.rows], []",
     ),
     "padding, a query with no key": (needs.Keys.can_starve.fget, "self.fill != -math.inf", "False"),
-    "linear, a scaled product": (linear.match_linear, 'named["alpha"] != 1', "False"),
+    "linear, a scaled product": (linear.match_linear, "product.alpha != 1", "False"),
 }
 # A program that each break gets wrong, in the same order.
 SEEDS = dict(zip(BREAKS, (29002, 24357, 34783, 51378, 33989, 20262, 33088, 45946), strict=True))

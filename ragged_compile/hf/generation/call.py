@@ -40,6 +40,8 @@ _STOCK_ONLY = (
 )
 # Checking every size again after the guards takes 2% of a step.
 _INDUCTOR = {"size_asserts": False}
+# A step's norms and additions are over before another thread could wake and take a share.
+_INDUCTOR_FOR_STEPS = {**_INDUCTOR, "cpp.min_chunk_size": 16384}
 
 _generating: ContextVar[frozenset[Any]] = ContextVar("generating", default=frozenset())
 
@@ -68,16 +70,22 @@ class PagedGenerate:
 
     @functools.cached_property
     def compiled(self) -> Compiled:
+        return Compiled(
+            first_block=self._compile(run_block, _INDUCTOR),
+            later_block=self._compile(run_block, _INDUCTOR_FOR_STEPS),
+            encoder=self._compile(run_encoder, _INDUCTOR),
+        )
+
+    def _compile(self, function: Callable[..., Any], inductor: Mapping[str, Any]) -> Any:
         # A layer's outputs feed the next layer, so every position of them counts.
         options = dataclasses.replace(
-            self.options, padding="exact", inductor={**_INDUCTOR, **self.options.inductor}
+            self.options, padding="exact", inductor={**inductor, **self.options.inductor}
         )
 
         def ragged(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             return replayable(module, compile_graph(module, inputs, options))
 
-        functions = (run_block, run_block, run_encoder)
-        return Compiled._make(compile_for_layers(function, ragged) for function in functions)
+        return compile_for_layers(function, ragged)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         modules = dict(self.model.named_modules())

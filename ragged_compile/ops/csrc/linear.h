@@ -19,11 +19,11 @@ constexpr int64_t kBlockRows = 1024;       // rows that share the cost of packin
 constexpr int64_t kPackedBlockRows = 192;  // where nothing is packed, few enough to stay in L2
 constexpr int64_t kFewRows = 30;           // up to here, reading the weights sets the pace
 constexpr int64_t kDotsBeatPanels = 6;     // rows up to which only a narrow copy gains anything
-constexpr int64_t kLead = 16384;           // bytes in flight that keep the memory busy
-constexpr int64_t kDotsLead = 512;         // and in each run of a dot tile
 constexpr int64_t kStreamDepth = 16;       // columns of a transposed weight read side by side
 constexpr int64_t kSetBytes = 4096;        // addresses this far apart share a set of L1
 constexpr int64_t kWorthACopy = 128;       // outputs that repay a copy of x
+// Bytes in flight that keep the memory busy: ahead of a packed copy, and of each run of a dot tile.
+constexpr int64_t kLead = 256 * kTileColumns, kDotsLead = 512;
 constexpr int64_t kWidestPanels = 64, kWidestDots = 128, kWidestStream = 512;  // outputs in a strip
 // A wide strip of panels must fit L2, and leave each thread enough rows to even out the shares.
 constexpr int64_t kWideDepth = 768, kWideRows = 96;

@@ -9,6 +9,11 @@ namespace ragged {
 namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
+#ifdef __SANITIZE_ADDRESS__
+constexpr int64_t kSlabWords = 0;  // a slab would hide a read past the end of a copy
+#else
+constexpr int64_t kSlabWords = 8 * kHugePage / sizeof(float);
+#endif
 
 bool uses_pairs(Dtype x_dtype) { return kHasPairs && x_dtype == Dtype::BFloat16; }
 
@@ -115,13 +120,23 @@ void widen_panel(const float* narrow, int64_t depth, float* panel) {
   }
 }
 
-std::shared_ptr<float> allocate_packed(int64_t words) {
+std::shared_ptr<float> allocate_pages(int64_t words) {
   const int64_t bytes = words * sizeof(float);
   float* memory = allocate(words, bytes >= kHugePage ? kHugePage : kCacheLine);
 #ifdef MADV_HUGEPAGE
   if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
   return {memory, [](float* start) { std::free(start); }};
+}
+
+// Huge pages stream faster, so small copies share a slab of them, which goes with its last copy.
+std::shared_ptr<float> allocate_packed(int64_t words) {
+  if (words > kSlabWords / 4) return allocate_pages(words);
+  static thread_local std::weak_ptr<float> current;
+  static thread_local int64_t used = 0;
+  std::shared_ptr<float> slab = current.lock();
+  if (!slab || used + words > kSlabWords) current = slab = allocate_pages(kSlabWords), used = 0;
+  return {slab, slab.get() + std::exchange(used, used + words)};
 }
 
 // Gives no words if the weight does not fit in a narrow copy.

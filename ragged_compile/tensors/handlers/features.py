@@ -18,7 +18,7 @@ from ragged_compile.tensors.handlers.pointwise import (
     records_gradient,
 )
 from ragged_compile.tensors.varlen import Dims, VarLenTensor, fill_holes, values_in, wrap
-from ragged_compile.tensors.wrapper import Handler, UnsupportedOp, WrapperTensor, name_of
+from ragged_compile.tensors.wrapper import Handler, UnsupportedOp, WrapperTensor, function_name
 
 
 def canonical(dim: int, rank: int) -> int:
@@ -74,7 +74,7 @@ def run_on_slots(
 
 def along_features(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Run an op from the shared table of row-wise ops."""
-    signature = _signature(name_of(func))
+    signature = _signature(function_name(func))
     assert signature is not None
     op, defaults = signature
     arguments = defaults | dict(zip(defaults, args)) | kwargs

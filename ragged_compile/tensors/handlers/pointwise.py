@@ -21,7 +21,7 @@ from ragged_compile.tensors.varlen import (
     values_in,
     wrap,
 )
-from ragged_compile.tensors.wrapper import Handler, UnsupportedOp, name_of
+from ragged_compile.tensors.wrapper import Handler, UnsupportedOp, function_name
 
 implements = VarLenTensor._implements
 
@@ -108,7 +108,7 @@ def lower(
 def _lower_call(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any], RowLayout, Dims]:
-    name = name_of(func)
+    name = function_name(func)
     # masked_fill's value has to stay a scalar.
     expands = not name.startswith(("masked_fill", "fill"))
     operands = [*args, *kwargs.values()]
@@ -158,10 +158,10 @@ def in_place(func: Any, x: Any, *args: Any, **kwargs: Any) -> VarLenTensor:
     training = records_gradient([x, *args, *kwargs.values()])
     if training and x._shares_values and not (x.is_leaf and x.requires_grad):
         raise RuntimeError(
-            f"{name_of(func)} would write to values that another tensor shares, which autograd "
-            "cannot follow for a VarLenTensor. Use the out-of-place op, or clone() first."
+            f"{function_name(func)} would write to values that another tensor shares, which "
+            "autograd cannot follow for a VarLenTensor. Use the out-of-place op, or clone() first."
         )
-    source = args[0] if name_of(func) == "copy_" and args else None
+    source = args[0] if function_name(func) == "copy_" and args else None
     if not training and isinstance(source, VarLenTensor) and _same_form(source, x):
         # AOTAutograd writes inputs back this way, and allows no other write in that code.
         return _overwrite(x, source)

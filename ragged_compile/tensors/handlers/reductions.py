@@ -23,7 +23,7 @@ from ragged_compile.tensors.handlers.features import (
 )
 from ragged_compile.tensors.handlers.pointwise import implements, pointwise
 from ragged_compile.tensors.varlen import VarLenTensor, along_dim, fill_holes, unwrap, wrap
-from ragged_compile.tensors.wrapper import Handler, UnsupportedOp, name_of
+from ragged_compile.tensors.wrapper import Handler, UnsupportedOp, function_name
 
 Formula = Callable[..., Any]
 
@@ -138,7 +138,7 @@ def spread_about_mean(
 ) -> Any:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
-    name = name_of(func)
+    name = function_name(func)
 
     def formula(x: Any, dims: list[int], correction: float) -> Any:
         _require_inexact(x)
@@ -221,7 +221,7 @@ def max_or_min(
 ) -> Any:
     if isinstance(dim, Tensor) or other is not None:
         return pointwise(func, x, dim if other is None else other)
-    name = name_of(func)
+    name = function_name(func)
     if dim is None:
         return getattr(x, f"a{name}")()
     record = getattr(torch.return_types, name)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.subclasses import guard_or_false, statically_known_true
+from ragged_compile._torch.shapes import provably
+from ragged_compile._torch.subclasses import guard_or_false
 from ragged_compile.tensors.handlers.features import after_dropping, canonical, require_features
 from ragged_compile.tensors.handlers.pointwise import implements, spread
 from ragged_compile.tensors.packing import same_size
@@ -102,12 +103,12 @@ def flatten(func: Any, x: VarLenTensor, start_dim: int = 0, end_dim: int = -1) -
 def _fit(new: Sequence[int], old: Sequence[int]) -> list[int] | None:
     """Resolve a -1 among ``new``, or return None if it cannot hold the elements of ``old``."""
     total = math.prod(old)
-    known = math.prod(size for size in new if not statically_known_true(size == -1))
-    if not any(statically_known_true(size == -1) for size in new):
+    known = math.prod(size for size in new if not provably(size == -1))
+    if not any(provably(size == -1) for size in new):
         return list(new) if guard_or_false(known == total) else None
     if guard_or_false(known == 0) or not guard_or_false(total % known == 0):
         return None
-    return [total // known if statically_known_true(size == -1) else size for size in new]
+    return [total // known if provably(size == -1) else size for size in new]
 
 
 @implements("view reshape _unsafe_view")
@@ -122,10 +123,7 @@ def reshape(func: Any, x: VarLenTensor, *args: Any, **kwargs: Any) -> VarLenTens
     places.sort(
         key=lambda place: (
             sum(
-                not (
-                    statically_known_true(shape[at] == old[dim])
-                    or statically_known_true(shape[at] == -1)
-                )
+                not (provably(shape[at] == old[dim]) or provably(shape[at] == -1))
                 for at, dim in zip(place, (low, high))
             ),
             abs(place[0] - low) + abs(place[1] - high),
@@ -169,7 +167,7 @@ def expand(func: Any, x: VarLenTensor, *args: Any, implicit: bool = False, **kwa
         raise ValueError(f"cannot expand {list(x.shape)} to {sizes}, which has fewer dimensions")
     dims = _shifted(x._dims, 0, len(sizes) - x.dim())
     for dim, size in zip(dims, (x._layout.rows, x._layout.max_length)):
-        if not statically_known_true(sizes[dim] == -1) and not same_size(sizes[dim], size):
+        if not provably(sizes[dim] == -1) and not same_size(sizes[dim], size):
             raise UnsupportedOp("along the batch or ragged dimension")
         sizes[dim] = -1
     return view_of(x, unwrap(x).expand(sizes), x._layout, dims)
