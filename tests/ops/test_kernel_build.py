@@ -238,6 +238,13 @@ def test_other_instruction_sets(isa):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+def test_the_tiles_of_avx512_in_plain_vectors():
+    headers = Path(__file__).with_name("wide_lanes")
+    run_op_tests(ATEN_CPU_CAPABILITY="default", RAGGED_COMPILE_CXXFLAGS=f"-I{headers}")
+
+
+@pytest.mark.slow
 def test_under_address_sanitizer():
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
