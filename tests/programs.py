@@ -14,6 +14,7 @@ import traceback
 import torch
 import torch.nn.functional as F
 import zoo
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ragged_compile
 from ragged_compile.report import recording
@@ -304,8 +305,17 @@ def run(seed, codegen="aten"):
             try:
                 _, actual = observe(compiled, inputs, writer.grad, writer.paged)
                 assert len(actual) == len(expected) and report.graphs
+                first_gradient = count + len(inputs)
                 for place, pair in enumerate(zip(actual, expected)):
-                    compare(*pair, strides=place < count and not writer.paged)
+                    try:
+                        compare(*pair, strides=place < count and not writer.paged)
+                    except AssertionError:
+                        if place < first_gradient:
+                            raise
+                        # Eager's fused kernel errs for a query that sees only huge negative fills.
+                        with sdpa_kernel(SDPBackend.MATH):
+                            _, unfused = observe(scope["program"], inputs, writer.grad)
+                        compare(pair[0], unfused[place], strides=False)
             except Exception as error:
                 shapes = [list(inputs[place].shape) for place in (0, 4)]
                 facts = f"{shapes=} {kinds=} {dynamic=} grad={writer.grad} paged={writer.paged}"

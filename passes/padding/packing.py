@@ -16,7 +16,7 @@ from ragged_compile import ops
 from ragged_compile.rewrite import Editor, arguments
 from ragged_compile.rewrite.attention import Attention
 from ragged_compile.rewrite.effects import viewed_by
-from ragged_compile.rewrite.match import RESHAPES, operand, rank
+from ragged_compile.rewrite.match import RESHAPES, needs_grad, operand, rank
 from ragged_compile.rewrite.replace import align, with_strides_of
 
 from . import rows as build
@@ -230,9 +230,11 @@ class Packer:
             )
 
         def over_scores(given: Node) -> Node:
-            if given in self.analysis.masks.early:
-                return build.without_repeats(self.editor, given)
-            return self._as_padded(given)
+            is_early = given in self.analysis.masks.early
+            given = (
+                build.without_repeats(self.editor, given) if is_early else self._as_padded(given)
+            )
+            return self.editor.safe_to_save(given) if needs_grad(node) else given
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:
             return _attend(call, query, key, value, *others)

@@ -101,6 +101,12 @@ class Editor:
             traced = graphs.trace(on_values, [value(node) for node in nodes])
         return self._inline(traced, list(nodes))
 
+    def safe_to_save(self, node: Node) -> Node:
+        """The node, or a copy if it is edited later: a backward pass refuses an edited value."""
+        writes = self.effects.writes(node) if is_tensor(node) else []
+        is_edited = any(not write < self._anchor for write in writes)
+        return self.emit(aten.clone.default, node) if is_edited else node
+
     def erase_unread(self, *nodes: Node) -> None:
         """Drop these nodes if nothing reads them, and then whatever only they read."""
         pending = list(nodes)

@@ -15,7 +15,7 @@ from .._torch.graphs import is_erased
 from .._torch.shapes import hint, provably
 from .editor import Editor
 from .effects import is_random, viewed_by, written_by
-from .match import is_one, is_tensor, name_of, same_sizes, shape, value
+from .match import is_one, is_tensor, name_of, needs_grad, same_sizes, shape, value
 from .remarks import Refusal
 
 aten = torch.ops.aten
@@ -65,7 +65,11 @@ def splice(editor: Editor, replacement: Replacement, outputs: Sequence[Node]) ->
     _check_region(editor, set(inputs), outputs, anchor)
 
     with editor.before(anchor):
-        results = editor.trace(replacement.function, *replacement.inputs)
+        given: Any = replacement.inputs
+        if any(map(needs_grad, outputs)):
+            safe = {node: editor.safe_to_save(node) for node in dict.fromkeys(inputs)}
+            given = map_arg(given, safe.__getitem__)
+        results = editor.trace(replacement.function, *given)
         results = results if isinstance(results, tuple | list) else [results]
         if len(results) != len(outputs):
             raise Mismatch(f"{len(results)} results cannot replace {len(outputs)} values")

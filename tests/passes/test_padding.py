@@ -242,6 +242,27 @@ def test_an_edit_undoes_what_a_value_was_made_as(parts):
     check(Block(**parts), every_padding(without=("empty row",)))
 
 
+def test_what_eager_copies_may_be_edited_before_the_backward_pass():
+    weight = nn.Parameter(torch.randn(WIDTH, WIDTH))
+
+    def attend(q, k, v, mask):
+        seen = (mask != 0)[:, None, None]
+        mixed = attention(q, k, v, seen)
+        seen[..., 0] = False
+        return mixed
+
+    def between(x):
+        x = x * 2
+        y = F.linear(x.transpose(0, 1), weight).transpose(0, 1)
+        x[:, :1] = 0.25
+        return y
+
+    assert check(Block(attend=attend), every_padding()).fired("padding")
+    block = Block(between=between)
+    block.weight = weight
+    assert len(check(block, every_padding()).fired("linear")) == 3
+
+
 def test_a_mask_that_is_the_same_for_every_query_is_read_once():
     def attend(q, k, v, mask):
         queries = torch.arange(mask.shape[1])[:, None]
