@@ -34,6 +34,11 @@ WORKLOADS = ("shuffled", "sorted", "single")
 OURS = ("ragged", "ragged, freeze")
 
 
+def draw(path: str, count: int) -> list[str]:
+    lines = read_lines(path)
+    return random.Random(0).sample(lines, min(count, len(lines)))
+
+
 def make_batches(name: str, path: str, workload: str, lines: int) -> list[Batch]:
     """Batch the whole file, then take batches from all over it that hold about so many lines."""
     texts = read_lines(path)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_custom_graph_passes
 from torch.fx import Graph, GraphModule
+
+from .kernels import cache_root
 
 
 def optimize(
@@ -98,4 +101,17 @@ def compile_with_inductor(
     tag = f"{torch.compiler.config.cache_key_tag}{key}"
     with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
         patches = {**settings, **safe_fusion(settings), "pre_grad_custom_pass": hooks}
-        return compile_fx(module, inputs, config_patches=patches)
+        try:
+            return compile_fx(module, inputs, config_patches=patches)
+        except Exception as error:
+            _name_damaged_cache(getattr(error, "inner_exception", error))
+            raise
+
+
+def _name_damaged_cache(error: BaseException) -> None:
+    """Inductor passes over a damaged graph in its cache, but not over a damaged library."""
+    if isinstance(error, ImportError) and Path(error.path or "").is_relative_to(cache_root()):
+        raise RuntimeError(
+            f"A file in Inductor's cache does not load ({error}). Delete it, or set "
+            "TORCHINDUCTOR_CACHE_DIR to another folder."
+        ) from error

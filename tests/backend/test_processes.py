@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PROGRAM = """
 import json, sys, warnings, torch
 from torch._dynamo.utils import counters
@@ -61,6 +63,26 @@ def test_without_a_compiler_one_warning_says_what_to_install(tmp_path):
     runs, (warning,) = run_process([{}, {"freeze": True}], CXX="no-such-compiler", **empty)
     assert "apt install g++" in warning
     assert all(run["remarks"] for run in runs)
+
+
+@pytest.mark.slow
+def test_a_damaged_cache_is_passed_over_or_named(tmp_path):
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    run_process([{}], **cache)
+    for graph in (*tmp_path.glob("aotautograd/*/*"), *tmp_path.glob("fxgraph/*/*/*")):
+        graph.write_text("damaged")
+    (run,), _ = run_process([{}], **cache)
+    assert not run["hit"]
+    for library in tmp_path.glob("*/*.main.so"):
+        library.write_text("damaged")
+    with pytest.raises(AssertionError, match=r"cache does not load .* Delete it"):
+        run_process([{}], **cache)
+
+
+def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(AssertionError, match=f"Not a directory: '{tmp_path}/file/cache'"):
+        run_process([{}], TORCHINDUCTOR_CACHE_DIR=f"{tmp_path}/file/cache")
 
 
 def test_an_untested_torch_is_named():
