@@ -15,10 +15,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
+from ragged_compile.ops.rowwise import overloads
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, hint
 from ragged_compile.rewrite.match import (
     CASTS,
     calls,
+    is_one,
     is_tensor,
     is_weight,
     needs_grad,
@@ -32,7 +34,7 @@ from .products import match_product
 
 aten = torch.ops.aten
 
-_LAYERS = (aten.linear.default, aten.addmm.default, aten.matmul.default, aten.mm.default)
+_LAYERS = frozenset(overloads("linear addmm matmul mm einsum"))
 _TUNED_DTYPES = (torch.float32, torch.bfloat16)
 _ACTIVATIONS = {aten.gelu.default: "gelu", aten.relu.default: "relu", aten.silu.default: "silu"}
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv3d.default)
@@ -52,12 +54,17 @@ class Linear:
 
 
 def match_linear(node: Node) -> Linear | None:
-    product = match_product(node) if calls(node, _LAYERS) else None
+    product = match_product(node) if calls(node, _LAYERS) and value(node).is_cpu else None
     if product is None or product.alpha != 1 or product.beta != 1:
         return None
-    if len(product.right.shape) != 2 or value(node).device.type != "cpu":
+    right = product.right
+    if node.target is aten.einsum.default and all(map(is_one, right.shape[:-2])):
+        right = right.reshape(right.shape[-2:])
+    if len(right.shape) != 2 or product.left.steps or product.order:
         return None
-    bias, stored = product.addend, product.right.transpose()
+    bias, stored = product.addend, right.transpose()
+    if any(step.op is not aten.permute.default for step in stored.steps):
+        return None
     if bias is not None and not same_sizes(shape(bias), shape(node)[-1:]):
         return None
     weight = _before_rounding(stored.source)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +18,11 @@ from ._torch import compiler, retrace
 from ._torch.shapes import data_dependent_sizes
 from .ops.build import INSTALL_ADVICE
 from .options import Options
-from .pipeline import rewrite_graph
+from .pipeline import is_strict, leave_out, rewrite_graph, summarize
 from .report import GraphReport, record
+
+# For each frame that is being compiled, the passes whose result Inductor could not compile.
+_failed_passes: MutableMapping[object, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
 def ragged(
@@ -49,23 +53,37 @@ def compile_graph(
         _warn_of_no_compiler()
         options = dataclasses.replace(options, codegen="aten")
 
+    failed = _failed_passes.setdefault(compiler.current_compile(), {})
+    usable = dataclasses.replace(options, skip_passes=(*options.skip_passes, *failed))
     reports: list[GraphReport] = []
 
-    def rewrite() -> None:
-        reports.append(rewrite_graph(module, inputs, options))
+    def rewrite() -> bool:
+        reports.append(rewrite_graph(module, inputs, usable))
         if reports[0].steps and options.codegen == "inductor":
             ops.start_build()
+        return bool(reports[0].steps)
 
     with data_dependent_sizes(retrace.fake_mode_of(inputs)):
         if options.codegen == "aten":
             rewrite()
             compiled = module.forward
         else:
-            key = cache_key(options)
-            compiled = compiler.compile_with_inductor(module, inputs, settings, rewrite, key)
+            try:
+                key = cache_key(usable)
+                compiled = compiler.compile_with_inductor(module, inputs, settings, rewrite, key)
+            except Exception as error:
+                fired = list(reports[0].steps) if reports else []
+                if not fired or is_strict() or isinstance(error, compiler.AnyRestart):
+                    raise
+                # Most of what Inductor cannot do, it cannot do with a data-dependent size.
+                for name in ["padding"] if "padding" in fired else fired:
+                    failed[name] = f"Inductor could not compile its result: {summarize(error)}"
+                raise compiler.Retrace from None
+        remarks = [leave_out(name, why) for name, why in failed.items()]
         if record.is_wanted():
             # A cache hit skips the passes.
-            report = reports[0] if reports else rewrite_graph(module, inputs, options)
+            report = reports[0] if reports else rewrite_graph(module, inputs, usable)
+            report.remarks += remarks
             record.publish(report, module, inputs, options)
     return compiled
 

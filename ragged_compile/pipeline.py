@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from ._torch import retrace
-from ._torch.shapes import guards_of, merge_equal_sizes
+from ._torch.shapes import guards_added, guards_of, merge_equal_sizes
 from .options import Options
 from .passes.attention import fuse_attention
 from .passes.beams import read_through_gathers
@@ -68,7 +68,7 @@ def rewrite_graph(module: GraphModule, inputs: Sequence[Any], options: Options) 
         if name in options.skip_passes:
             continue
         editor = Editor(_copy(graph), options, fake_mode, name)
-        guards = len(guards_of(fake_mode))
+        guards = guards_of(fake_mode)
         try:
             run(editor)
             changed = any(remark.fired for remark in editor.remarks)
@@ -79,8 +79,8 @@ def rewrite_graph(module: GraphModule, inputs: Sequence[Any], options: Options) 
             retrace.forget_pending_sizes(fake_mode)
             report.remarks.append(_failure(name, error))
             continue
-        added = guards_of(fake_mode)[guards:]
-        assert not (added and is_strict()), f"the {name} pass added the guards {added}"
+        added = guards_added(fake_mode, guards) if is_strict() else []
+        assert not added, f"the {name} pass added the guards {added}"
         report.remarks += editor.remarks
         if changed:
             graph = report.steps[name] = editor.graph
@@ -100,7 +100,15 @@ def _copy(graph: Graph) -> Graph:
 def _failure(name: str, error: Exception) -> Remark:
     if is_strict():
         raise error
-    summary = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return leave_out(name, summarize(error))
+
+
+def summarize(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+
+
+def leave_out(name: str, summary: str) -> Remark:
+    """Say, in one warning and in a remark, that a pass failed."""
     if name not in _warned:
         _warned.add(name)
         warnings.warn(

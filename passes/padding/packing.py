@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ragged_compile import ops
+from ragged_compile.ops.rowwise import overloads
 from ragged_compile.rewrite import Editor, arguments
 from ragged_compile.rewrite.attention import Attention
 from ragged_compile.rewrite.effects import viewed_by
@@ -31,6 +32,11 @@ from .rules import LOSSES, NO_REDUCTION, PRODUCTS, Rule, broadcasts
 
 aten = torch.ops.aten
 
+# Torch's formulas for these ask whether there are rows, which a graph cannot know. So they run
+# padded, on zeros, at which they and their gradients are finite.
+_ASK_FOR_ROWS = frozenset(overloads("logsumexp log_sigmoid"))
+_BACKWARD_ASKS = frozenset(overloads("cumsum cumprod prod.dim_int"))
+
 
 class Packer:
     def __init__(self, editor: Editor, analysis: Analysis) -> None:
@@ -38,8 +44,8 @@ class Packer:
         self.grids, self.regions = analysis.grids, analysis.regions
         self.rows = RegionRows(editor, analysis)
         self.packed: dict[Node, tuple[Node, Rows]] = {}
-        # Padded values whose unread rows are wrong. Only linear maps may run on them, since
-        # anything else could turn a zero into a NaN that a mask would not remove.
+        # Padded values whose unread rows are wrong. Only ops that are finite at zero may run on
+        # them, since any other could make a NaN that a mask would not remove.
         self.partial: set[Node] = set()
         self.saved: dict[Region, Counter[str]] = {}
         self.first: dict[Region, Node] = {}
@@ -112,6 +118,8 @@ class Packer:
     def _can_pack(self, node: Node, rule: Rule) -> bool:
         layout = self.grids.layouts[node]
         if node.target is operator.getitem or rule.mixed & layout.dims:
+            return False
+        if node.target in _ASK_FOR_ROWS or (node.target in _BACKWARD_ASKS and needs_grad(node)):
             return False
         # Views that are returned must share their memory as they did.
         if (

@@ -10,13 +10,18 @@ from typing import Any
 
 import torch
 import torch._dynamo
+from torch._dynamo.exc import RestartAnalysis, TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import TracingContext
+from torch._guards import CompileContext, TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_custom_graph_passes
 from torch.fx import Graph, GraphModule
 
 from .kernels import cache_root
+
+AnyRestart = RestartAnalysis
+# The one restart that a backend may ask for.
+Retrace = TensorifyScalarRestartAnalysis
 
 
 def optimize(
@@ -43,6 +48,11 @@ def is_whole_program() -> bool:
     """Whether the outputs of the graph being compiled go to the caller, not to another graph."""
     split_for_ddp = TracingContext.get().ddp_optimizer_ctx is not None
     return InstructionTranslator.current_tx().one_graph and not split_for_ddp
+
+
+def current_compile() -> object:
+    """Stays the same object when the frame is traced again, as after a `Retrace`."""
+    return CompileContext.get()
 
 
 def has_cpp_compiler() -> bool:
@@ -87,25 +97,44 @@ def compile_with_inductor(
     module: GraphModule,
     inputs: Sequence[Any],
     settings: Mapping[str, Any],
-    rewrite: Callable[[], None],
+    rewrite: Callable[[], bool],
     key: str,
 ) -> Any:
-    """Compile, calling ``rewrite`` first unless the cache has this graph under ``key``."""
-    from torch._inductor.compile_fx import compile_fx
+    """Compile, calling ``rewrite`` first unless the cache has this graph under ``key``.
+
+    It returns whether it changed the graph.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     from .fusion import safe_fusion
+    from .lowering import safe_lowering
+
+    changed: list[bool] = []
+    failures: list[Exception] = []
+
+    def lower(*args: Any, **keywords: Any) -> Any:
+        try:
+            return compile_fx_inner(*args, **keywords)
+        except Exception as error:
+            failures.append(error)
+            raise
 
     own = settings.get("pre_grad_custom_pass", inductor_config.pre_grad_custom_pass)
-    hooks = [*get_custom_graph_passes(own), _Hook(module, rewrite, key)]
+    hooks = [*get_custom_graph_passes(own), _Hook(module, lambda: changed.append(rewrite()), key)]
+    patches = {**settings, **safe_fusion(settings), **safe_lowering(settings)}
+    patches["pre_grad_custom_pass"] = hooks
     # The tag reaches the caches further down, whose graphs name our ops but not their code.
     tag = f"{torch.compiler.config.cache_key_tag}{key}"
     with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-        patches = {**settings, **safe_fusion(settings), "pre_grad_custom_pass": hooks}
         try:
-            return compile_fx(module, inputs, config_patches=patches)
+            compiled = compile_fx(module, inputs, lower, config_patches=patches)
         except Exception as error:
             _name_damaged_cache(getattr(error, "inner_exception", error))
             raise
+    # Torch puts off the failure of a backward graph until it is called, which is too late to retry.
+    if failures and any(changed):
+        raise failures[0]
+    return compiled
 
 
 def _name_damaged_cache(error: BaseException) -> None:

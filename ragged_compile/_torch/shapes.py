@@ -76,8 +76,24 @@ def _is_difference_of_symbols(gap: sympy.Expr) -> bool:
 
 
 def guards_of(fake_mode: Any) -> list[sympy.Basic]:
-    guards = [guard.expr for guard in fake_mode.shape_env.guards] if fake_mode.shape_env else []
-    return [guard for guard in guards if not _is_torchs_own(guard)]
+    return [guard.expr for guard in fake_mode.shape_env.guards]
+
+
+def guards_added(fake_mode: Any, earlier: list[sympy.Basic]) -> list[sympy.Basic]:
+    """The guards since ``earlier`` that may reject an input which those accept."""
+
+    def gap(guard: Any) -> sympy.Expr:
+        return fake_mode.shape_env.replace(guard.lhs - guard.rhs)
+
+    def is_implied(guard: sympy.Basic) -> bool:
+        """Such as ``8 * a == 8 * b``, given ``a == b``."""
+        zeros = (gap(known) for known in earlier if isinstance(known, sympy.Eq))
+        return isinstance(guard, sympy.Eq) and any(
+            zero != 0 and sympy.denom(sympy.cancel(gap(guard) / zero)).is_number for zero in zeros
+        )
+
+    later = guards_of(fake_mode)[len(earlier) :]
+    return [guard for guard in later if not (_is_torchs_own(guard) or is_implied(guard))]
 
 
 def _is_torchs_own(guard: sympy.Basic) -> bool:

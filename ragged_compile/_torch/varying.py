@@ -17,8 +17,9 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from .compiler import Retrace
 
 _dynamo_config: Any = torch._dynamo.config
 _compiler_config: Any = torch.compiler.config
@@ -89,7 +90,7 @@ class Numbers:
         if floats:
             _thread.reverts.append(_dynamo_config._make_closure_patcher(specialize_float=False)())
         if counters or floats:
-            raise TensorifyScalarRestartAnalysis
+            raise Retrace
 
 
 def _constants(output: Any) -> Iterator[tuple[Any, float]]:

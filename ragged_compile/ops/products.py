@@ -239,6 +239,12 @@ define_opaque_op(
     _reduce_backward,
     lambda grad, x: x.new_empty(x.shape),
 )
+define_opaque_op(
+    "_bmm",
+    "(Tensor left, Tensor right) -> Tensor",
+    torch.bmm,
+    lambda left, right: left.new_empty((*left.shape[:2], right.shape[2])),
+)
 define_public_op("multi_dot", "(Tensor[] factors) -> Tensor", _choose_chain)
 define_public_op("matprod", "(Tensor x) -> Tensor", _choose_reduction)
 

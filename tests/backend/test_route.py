@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from blocks import WIDTH, Block, check, every_padding, inputs
 from torch import nn
+from torch._functorch.aot_autograd import make_boxed_func
 
 import ragged_compile
 from ragged_compile import pipeline
@@ -172,6 +173,25 @@ def test_a_pass_that_raises_is_left_out_with_one_warning(monkeypatch):
         reports = [check(Block(), [inputs()]) for _ in range(2)]
     assert sum("pass failed" in str(warning.message) for warning in caught) == 1
     assert all(report.fired("padding") and report.refused("beams") for report in reports)
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_a_result_that_inductor_cannot_compile_is_dropped(stage, monkeypatch):
+    def lower(module, example, is_backward=False, **keywords):
+        if is_backward == (stage == "backward") and "u0" in module.print_readable(False):
+            raise KeyError("no rule")
+        return make_boxed_func(module.forward)
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", lower)
+    monkeypatch.setattr(pipeline, "_warned", set())
+    monkeypatch.delenv("RAGGED_COMPILE_STRICT")
+    with (
+        torch.compiler.config.patch(force_disable_caches=True),
+        pytest.warns(UserWarning, match="padding pass failed.*Inductor could not compile"),
+    ):
+        report = check(Block(), [inputs()], codegen="inductor", dynamic=False)
+    assert report.fired("linear") and not report.fired("padding")
+    assert "KeyError" in report.refused("padding")[0]
 
 
 def test_sizes_that_are_equal_at_first_may_part():

@@ -29,6 +29,10 @@ def transposed(x, a, b):
     return torch.addmm(b[:, 0], x[0], a.t()).relu()
 
 
+def as_einsums(x, a, b):
+    return torch.einsum("bld,ed->ble", x, a).sin() + torch.einsum("bld,de->ble", x, b.t())
+
+
 def test_the_rewritten_graph():
     def layers(x, a, b):
         return merged(x, a, b), gated(x + 1, a, b)
@@ -59,6 +63,7 @@ graph(x: f32[2, 3], a: f32[5, 3], b: f32[5, 3]):
         (activated, "fused a linear with gelu_tanh"),
         (gated, "fused a gated pair of linears with silu"),
         (transposed, "fused a linear with relu"),
+        (as_einsums, "merged 2 linears of one input"),
     ],
 )
 def test_equals_eager(program, remark, width):
@@ -91,6 +96,12 @@ def test_near_misses_stay_apart(program):
     with torch.no_grad():
         report = check(program, [tensors((2, 3), (5, 3), (5, 3))])
     assert set(report.fired("linear")) == {"ran a linear on the tuned kernel"}
+
+
+@pytest.mark.parametrize("equation", ["bld,de->bel", "bdl,de->ble", "bld,bd->bl", "bld,de->be"])
+def test_an_einsum_that_is_no_layer_is_left_alone(equation):
+    calls = [tensors((3, 3, 3), (3, 3))]
+    assert not check(lambda x, a: torch.einsum(equation, x, a), calls).fired("linear")
 
 
 def test_float64_is_left_to_the_library():

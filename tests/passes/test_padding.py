@@ -327,6 +327,21 @@ def test_checkpointed_layers_are_packed():
     assert_packed(check(Checkpointed(), every_padding(), codegen="inductor"))
 
 
+def test_ops_that_ask_how_many_rows_there_are():
+    """In their decompositions, their backward formulas or Inductor's lowerings."""
+
+    def pooled(x, weight, mask):
+        h = F.linear(x, weight[0]).tanh()
+        mixed = torch.einsum("bld,hde->bhle", h, weight).sum(1)
+        scans = h.cumsum(-1) + h.cumprod(-1) + h.prod(-1, keepdim=True)
+        return zoo.mean_pool(mixed + scans + F.logsigmoid(h) + h.logsumexp(-1, True), mask)
+
+    x, mask = inputs()
+    call = x, torch.randn(2, WIDTH, WIDTH, requires_grad=True), mask
+    report = check(pooled, [call], codegen="inductor", dynamic=False)
+    assert report.fired("padding") == ["packed 2 matrix products onto the rows that are read"]
+
+
 def test_a_custom_backward_is_kept():
     class Reversed(torch.autograd.Function):
         @staticmethod

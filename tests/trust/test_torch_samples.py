@@ -34,7 +34,8 @@ def aten_name(info):
 
 def is_known(info):
     name = aten_name(info)
-    if "dropout" in name or "rrelu" in name or torch.float32 not in info.dtypes:
+    # The first two are random, and the last returns a Python bool, which no graph can hold.
+    if "dropout" in name or "rrelu" in name or name == "equal" or torch.float32 not in info.dtypes:
         return False
     packet = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
@@ -72,6 +73,9 @@ def test_op_between_a_layer_and_a_mask(info):
     op = F.scaled_dot_product_attention if "attention" in info.name else info.op
     samples = info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd)
     samples = spread_over((s for s in samples if not s.kwargs.get("dropout_p")), 12)
+    if info.name == "repeat_interleave":
+        # The size of the result would depend on the data, which splits the graph.
+        samples = [s for s in samples if not isinstance(s.kwargs["repeats"], torch.Tensor)]
     settings = [(sample.args, sample.kwargs) for sample in samples]
 
     def program(mask, inputs):
