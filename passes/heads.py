@@ -91,6 +91,8 @@ def _fold(
     # Sizes that broadcast are equal, even where only a guard says so and no proof is found.
     batch = broadcast(rows.shape[:-2], shared.shape[:-2])
     repeat = match_repeat(shared)
+    if repeat.is_plain and node.target is torch.ops.aten.einsum.default:
+        return None  # it folds what it broadcasts into rows by itself
     found = repeat.expand([*batch, *shared.shape[-2:]])
     if found is None or not all(map(is_plain, found.dims[-2:])) or _is_one_matrix(found, shared):
         return None

@@ -25,6 +25,11 @@ QUICK_OPS = """__getitem__ addmm cat cumsum einsum gather index_select layer_nor
 MODULES = """CrossEntropyLoss Embedding GELU GLU LayerNorm Linear LogSoftmax MultiheadAttention
     NLLLoss ReLU RMSNorm SiLU Softmax Transformer TransformerDecoderLayer TransformerEncoder
     TransformerEncoderLayer""".split()
+# Without these the module looks into its mask, and Dynamo leaves it to eager.
+HINTS = {
+    "Transformer": {"src_is_causal": False, "tgt_is_causal": False},
+    "TransformerEncoder": {"is_causal": False},
+}
 QUICK_MODULES = ("Linear", "TransformerEncoderLayer")
 
 
@@ -107,8 +112,9 @@ def test_module(info):
     for sample, grad in zip(spread_over(samples, 8), itertools.cycle([False, True])):
         made, given = sample.constructor_input, sample.forward_input
         module = info.module_cls(*made.args, **made.kwargs).eval()
+        keywords = HINTS.get(module_name(info), {}) | given.kwargs
         with torch.set_grad_enabled(grad):
-            check(WithKeywords(module, given.kwargs), [given.args], graphs=None, dynamic=False)
+            check(WithKeywords(module, keywords), [given.args], graphs=None, dynamic=False)
 
 
 class WithKeywords(torch.nn.Module):
