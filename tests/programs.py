@@ -268,7 +268,7 @@ def observe(function, inputs, grad, paged=False):
     return len(results), seen
 
 
-def compare(actual, expected, strides):
+def compare(actual, expected, strides, tolerance):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if strides and expected.numel():
         for size, ours, theirs in zip(expected.shape, actual.stride(), expected.stride()):
@@ -277,7 +277,7 @@ def compare(actual, expected, strides):
     finite = expected.isfinite()
     actual, expected = actual[finite].double(), expected[finite].double()
     scale = expected.abs().max().item() if expected.numel() else 0
-    torch.testing.assert_close(actual, expected, rtol=0, atol=3e-4 * max(scale, 1))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * max(scale, 1))
 
 
 def run(seed, codegen="aten"):
@@ -294,6 +294,8 @@ def run(seed, codegen="aten"):
         writer.key_heads,
     )
     dynamic = writer.chance(0.1)
+    # A float32 score that is added to -10,000 keeps only three decimals.
+    tolerance = 3e-3 if "-1e4" in source else 3e-4
     compiled = ragged_compile.compile(scope["program"], dynamic=dynamic, codegen=codegen)
     with recording() as report:
         for _ in range(1 + dynamic):
@@ -308,14 +310,14 @@ def run(seed, codegen="aten"):
                 first_gradient = count + len(inputs)
                 for place, pair in enumerate(zip(actual, expected)):
                     try:
-                        compare(*pair, strides=place < count and not writer.paged)
+                        compare(*pair, place < count and not writer.paged, tolerance)
                     except AssertionError:
                         if place < first_gradient:
                             raise
                         # Eager's fused kernel errs for a query that sees only huge negative fills.
                         with sdpa_kernel(SDPBackend.MATH):
                             _, unfused = observe(scope["program"], inputs, writer.grad)
-                        compare(pair[0], unfused[place], strides=False)
+                        compare(pair[0], unfused[place], False, tolerance)
             except Exception as error:
                 shapes = [list(inputs[place].shape) for place in (0, 4)]
                 facts = f"{shapes=} {kinds=} {dynamic=} grad={writer.grad} paged={writer.paged}"

@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.functions import FloorDiv, Max
+from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -82,25 +82,33 @@ def guards_of(fake_mode: Any) -> list[sympy.Basic]:
 def guards_added(fake_mode: Any, earlier: list[sympy.Basic]) -> list[sympy.Basic]:
     """The guards since ``earlier`` that may reject an input which those accept."""
 
+    shape_env = fake_mode.shape_env
+    equalities = [guard for guard in earlier if isinstance(guard, sympy.Eq)]
+    remainders = {shape_env.replace(guard.lhs) for guard in equalities if guard.rhs == 0}
+
+    def divide(whole: sympy.Expr, part: sympy.Expr) -> sympy.Expr:
+        is_exact = any(kind(whole, part) in remainders for kind in (Mod, PythonMod))
+        return whole / part if is_exact else FloorDiv(whole, part)
+
     def gap(guard: Any) -> sympy.Expr:
-        return fake_mode.shape_env.replace(guard.lhs - guard.rhs)
+        return sympy.cancel(shape_env.replace(guard.lhs - guard.rhs).replace(FloorDiv, divide))
 
     def is_implied(guard: sympy.Basic) -> bool:
-        """Such as ``8 * a == 8 * b``, given ``a == b``."""
-        zeros = (gap(known) for known in earlier if isinstance(known, sympy.Eq))
-        return isinstance(guard, sympy.Eq) and any(
-            zero != 0 and sympy.denom(sympy.cancel(gap(guard) / zero)).is_number for zero in zeros
-        )
+        """Such as ``8 * a == 8 * b`` given ``a == b``, or ``a // b * b == a`` if b divides a."""
+        if not isinstance(guard, sympy.Eq):
+            return False
+        ratios = (sympy.cancel(gap(guard) / zero) for zero in map(gap, equalities) if zero != 0)
+        return gap(guard) == 0 or any(sympy.denom(ratio).is_positive for ratio in ratios)
 
     later = guards_of(fake_mode)[len(earlier) :]
     return [guard for guard in later if not (_is_torchs_own(guard) or is_implied(guard))]
 
 
 def _is_torchs_own(guard: sympy.Basic) -> bool:
-    """Almost any op asks whether a derived size, such as a length less one, is 0 or 1."""
+    """Almost any op asks whether a derived size, such as ``n // 2`` or ``n - 1``, is 0 or 1."""
     from_three = guard.xreplace({s: s + 2 for s in guard.free_symbols if s.is_positive})
-    of_quotient = guard.has(FloorDiv) and isinstance(guard, sympy.Ne | sympy.Ge)
-    return from_three is sympy.true or guard.has(Max) or (of_quotient and guard.rhs in (0, 1, 2))
+    bounds_quotient = guard.has(FloorDiv) and not isinstance(guard, sympy.Eq)
+    return from_three is sympy.true or guard.has(Max) or bounds_quotient
 
 
 @contextmanager

@@ -241,7 +241,7 @@ def test_other_instruction_sets(isa):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 def test_the_tiles_of_avx512_in_plain_vectors():
     headers = Path(__file__).with_name("wide_lanes")
-    run_op_tests(ATEN_CPU_CAPABILITY="default", RAGGED_COMPILE_CXXFLAGS=f"-I{headers} -mf16c")
+    run_op_tests(ATEN_CPU_CAPABILITY="default", RAGGED_COMPILE_CXXFLAGS=f"-I{headers} -mavx2")
 
 
 @pytest.mark.slow
