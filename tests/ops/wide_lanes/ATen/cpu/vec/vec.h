@@ -1,7 +1,8 @@
 // Stands in for torch's header: its plain C++ vectors, at the width of AVX-512.
 #pragma once
 
-#include <c10/util/Half.h>
+#include <ATen/NumericUtils.h>
+#include <x86intrin.h>
 
 #define _mm512_load_si512(from) (*(const __m512i*)(from))
 #define _mm512_store_si512(to, words) (*(__m512i*)(to) = (words))
