@@ -268,11 +268,14 @@ def observe(function, inputs, grad, paged=False):
     return len(results), seen
 
 
-def compare(actual, expected, strides, tolerance):
+def compare_layouts(actual, expected, strides):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if strides and expected.numel():
         for size, ours, theirs in zip(expected.shape, actual.stride(), expected.stride()):
             assert size == 1 or ours == theirs, f"strides {actual.stride()} {expected.stride()}"
+
+
+def compare_values(actual, expected, tolerance):
     # A NaN that eager makes in unread work may be absent from ours, but never the other way.
     finite = expected.isfinite()
     actual, expected = actual[finite].double(), expected[finite].double()
@@ -307,17 +310,15 @@ def run(seed, codegen="aten"):
             try:
                 _, actual = observe(compiled, inputs, writer.grad, writer.paged)
                 assert len(actual) == len(expected) and report.graphs
-                first_gradient = count + len(inputs)
-                for place, pair in enumerate(zip(actual, expected)):
+                for place, (ours, theirs) in enumerate(zip(actual, expected)):
+                    compare_layouts(ours, theirs, strides=place < count and not writer.paged)
                     try:
-                        compare(*pair, place < count and not writer.paged, tolerance)
+                        compare_values(ours, theirs, tolerance)
                     except AssertionError:
-                        if place < first_gradient:
-                            raise
-                        # Eager's fused kernel errs for a query that sees only huge negative fills.
+                        # Eager's fused attention errs for a query that is NaN or sees no key.
                         with sdpa_kernel(SDPBackend.MATH):
                             _, unfused = observe(scope["program"], inputs, writer.grad)
-                        compare(pair[0], unfused[place], False, tolerance)
+                        compare_values(ours, unfused[place], tolerance)
             except Exception as error:
                 shapes = [list(inputs[place].shape) for place in (0, 4)]
                 facts = f"{shapes=} {kinds=} {dynamic=} grad={writer.grad} paged={writer.paged}"
