@@ -13,7 +13,7 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -23,7 +23,7 @@ from race import machine, race
 from torch import Tensor, nn
 
 import ragged_compile
-from ragged_compile import backend
+from ragged_compile import StringTensor, VarLenTensor, backend
 from ragged_compile.cli.checkpoint import Reader
 
 
@@ -67,6 +67,28 @@ def growth() -> None:
     runs = {name: functools.partial(compiled, *batch(*size)) for name, size in sizes.items()}
     for run in runs.values():
         torch.testing.assert_close(run(), model(*run.args), atol=1e-4, rtol=1e-4)
+    show_growth(runs)
+    show_growth(
+        {"usual": over_rows(20_000), "10x the rows of the tensor classes": over_rows(200_000)}
+    )
+
+
+def over_rows(count: int) -> Callable[[], object]:
+    lengths, padded = torch.randint(1, 17, (count,)), torch.randn(count, 16, 8)
+    words = [f"word {number}" for number in range(count)]
+
+    def run() -> object:
+        rows, strings = (
+            VarLenTensor.from_padded(padded, lengths=lengths),
+            StringTensor.from_list(words),
+        )
+        return rows.softmax(1).amax(1), strings == strings.flip(0)
+
+    return run
+
+
+def show_growth(runs: Mapping[str, Callable[[], object]]) -> None:
+    """Each run against the first."""
     seconds = race(runs, rounds=9, unchecked=tuple(runs))
     peaks = {name: peak_bytes(run) for name, run in runs.items()}
     for name in list(runs)[1:]:
