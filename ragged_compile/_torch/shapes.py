@@ -108,7 +108,8 @@ def _is_torchs_own(guard: sympy.Basic) -> bool:
     """Almost any op asks whether a derived size, such as ``n // 2`` or ``n - 1``, is 0 or 1."""
     from_three = guard.xreplace({s: s + 2 for s in guard.free_symbols if s.is_positive})
     bounds_quotient = guard.has(FloorDiv) and not isinstance(guard, sympy.Eq)
-    return from_three is sympy.true or guard.has(Max) or bounds_quotient
+    bounds_sum = guard.has(sympy.Add) and isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)
+    return from_three is sympy.true or guard.has(Max) or bounds_quotient or bounds_sum
 
 
 @contextmanager

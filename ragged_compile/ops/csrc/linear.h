@@ -22,8 +22,7 @@ constexpr int64_t kDotsBeatPanels = 6;     // rows up to which only a narrow cop
 constexpr int64_t kStreamDepth = 16;       // columns of a transposed weight read side by side
 constexpr int64_t kSetBytes = 4096;        // addresses this far apart share a set of L1
 constexpr int64_t kWorthACopy = 128;       // outputs that repay a copy of x
-// Bytes in flight that keep the memory busy: ahead of a packed copy, and of each run of a dot tile.
-constexpr int64_t kLead = 256 * kTileColumns, kDotsLead = 512;
+constexpr int64_t kDotsLead = 512;         // bytes in flight in each run of a dot tile
 constexpr int64_t kWidestPanels = 64, kWidestDots = 128, kWidestStream = 512;  // outputs in a strip
 // A wide strip of panels must fit L2, and leave each thread enough rows to even out the shares.
 constexpr int64_t kWideDepth = 768, kWideRows = 96;
@@ -239,7 +238,8 @@ class Linear {
     product.b_stride = narrow ? packed_row : kTileColumns;
     product.ahead = following ? following : reinterpret_cast<const char*>(product.a);
     if (pass.packed) {
-      const int64_t lead = streaming ? kLead : panels * depth_ * row_bytes;
+      // The first tile reads a whole piece, so a shorter lead would leave it waiting.
+      const int64_t lead = (streaming ? kFewRowsDepth : panels * depth_) * row_bytes;
       product.ahead = reinterpret_cast<const char*>(pass.packed) + lead;
     }
     product.ahead_step = following || pass.packed ? ceil_div(row_bytes, tiles) : 0;
