@@ -9,6 +9,7 @@ namespace ragged {
 namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
+constexpr int64_t kFewestSlabWords = 1 << 15;  // a smaller copy is not worth a huge page
 #ifdef __SANITIZE_ADDRESS__
 constexpr int64_t kSlabWords = 0;  // a slab would hide a read past the end of a copy
 #else
@@ -131,7 +132,7 @@ std::shared_ptr<float> allocate_pages(int64_t words) {
 
 // Huge pages stream faster, so small copies share a slab of them, which goes with its last copy.
 std::shared_ptr<float> allocate_packed(int64_t words) {
-  if (words > kSlabWords / 4) return allocate_pages(words);
+  if (words < kFewestSlabWords || words > kSlabWords / 4) return allocate_pages(words);
   static thread_local std::weak_ptr<float> current;
   static thread_local int64_t used = 0;
   std::shared_ptr<float> slab = current.lock();
