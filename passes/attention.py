@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
-from ragged_compile.ops.rowwise import overloads
+from ragged_compile.aten.rowwise import overloads
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
 from ragged_compile.rewrite.match import (
     CASTS,
@@ -40,11 +40,10 @@ from ragged_compile.rewrite.match import (
     value,
     without_copies,
 )
-from ragged_compile.rewrite.replace import is_lossless
-
-from .grouped import KERNEL_DTYPES, require_cpu
-from .indexed import match_gathered
-from .products import (
+from ragged_compile.rewrite.match.grouped_attention import KERNEL_DTYPES, require_cpu
+from ragged_compile.rewrite.match.index_map import match_gathered
+from ragged_compile.rewrite.match.lazy_view import Step, View, run_steps, with_later_views
+from ragged_compile.rewrite.match.products import (
     Product,
     Scale,
     broadcast,
@@ -53,7 +52,7 @@ from .products import (
     match_scalings,
     weighted,
 )
-from .views import Step, View, run_steps, with_later_views
+from ragged_compile.rewrite.replace import is_lossless
 
 aten = torch.ops.aten
 

@@ -16,7 +16,6 @@ from torch.fx import Node
 
 from ragged_compile.ops.gather_op import gather_cat
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
-from ragged_compile.rewrite.attention import match_attention
 from ragged_compile.rewrite.match import (
     calls,
     is_empty,
@@ -26,9 +25,15 @@ from ragged_compile.rewrite.match import (
     value,
     without_copies,
 )
-
-from .grouped import attend_to_stored, batch_and_heads, in_four_dims, is_readable, readable
-from .indexed import (
+from ragged_compile.rewrite.match.attention import match_attention
+from ragged_compile.rewrite.match.grouped_attention import (
+    attend_to_stored,
+    batch_and_heads,
+    in_four_dims,
+    is_readable,
+    readable,
+)
+from ragged_compile.rewrite.match.index_map import (
     Indexed,
     Runs,
     is_gathered,
@@ -38,7 +43,7 @@ from .indexed import (
     match_gathered,
     table_of,
 )
-from .views import View
+from ragged_compile.rewrite.match.lazy_view import View
 
 aten = torch.ops.aten
 

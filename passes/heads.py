@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, hint
-from ragged_compile.rewrite.attention import SDPA, match_attention
 from ragged_compile.rewrite.match import is_empty, is_one, rank, same_sizes, shape, value
-
-from .grouped import (
+from ragged_compile.rewrite.match.attention import SDPA, match_attention
+from ragged_compile.rewrite.match.grouped_attention import (
     KERNEL_DTYPES,
     attend_to_stored,
     batch_and_heads,
@@ -26,9 +25,15 @@ from .grouped import (
     needs_table,
     readable,
 )
-from .indexed import Indexed, Runs, is_plain, match_repeat, size_of_runs
-from .products import Ending, Product, broadcast, match_product
-from .views import View
+from ragged_compile.rewrite.match.index_map import (
+    Indexed,
+    Runs,
+    is_plain,
+    match_repeat,
+    size_of_runs,
+)
+from ragged_compile.rewrite.match.lazy_view import View
+from ragged_compile.rewrite.match.products import Ending, Product, broadcast, match_product
 
 _TILED = (
     "heads are tiled (0 1 0 1), not repeated in place (0 0 1 1)",

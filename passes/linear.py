@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
-from ragged_compile.ops.rowwise import overloads
+from ragged_compile.aten.rowwise import overloads
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, hint
 from ragged_compile.rewrite.match import (
     CASTS,
@@ -29,8 +29,7 @@ from ragged_compile.rewrite.match import (
     shape,
     value,
 )
-
-from .products import match_product
+from ragged_compile.rewrite.match.products import match_product
 
 aten = torch.ops.aten
 

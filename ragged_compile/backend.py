@@ -16,7 +16,7 @@ from . import ops
 from ._digest import source_digest
 from ._torch import compiler, retrace
 from ._torch.shapes import data_dependent_sizes
-from .ops.build import INSTALL_ADVICE
+from .kernels.build import INSTALL_ADVICE
 from .options import Options
 from .pipeline import is_strict, leave_out, rewrite_graph, summarize
 from .report import GraphReport, record

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from ._torch import retrace
 from ._torch.shapes import guards_added, guards_of, merge_equal_sizes
+from .frontend.normalize import normalize, tidy
 from .options import Options
 from .passes.attention import fuse_attention
 from .passes.beams import read_through_gathers
@@ -21,7 +22,6 @@ from .passes.padding import remove_padding
 from .passes.paging import read_pages_in_place
 from .report import GraphReport
 from .rewrite import Editor, Refusal, Remark
-from .rewrite.normalize import normalize, tidy
 from .rewrite.remarks import source_of
 
 PASSES: tuple[tuple[str, Callable[[Editor], None]], ...] = (

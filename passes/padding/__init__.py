@@ -10,9 +10,9 @@ from __future__ import annotations
 from torch.fx import Node
 
 from ragged_compile.rewrite import Editor, Refusal
-from ragged_compile.rewrite.attention import match_attention
 from ragged_compile.rewrite.effects import Effects
 from ragged_compile.rewrite.match import value
+from ragged_compile.rewrite.match.attention import match_attention
 
 from .analysis import Analysis, Region
 from .masks import is_costly

@@ -8,10 +8,10 @@ import torch
 from torch.fx import Node
 
 from ragged_compile._torch.graphs import tensors_in
-from ragged_compile.ops.rowwise import overloads
+from ragged_compile.aten.rowwise import overloads
 from ragged_compile.rewrite import Editor, Refusal
-from ragged_compile.rewrite.attention import Attention
 from ragged_compile.rewrite.match import op_name, rank, value
+from ragged_compile.rewrite.match.attention import Attention
 
 from .grids import Grids, attention_layout, slices_length
 from .layouts import Layout, sizes

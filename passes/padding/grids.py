@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from ragged_compile._torch.graphs import tensors_in
 from ragged_compile.rewrite import Editor, Refusal, arguments
-from ragged_compile.rewrite.attention import Attention, match_attention
 from ragged_compile.rewrite.match import is_tensor, is_weight, op_name, rank, value
+from ragged_compile.rewrite.match.attention import Attention, match_attention
 
 from .layouts import Axis, Layout, sizes
 from .masks import Masks

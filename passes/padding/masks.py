@@ -8,11 +8,11 @@ import torch
 from torch.fx import Node
 
 from ragged_compile._torch.graphs import ENTER_AUTOCAST, tensors_in
-from ragged_compile.ops.rowwise import is_pointwise
+from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.rewrite import Editor
-from ragged_compile.rewrite.attention import match_attention
 from ragged_compile.rewrite.effects import Effects, is_pure, is_random, viewed_by, written_by
 from ragged_compile.rewrite.match import RESHAPES, calls, is_tensor, is_weight, operand, rank, value
+from ragged_compile.rewrite.match.attention import match_attention
 
 from .layouts import sizes
 from .rules import PRODUCTS, broadcasts

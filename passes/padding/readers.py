@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ragged_compile.ops.rowwise import overloads
+from ragged_compile.aten.rowwise import overloads
 from ragged_compile.rewrite import Refusal, arguments
-from ragged_compile.rewrite.attention import Attention
 from ragged_compile.rewrite.effects import Effects
 from ragged_compile.rewrite.match import (
     MASKED_FILLS,
@@ -24,6 +23,7 @@ from ragged_compile.rewrite.match import (
     rank,
     value,
 )
+from ragged_compile.rewrite.match.attention import Attention
 
 from .layouts import Layout, Sizes, sizes
 from .masks import Masks, counts_up, varying_dims

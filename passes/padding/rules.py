@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ragged_compile._torch.graphs import schema, tensors_in
-from ragged_compile.ops.rowwise import along, is_pointwise, overloads
+from ragged_compile.aten.rowwise import along, is_pointwise, overloads
 from ragged_compile.rewrite import arguments
 from ragged_compile.rewrite.match import MATMULS, RESHAPES, is_tensor, permutation, rank, value
 

@@ -17,11 +17,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ragged_compile.ops.paging import ATTEND, KEEP, READ, WRITE, attend_to_pages
-from ragged_compile.ops.rowwise import overloads
+from ragged_compile.aten.rowwise import overloads
+from ragged_compile.ops.paged import ATTEND, KEEP, READ, WRITE, attend_to_pages
 from ragged_compile.report.printer import input_name
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply
-from ragged_compile.rewrite.attention import Attention, match_attention
 from ragged_compile.rewrite.match import (
     CASTS,
     MATMULS,
@@ -35,8 +34,9 @@ from ragged_compile.rewrite.match import (
     shape,
     value,
 )
+from ragged_compile.rewrite.match.attention import Attention, match_attention
+from ragged_compile.rewrite.match.lazy_view import Step, View, run_steps, with_later_views
 
-from ..views import Step, View, run_steps, with_later_views
 from .strides import VIEWS, as_page_view, follow, read_behind
 
 aten = torch.ops.aten

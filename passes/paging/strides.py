@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from ragged_compile.ops.paging import READ, PageView
-from ragged_compile.ops.rowwise import overloads
+from ragged_compile.aten.rowwise import overloads
+from ragged_compile.ops.paged import READ, PageView
 from ragged_compile.rewrite import Refusal, Size, arguments, provably
 from ragged_compile.rewrite.match import (
     COPIES,

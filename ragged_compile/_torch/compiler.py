@@ -106,8 +106,8 @@ def compile_with_inductor(
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    from .fusion import safe_fusion
-    from .lowering import safe_lowering
+    from .patches.fusion import safe_fusion
+    from .patches.lowering import safe_lowering
 
     changed: list[bool] = []
     failures: list[Exception] = []

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from .._torch import compiler, wrapping
+from ragged_compile._torch import compiler, modules
+
 from ..options import Options
 from . import generation, libraries
 from .methods import CompiledForward, methods_of, remove_methods
@@ -38,7 +39,7 @@ def forward_of(target: Any) -> CompiledForward | None:
 
 def install(target: Any, options: Options, fullgraph: bool) -> None:
     module = libraries.module_of(target)
-    if wrapping.is_compiled(module):
+    if modules.is_compiled(module):
         raise ValueError(
             "This model is already compiled by torch.compile or model.compile(), whose backend "
             "would run in place of ours. Pass the model without that step."

@@ -13,8 +13,9 @@ from typing import Any
 
 from torch import nn
 
-from .._torch import wrapping
-from .._torch.paging import forward_hooks_of
+from ragged_compile._torch import modules
+from ragged_compile._torch.layers import forward_hooks_of
+
 from ..api import compile_with
 from ..options import Options
 from . import readers
@@ -81,7 +82,7 @@ class CompiledForward(Method):
         return {**vars(self), "compiled": {}}
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        if not self.is_active or wrapping.is_being_traced() or is_generating(self.owner):
+        if not self.is_active or modules.is_being_traced() or is_generating(self.owner):
             return self.stock()(*args, **inputs)
         module, reader = _reading.get()
         # A hook is a second reader of the output, and may keep the input.
@@ -90,10 +91,10 @@ class CompiledForward(Method):
         if reader in readers.TAKE_FEATURES:
             args = (dict(args[0]), *args[1:])
         if reader not in self.compiled:
-            function = wrapping.with_own_graphs(reader)
+            function = modules.with_own_graphs(reader)
             compiled = compile_with(function, self.options, fullgraph=self.fullgraph, isolated=True)
             self.compiled.setdefault(reader, compiled)
-        with wrapping.room_for_graphs():
+        with modules.room_for_graphs():
             return self.compiled[reader](self.stock(), *args, **inputs)
 
 

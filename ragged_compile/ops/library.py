@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ragged_compile.ops.build import kernels_available
+from ragged_compile.kernels.build import kernels_available
 
 LIBRARY = torch.library.Library("ragged", "FRAGMENT")
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ragged_compile._torch.kernels import storage_address
 from ragged_compile._torch.shapes import provably
-from ragged_compile.ops.build import forget_packed
+from ragged_compile.kernels.build import forget_packed
 from ragged_compile.ops.library import (
     LIBRARY,
     define_public_op,

@@ -11,10 +11,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
+from ragged_compile.ops.paged import PageView
+
 from .._torch.graphs import arguments, schema, storages_in, tensors_in
 from .._torch.reporting import faking_without_guards
 from ..ops.chain_order import cheapest_plan, cost_of
-from ..ops.paging import PageView
 from ..rewrite import expression, hint
 from ..rewrite.effects import viewed_by, written_by
 from ..rewrite.match import value

@@ -10,8 +10,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from ragged_compile.aten.rowwise import overloads
+
 from .._torch.graphs import arguments, is_erased, schema, storages_in, tensors_in
-from ..ops.rowwise import overloads
 from .match import CASTS, is_tensor, is_weight, value
 
 aten = torch.ops.aten

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.paging import constant_name, find_in_tuples, mark_fixed
-from ragged_compile.ops.paging import KEEP, READ, WRITE, PagePool, first_copies
+from ragged_compile._torch.layers import constant_name, find_in_tuples, mark_fixed
+from ragged_compile.ops.paged import KEEP, READ, WRITE, PagePool, first_copies
 
 __all__ = ["PagedCache"]
 

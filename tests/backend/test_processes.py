@@ -37,7 +37,7 @@ print(json.dumps([runs, [str(w.message) for w in caught if "ragged" in str(w.mes
 
 
 def run_process(runs, **environment):
-    environment["PYTHONPATH"] = str(Path(__file__).parents[1])
+    environment["PYTHONPATH"] = str(Path(__file__).parents[1] / "support")
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, json.dumps(runs)],
         env=os.environ | environment,

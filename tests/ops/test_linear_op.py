@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ragged_compile import ops
-from ragged_compile.ops.build import count_packed
+from ragged_compile.kernels.build import count_packed
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 

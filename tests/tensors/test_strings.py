@@ -7,7 +7,7 @@ import torch
 from varlen_cases import DEVICES
 
 from ragged_compile.tensors import CategoricalTensor, StringTensor
-from ragged_compile.tensors.strings import MANY_STRINGS
+from ragged_compile.tensors.text.strings import MANY_STRINGS
 from ragged_compile.testing import assert_matches_eager
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)

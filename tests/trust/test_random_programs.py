@@ -5,10 +5,11 @@ import programs
 import pytest
 
 from ragged_compile.options import PASS_NAMES
-from ragged_compile.passes import attention, grouped, linear
+from ragged_compile.passes import attention, linear
 from ragged_compile.passes.padding import needs, rules
 from ragged_compile.passes.paging import strides
 from ragged_compile.rewrite.effects import Effects
+from ragged_compile.rewrite.match import grouped_attention as grouped
 
 
 def test_a_sample_equals_eager_and_reaches_every_pass():

@@ -10,9 +10,9 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_map_only
 
-from ragged_compile.ops import rowwise
+from ragged_compile.aten import COPIES, PERMUTES, RESHAPES
+from ragged_compile.aten import rowwise
 from ragged_compile.passes.padding.rules import LOSSES, PRODUCTS
-from ragged_compile.rewrite.match import COPIES, PERMUTES, RESHAPES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

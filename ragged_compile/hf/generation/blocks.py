@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, EncoderDecoderCache
 
-from ragged_compile.ops.paging import READ
+from ragged_compile.ops.paged import READ
 
 from .shadow import Unsupported
 

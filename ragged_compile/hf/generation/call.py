@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from transformers.modeling_outputs import BaseModelOutput
 
 from ragged_compile import ops
-from ragged_compile._torch.paging import compile_for_layers, tracing_layers
+from ragged_compile._torch.layers import compile_for_layers, tracing_layers
 from ragged_compile.backend import compile_graph
 from ragged_compile.options import Options
 

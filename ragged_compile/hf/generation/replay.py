@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from ragged_compile._torch.paging import changes_python_state, inputs_taken_from
+from ragged_compile._torch.layers import changes_python_state, inputs_taken_from
 
 _thread = threading.local()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ragged_compile._torch.paging import children_of, forward_hooks_of, shallow_copy
+from ragged_compile._torch.layers import children_of, forward_hooks_of, shallow_copy
 
 
 class Unsupported(Exception):

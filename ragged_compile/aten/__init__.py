@@ -1,0 +1,1 @@
+"""Facts about ATen ops, which the passes and the tensor classes share."""

@@ -1,0 +1,256 @@
+"""Bring a freshly traced graph into the one form that the passes expect.
+
+Afterwards no node switches the grad mode, each node knows its autocast state, the casts around
+matrix products are explicit, and writes that nothing can observe are gone.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from ragged_compile._torch import graphs
+from ragged_compile._torch.constants import real_tensors
+from ragged_compile._torch.graphs import (
+    ENTER_AUTOCAST,
+    EXIT_AUTOCAST,
+    SET_GRAD_ENABLED,
+    arguments,
+    schema,
+)
+from ragged_compile._torch.shapes import provably
+from ragged_compile.aten.rowwise import is_pointwise, overloads
+from ragged_compile.options import Options
+from ragged_compile.rewrite.editor import Editor, flows_gradient
+from ragged_compile.rewrite.effects import is_pure, is_random, viewed_by, written_by
+from ragged_compile.rewrite.match import (
+    CASTS,
+    MATMULS,
+    RESHAPES,
+    is_tensor,
+    operand,
+    same_sizes,
+    shape,
+    value,
+)
+from ragged_compile.rewrite.remarks import Refusal
+from ragged_compile.rewrite.replace import with_strides_of
+
+from .decompositions import plain_spelling
+
+aten = torch.ops.aten
+
+_LOWERED_BY_AUTOCAST = MATMULS | frozenset(
+    overloads("linear addmm baddbmm scaled_dot_product_attention")
+)
+_MAY_DO_NOTHING = (
+    CASTS | RESHAPES | frozenset(overloads("contiguous alias dropout expand slice.Tensor"))
+)
+
+
+def normalize(module: GraphModule, options: Options, fake_mode: Any) -> None:
+    graph = module.graph
+    _mark_autocast(graph, fake_mode)
+    _mark_gradients(graph)
+    editor = Editor(graph, options, fake_mode)
+    _detach_without_grad(editor)
+    for node in [node for node in graph.nodes if node.op == "call_function"]:
+        with editor.before(node):
+            _make_casts_explicit(editor, node)
+            simpler = _as_constant(editor, node, module) or _simplified(editor, node)
+        if simpler is not None:
+            editor.effects.merge(node, simpler)
+            node.replace_all_uses_with(simpler)
+            graph.erase_node(node)
+    _mark_gradients(graph)
+    _remove_private_writes(Editor(graph, options, fake_mode))
+    tidy(Editor(graph, options, fake_mode))
+
+
+def _mark_autocast(graph: Graph, fake_mode: Any) -> None:
+    states = [graphs.current_autocast()]
+    for node in graph.nodes:
+        if node.target is ENTER_AUTOCAST:
+            given: Any = (*node.args, *(None, True)[len(node.args) - 1 :])
+            device, dtype, enabled = given[:3]
+            state = dict(states[-1])
+            dtype = dtype or state.get(device) or torch.get_autocast_dtype(device)
+            state.pop(device, None)
+            states.append(tuple((state | {device: dtype} if enabled else state).items()))
+        node.meta["autocast"] = states[-1]
+        if node.target is EXIT_AUTOCAST:
+            states.pop()
+    if len(states) > 1:
+        raise Refusal("the graph ends inside an autocast block")
+
+    switches = [node for node in graph.nodes if node.target in (ENTER_AUTOCAST, EXIT_AUTOCAST)]
+    if all(node.meta["autocast"] == states[0] for node in switches):
+        for node in reversed(switches):
+            graph.erase_node(node)
+        return
+    # The trace recorded the dtypes that the outer state would give.
+    for node in graph.nodes:
+        if node.op == "call_function" and graphs.tensors_in(value(node)):
+            if "unbacked_bindings" in node.meta:
+                raise Refusal("the graph has both an autocast block and a data-dependent size")
+            args, kwargs = map_arg((node.args, node.kwargs), value)
+            with graphs.faking(fake_mode, node.meta["autocast"]):
+                node.meta["val"] = node.target(*args, **kwargs)
+
+
+def _mark_gradients(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.op == "call_function":
+            node.meta["needs_grad"] = flows_gradient(node)
+            for target in written_by(node) if node.meta["needs_grad"] else ():
+                # Writing into a view makes its base differentiable.
+                while not target.meta.get("needs_grad"):
+                    target.meta["needs_grad"] = True
+                    target = next(iter(viewed_by(target)), target)
+
+
+def _detach_without_grad(editor: Editor) -> None:
+    """Express each ``no_grad`` block by detaching what it reads."""
+    outer = enabled = torch.is_grad_enabled()
+    for node in list(editor.graph.nodes):
+        if node.target is SET_GRAD_ENABLED:
+            enabled = node.args[0]
+            if enabled and not outer:
+                raise Refusal("the graph turns gradients on inside no_grad")
+            editor.graph.erase_node(node)
+        elif enabled != outer:
+            if node.op == "output":
+                raise Refusal("the graph leaves gradients turned off")
+            reads = [read for read in node.all_input_nodes if read.meta.get("needs_grad")]
+            # Under no_grad, such a result is the tensor that it was given, history and all.
+            is_view = reads and is_tensor(node) and viewed_by(node)
+            if (reads and written_by(node)) or (
+                is_view and same_sizes(shape(node), shape(reads[0]))
+            ):
+                raise Refusal("a no_grad block edits or returns a tensor that needs a gradient")
+            for read in filter(is_tensor, reads):
+                with editor.before(node):
+                    node.replace_input_with(read, editor.emit(aten.detach.default, read))
+            if node.target is not operator.getitem:
+                node.meta["needs_grad"] = False
+        elif node.op == "call_function":
+            node.meta["needs_grad"] = flows_gradient(node) or bool(
+                node.meta["needs_grad"] and editor.effects.writes(node)
+            )
+
+
+def _make_casts_explicit(editor: Editor, node: Node) -> None:
+    if node.target not in _LOWERED_BY_AUTOCAST:
+        return
+    for read in filter(is_tensor, node.all_input_nodes):
+        given = value(read)
+        dtype = dict(node.meta["autocast"]).get(given.device.type)
+        if dtype and given.is_floating_point() and given.dtype not in (dtype, torch.float64):
+            node.replace_input_with(read, editor.emit(aten.to.dtype, read, dtype))
+
+
+def _as_constant(editor: Editor, node: Node, module: GraphModule) -> Node | None:
+    """``torch.tensor(number)`` as a ``full``, whose value a pass can read."""
+    if node.target is not aten.lift_fresh_copy.default or operand(node).op != "get_attr":
+        return None
+    tensor = getattr(module, str(operand(node).target))
+    if tensor.numel() > 1:
+        return None
+    with real_tensors():
+        number = tensor.item() if tensor.numel() else 0
+    return editor.emit(
+        aten.full.default, list(tensor.shape), number, dtype=tensor.dtype, device=tensor.device
+    )
+
+
+def _simplified(editor: Editor, node: Node) -> Node | None:
+    if spelling := plain_spelling(node):
+        return editor.trace(lambda args, kwargs: spelling(*args, **kwargs), node.args, node.kwargs)
+    if node.target is aten.detach_.default and not operand(node).meta.get("needs_grad"):
+        return operand(node)
+    if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
+        raise Refusal(f"{node.name} changes a tensor's shape or history in place")
+    if node.target in _MAY_DO_NOTHING and _is_same_tensor(value(node), value(operand(node))):
+        return operand(node)
+    if node.target is aten.dropout.default and not arguments(node)["train"]:
+        return operand(node)
+    if node.target is aten.cat.default:
+        # cat skips a 1-D empty tensor, whatever the rank of the others.
+        parts = arguments(node)["tensors"]
+        kept = [part for part in parts if not same_sizes(shape(part), (0,))]
+        if len(kept) == 1 < len(parts) and value(kept[0]).dtype == value(node).dtype:
+            return with_strides_of(editor, kept[0], node, copy=True)
+    return None
+
+
+def _is_same_tensor(result: torch.Tensor, given: torch.Tensor) -> bool:
+    return (
+        graphs.storages_in(result) == graphs.storages_in(given)
+        and result.dtype == given.dtype
+        and same_sizes(result.shape, given.shape)
+        and same_sizes(result.stride(), given.stride())
+        and provably(result.storage_offset() == given.storage_offset())
+    )
+
+
+def _out_of_place(op: Any) -> Any:
+    name, overload = schema(op).name.partition("::")[2], schema(op).overload_name
+    name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
+    return getattr(getattr(aten, name, None), overload or "default", None)
+
+
+def _remove_private_writes(editor: Editor) -> None:
+    """``x += y`` becomes ``x + y`` when ``x`` is ours and nothing reads its old memory later."""
+    effects = editor.effects
+    for node in list(editor.graph.nodes):
+        if not node.args or written_by(node) != [node.args[0]] or effects.is_input(node):
+            continue
+        op = _out_of_place(node.target)
+        if op is node.target or not is_pointwise(op):
+            continue
+        later = {node}
+        for alias in sorted(effects.aliases(node)):
+            if later.intersection(viewed_by(alias)):
+                later.add(alias)
+        earlier = [alias for alias in effects.aliases(node) if alias not in later]
+        if any(node < user for alias in earlier for user in alias.users):
+            continue
+        if effects.escapes(node) and viewed_by(operand(node)):
+            continue
+        with editor.before(node):
+            result = editor.emit(op, *node.args, **node.kwargs)
+            if value(result).dtype != value(node).dtype:
+                result = editor.emit(aten.to.dtype, result, value(node).dtype)
+            result = with_strides_of(editor, result, node)
+        node.replace_all_uses_with(result)
+        editor.graph.erase_node(node)
+        effects.split(later - {node}, result)
+
+
+def tidy(editor: Editor) -> None:
+    """Drop what is unread, and merge calls that must give the same value."""
+    effects, graph = editor.effects, editor.graph
+    editor.erase_unread(*graph.nodes)
+    seen: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        if node.op != "call_function" or not is_pure(node) or is_random(node):
+            continue
+        if any(effects.writes(read) for read in (node, *node.all_input_nodes)):
+            continue
+        if node.target is aten.view.default:
+            # A pass may change strides, and nothing tells a view of unwritten memory from a copy.
+            node.target = aten.reshape.default
+        if effects.escapes(node) or "empty" in str(node.target):
+            continue
+        # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
+        given = map_aggregate((node.args, node.kwargs), repr)
+        key = (node.target, str(given), node.meta["autocast"], node.meta.get("ac_graph_id"))
+        first = seen.setdefault(key, node)
+        if first is not node and "unbacked_bindings" not in node.meta:
+            effects.merge(first, node)
+            node.replace_all_uses_with(first)
+            graph.erase_node(node)

@@ -1,0 +1,1 @@
+"""`StringTensor` and `CategoricalTensor`."""

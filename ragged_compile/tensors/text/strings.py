@@ -1,0 +1,182 @@
+"""``StringTensor``: an array of UTF-8 strings that any graph can take at any size."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_compile._torch.subclasses import has_data, is_tracing, never_traced, one_node
+from ragged_compile.tensors import arrow, checks
+from ragged_compile.tensors.text import string_pool as pool
+from ragged_compile.tensors.text.base import CodedTensor
+
+# From this many strings, Arrow's converter repays its import.
+MANY_STRINGS = 10_000
+
+
+class StringTensor(CodedTensor):
+    """An n-dimensional array of UTF-8 strings, any of which may be missing.
+
+    String ``i`` is ``data[offsets[i]:offsets[i + 1]]``, or None where ``valid`` is false. The
+    tensor has the shape of ``valid``, or one dimension without it.
+    """
+
+    _codes: Tensor
+    _bytes: Tensor
+    _offsets: Tensor
+
+    _inner = ("_codes", "_bytes", "_offsets")
+    _remedy = "Convert it with tolist() or to_arrow(), or use a CategoricalTensor's codes."
+
+    @staticmethod
+    @never_traced
+    def __new__(cls: Any, data: Tensor, offsets: Any, valid: Tensor | None = None) -> StringTensor:
+        offsets = _checked_offsets(data, offsets)
+        count = offsets.shape[0] - 1
+        if valid is None:
+            codes = torch.arange(count, device=data.device)
+        elif valid.dtype != torch.bool or valid.numel() != count:
+            raise ValueError(
+                f"valid needs one bool for each of the {count} strings, but got {valid.dtype} of "
+                f"shape {list(valid.shape)}"
+            )
+        else:
+            codes = pool.number_present(valid.to(data.device))
+        return StringTensor._assemble(pool.checked_text(codes, data, offsets), data, offsets)
+
+    @staticmethod
+    @one_node
+    def from_list(strings: Any, *, device: Any = None) -> StringTensor:
+        """Copy a string, or lists of them nested to any depth. None is a missing value."""
+        items, shape = pool.flatten_nested(strings)
+        fields = _encode_with_arrow(items, shape) or pool.encode(items, shape)
+        device = torch.get_default_device() if device is None else device
+        return StringTensor._assemble(*(field.to(device) for field in fields))
+
+    @staticmethod
+    @torch.compiler.disable
+    def from_arrow(array: Any) -> StringTensor:
+        """Share the bytes of an Arrow string array."""
+        array = arrow.one_chunk(array, "string", "string", "large_string", "string_view", "null")
+        return StringTensor(*_arrow_buffers(array))
+
+    @never_traced
+    def to_arrow(self) -> Any:
+        """Return an Arrow large-string array, which shares CPU bytes that are still in order."""
+        self._require_data("to_arrow()")
+        arrow.require_flat(self)
+        pa = arrow.pyarrow()
+        codes, data, offsets = (field.cpu() for field in self._fields())
+        missing = codes == pool.MISSING
+        count = len(codes)
+        first = int((codes - torch.arange(count))[~missing][0]) if not missing.all() else 0
+        in_order = bool(((codes == torch.arange(count) + first) | missing).all())
+        if not in_order or first < 0 or first + count >= len(offsets):
+            (codes, data, offsets), first = pool.compact(codes, data, offsets), 0
+        valid = arrow.to_numbers(~missing).buffers()[1] if missing.any() else None
+        buffers = [
+            valid,
+            arrow.to_buffer(offsets[first : first + count + 1]),
+            arrow.to_buffer(data),
+        ]
+        return pa.Array.from_buffers(pa.large_string(), count, buffers)
+
+    def to_strings(self) -> StringTensor:
+        return self
+
+    @never_traced
+    def byte_lengths(self) -> Tensor:
+        """Return each string's size in UTF-8, and 0 for a missing one."""
+        return pool.spans(self._codes, self._offsets)[1]
+
+    @never_traced
+    def lookup(self, strings: Any) -> Tensor:
+        """Return where each of ``strings`` first occurs in this 1-D tensor, or -1."""
+        if self.dim() != 1:
+            raise ValueError(f"lookup needs a 1-D tensor, but the shape is {list(self.shape)}")
+        return pool.find_strings(*as_strings(strings, self.device)._fields(), *self._fields())
+
+    def _equals(self, other: Any) -> Tensor:
+        other = as_strings(other, self.device)
+        codes, other_codes = torch.broadcast_tensors(self._codes, other._codes)
+        return pool.same_strings(
+            codes, self._bytes, self._offsets, other_codes, other._bytes, other._offsets
+        )
+
+    def _trimmed(self) -> StringTensor:
+        """Leave behind the strings that a small selection from a large pool does not use."""
+        if has_data(self._codes) and self.numel() < len(self._offsets) // 2:
+            return self._assemble(*pool.compact(*self._fields()))
+        return self
+
+    @classmethod
+    def _share_codes(cls, tensors: Sequence[Any]) -> tuple[list[Tensor], StringTensor]:
+        first = tensors[0]
+        if all(t._bytes is first._bytes and t._offsets is first._offsets for t in tensors):
+            return [tensor._codes for tensor in tensors], first
+        tensors = [tensor._trimmed() for tensor in tensors]
+        codes, offsets = [], []
+        strings = size = 0
+        for tensor in tensors:
+            codes.append(tensor._codes + strings * (tensor._codes != pool.MISSING))
+            # Both ends of each pool are kept, which leaves an unused entry between two pools.
+            offsets.append(tensor._offsets + size)
+            strings, size = strings + tensor._offsets.shape[0], size + tensor._bytes.shape[0]
+        data = torch.cat([tensor._bytes for tensor in tensors])
+        return codes, cls._assemble(codes[0], data, torch.cat(offsets))
+
+    def _to_stored(self) -> dict[str, Any]:
+        fields = (field.detach() for field in self._trimmed()._fields())
+        return dict(zip(("codes", "data", "offsets"), fields))
+
+    @classmethod
+    def _from_stored(cls, **fields: Any) -> StringTensor:
+        codes, data = fields["codes"], fields["data"]
+        offsets = _checked_offsets(data, fields["offsets"])
+        if codes.dtype != torch.int64:
+            raise TypeError(f"the stored codes must be int64, but are {codes.dtype}")
+        pool.checked_text(pool.checked_codes(codes, len(offsets) - 1), data, offsets)
+        return cls._assemble(codes, data, offsets)
+
+
+def as_strings(strings: Any, device: torch.device) -> StringTensor:
+    if isinstance(strings, CodedTensor):
+        return strings.to_strings()
+    if isinstance(strings, Tensor):
+        raise TypeError(f"expected strings, but got a tensor of {strings.dtype}")
+    return StringTensor.from_list(strings, device=device)
+
+
+def _checked_offsets(data: Tensor, offsets: Any) -> Tensor:
+    if not isinstance(data, Tensor) or data.dtype != torch.uint8 or data.dim() != 1:
+        raise TypeError("data must be a 1-D uint8 tensor. For Python strings, use from_list.")
+    offsets = checks.as_offsets(offsets, data.device)
+    checked, _ = checks.checked_rows(offsets, None, data.shape[0], None)
+    return offsets if has_data(offsets) else checked
+
+
+def _arrow_buffers(array: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the bytes, offsets and validity of an Arrow array of strings."""
+    pa = arrow.pyarrow()
+    if not (pa.types.is_string(array.type) or pa.types.is_large_string(array.type)):
+        array = array.cast(pa.large_string())
+    offsets = arrow.offsets_of(array, pa.types.is_large_string(array.type))
+    valid = arrow.from_numbers(array.is_valid()) if array.null_count else None
+    return arrow.from_buffer(array.buffers()[2], torch.uint8), offsets, valid
+
+
+def _encode_with_arrow(items: Sequence[Any], shape: list[int]) -> pool.Pooled | None:
+    """Return None where Arrow is absent, or meets an item that it cannot name."""
+    if len(items) < MANY_STRINGS or is_tracing() or importlib.util.find_spec("pyarrow") is None:
+        return None
+    pa = arrow.pyarrow()
+    try:
+        data, offsets, valid = _arrow_buffers(pa.array(items, pa.large_string()))
+    except (pa.ArrowException, UnicodeError):
+        return None
+    codes = torch.arange(len(items), device="cpu") if valid is None else pool.number_present(valid)
+    return codes.view(shape), data, offsets

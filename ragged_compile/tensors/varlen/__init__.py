@@ -1,0 +1,1 @@
+"""`VarLenTensor`: sequences of different lengths, stored end to end."""

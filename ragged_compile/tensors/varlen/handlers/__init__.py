@@ -1,0 +1,29 @@
+"""The ops of ``VarLenTensor``, by family. Importing a module adds its handlers to the table."""
+
+from ragged_compile.tensors.varlen.handlers import (
+    attention,
+    copies,
+    features,
+    indexing,
+    joining,
+    losses,
+    pointwise,
+    products,
+    reductions,
+    transformer,
+    views,
+)
+
+__all__ = [
+    "attention",
+    "copies",
+    "features",
+    "indexing",
+    "joining",
+    "losses",
+    "pointwise",
+    "products",
+    "reductions",
+    "transformer",
+    "views",
+]

@@ -1,0 +1,260 @@
+"""The build under faults. Most tests build a one-line library in place of the kernels."""
+
+import mmap
+import multiprocessing
+import os
+import platform
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from ragged_compile import ops
+from ragged_compile.kernels import build
+
+FORK = multiprocessing.get_context("fork")
+OP_TESTS = [
+    str(Path(__file__).parents[1] / "ops" / f"test_{op}_op.py") for op in ("attention", "linear")
+]
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    """A new loader, cache and source. The compiler logs calls, and waits while `hold` exists."""
+    (tmp_path / "answer.cpp").write_text(source_for(42))
+    compiler = tmp_path / "compiler"
+    compiler.write_text(
+        f"#!/bin/sh\necho >> {tmp_path}/calls\n"
+        f"while [ -e {tmp_path}/hold ]; do sleep 0.05; done\n"
+        f'exec {" ".join(build._compiler())} "$@"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("RAGGED_COMPILE_KERNEL_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(build, "SOURCES", tmp_path)
+    monkeypatch.setattr(build, "UNITS", {"answer.cpp": "-O0"})
+    monkeypatch.setattr(build, "_loader", build._Loader())
+    return tmp_path
+
+
+def source_for(number):
+    return f'extern "C" [[gnu::visibility("default")]] int answer() {{ return {number}; }}'
+
+
+def answer():
+    """What a new process would load."""
+    loader = build._Loader()
+    loader.load()
+    return loader.library.answer()
+
+
+def builds(sandbox):
+    return len((sandbox / "calls").read_text()) / 2
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 60
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def in_child(run):
+    def main():
+        os.setpgid(0, 0)
+        run()
+
+    child = FORK.Process(target=main, daemon=True)
+    child.start()
+    return child
+
+
+def succeeded(child):
+    child.join(120)
+    return child.exitcode == 0
+
+
+def expect_answer():
+    assert answer() == 42
+
+
+def test_the_library_is_kept_until_its_source_changes(sandbox):
+    assert (answer(), answer(), builds(sandbox)) == (42, 42, 1)
+    (sandbox / "answer.cpp").write_text(source_for(43))
+    assert answer() == 43
+
+
+def test_threads_share_the_background_build(sandbox):
+    ops.start_build()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: ops.kernels_available(), range(4)))
+    assert builds(sandbox) == 1
+
+
+def test_two_processes_build_once(sandbox):
+    (sandbox / "hold").touch()
+    children = [in_child(expect_answer) for _ in range(2)]
+    wait_for(sandbox / "calls")
+    (sandbox / "hold").unlink()
+    assert all(map(succeeded, children))
+    assert builds(sandbox) == 1
+
+
+def test_a_killed_build_does_not_block_the_next(sandbox):
+    (sandbox / "hold").touch()
+    child = in_child(expect_answer)
+    wait_for(sandbox / "calls")
+    os.killpg(child.pid, signal.SIGKILL)
+    child.join()
+    (sandbox / "hold").unlink()
+    assert answer() == 42
+
+
+def test_a_fork_during_the_build_can_load_it(sandbox):
+    os.register_at_fork(after_in_child=build._loader.forget_threads)
+    (sandbox / "hold").touch()
+    ops.start_build()
+    wait_for(sandbox / "calls")
+    child = in_child(lambda: sys.exit(not ops.kernels_available()))
+    (sandbox / "hold").unlink()
+    assert succeeded(child) and ops.kernels_available()
+
+
+def test_a_damaged_library_is_rebuilt(sandbox):
+    assert succeeded(in_child(expect_answer))
+    (library,) = sandbox.glob("cache/*/*.so")
+    library.write_bytes(library.read_bytes()[:5000])
+    assert (answer(), builds(sandbox)) == (42, 2)
+
+
+def test_a_cache_that_cannot_be_written_is_left_alone(sandbox):
+    (sandbox / "cache").write_text("not a folder")
+    assert answer() == 42
+
+
+def test_a_read_only_cache_still_serves_its_library(sandbox):
+    assert answer() == 42
+    (folder,) = sandbox.glob("cache/*")
+    (folder / "lock").unlink()
+    folder.chmod(0o555)
+    try:
+        assert (answer(), builds(sandbox), len(list(folder.iterdir()))) == (42, 1, 1)
+    finally:
+        folder.chmod(0o755)
+
+
+def test_a_failed_build_warns_once_with_the_compilers_words(sandbox):
+    (sandbox / "answer.cpp").write_text("#error too old")
+    with pytest.warns(RuntimeWarning, match="(?s)Install a C.*too old") as caught:
+        assert not ops.kernels_available() and not ops.kernels_available()
+    assert len(caught) == 1
+
+
+def test_without_a_compiler_the_references_run(tmp_path):
+    script = """
+import torch
+from ragged_compile import ops
+x = torch.randn(2, 2, 5, 8)
+torch.testing.assert_close(ops.linear(x, [x[0, 0]], [None], frozen=True), x @ x[0, 0].t())
+expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+torch.testing.assert_close(ops.dense_attention(x, x, x), expected)
+ops.forget_packed_weights()
+"""
+    env = os.environ | {"CXX": "no-such-compiler", "RAGGED_COMPILE_KERNEL_DIR": str(tmp_path)}
+    result = subprocess.run(
+        [sys.executable, "-W", "always", "-c", script], env=env, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("apt install g++") == 1
+
+
+def run_both_ops(x, weight):
+    y = ops.linear(x, [weight], [None], frozen=True)
+    return ops.dense_attention(y, y, y)
+
+
+def test_threads_may_call_the_kernels_at_once():
+    inputs = [torch.randn(2, 2, 20 + 9 * i, 64) for i in range(16)]
+    weight = torch.randn(64, 64) / 8
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda x: run_both_ops(x, weight), inputs))
+    torch.testing.assert_close(outputs, [run_both_ops(x, weight) for x in inputs])
+
+
+@pytest.mark.parametrize("threads", [2], indirect=True)
+def test_a_forked_worker_does_not_wait_for_its_parents_threads(threads):
+    x, weight = torch.randn(2, 2, 100, 64), torch.randn(64, 64) / 8
+    expected = float(run_both_ops(x, weight)[1, 1, 50, 3])
+
+    def compare():
+        assert float(run_both_ops(x, weight)[1, 1, 50, 3]) == pytest.approx(expected, abs=1e-5)
+
+    assert succeeded(in_child(compare))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+@pytest.mark.parametrize("isa", build.ISA_FLAGS)
+def test_the_sources_compile_for_cpus_that_are_not_at_hand(isa, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: isa)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": isa == "AVX512"})
+    headers = f"-I{Path(torch.__file__).with_name('include')}"
+    source = str(build.SOURCES / "kernels.cpp")
+    build._run_all([[*build._compiler(), *build._flags(), headers, "-fsyntax-only", source]])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_ten_thousand_shapes():
+    weight = torch.randn(32, 32) / 8
+
+    def resident_megabytes_after(calls):
+        for call in calls:
+            first, second = 1 + call % 101, call // 101
+            x = torch.randn(first + second, 32, requires_grad=call % 10 == 0)
+            kept = weight if call % 2 else weight.clone()
+            y = ops.linear(x, [kept], [None], activation="gelu", frozen=True).view(-1, 2, 16)
+            offsets = torch.tensor([0, first, first + second])
+            output = ops.attention(y, y, y, offsets, offsets)
+            if x.requires_grad:
+                output.sum().backward()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 2**20
+
+    before = resident_megabytes_after(range(10_000, 10_200))
+    assert resident_megabytes_after(range(10_000)) < before + 4
+
+
+def run_op_tests(**env):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "--capture=sys", *OP_TESTS]
+    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[:4000]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", ["avx2", "default"])
+def test_other_instruction_sets(isa):
+    run_op_tests(ATEN_CPU_CAPABILITY=isa)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+def test_the_tiles_of_avx512_in_plain_vectors():
+    headers = Path(__file__).with_name("wide_lanes")
+    run_op_tests(ATEN_CPU_CAPABILITY="default", RAGGED_COMPILE_CXXFLAGS=f"-I{headers} -mavx2")
+
+
+@pytest.mark.slow
+def test_under_address_sanitizer():
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    run_op_tests(
+        CXX="g++",
+        RAGGED_COMPILE_CXXFLAGS="-fsanitize=address -g1",
+        LD_PRELOAD=" ".join(runtimes),
+        ASAN_OPTIONS="detect_leaks=0",
+    )

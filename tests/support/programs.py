@@ -1,0 +1,350 @@
+"""Seeded random programs that mix every pass's patterns with their near misses.
+
+python tests/support/programs.py FIRST LAST runs those seeds, and prints each that fails.
+"""
+
+import collections
+import gc
+import math
+import os
+import random
+import sys
+import traceback
+
+import torch
+import torch.nn.functional as F
+import zoo
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import ragged_compile
+from ragged_compile.report import recording
+
+WIDTH, HEADS = 8, 4
+ARGUMENTS = "x, mask, other, beams, past_k, past_v, w, u, bias, down, up"
+
+# Each makes a new [B, L, WIDTH] value from h and g, which are earlier ones.
+ROW_WISE = [
+    "F.linear({h}, w, bias)",
+    "F.linear({h}, u)",
+    "F.gelu(F.linear({h}, w))",
+    "F.silu(F.linear({h}, w)) * F.linear({h}, u)",
+    "F.linear({h}, w).sin() + F.linear({h}, u, bias)",
+    "torch.addmm(bias, {h}.reshape(B * L, WIDTH), u, alpha={n}).view(B, L, WIDTH)",
+    "F.linear({h}.transpose(0, 1), w).transpose(0, 1)",
+    "F.linear({h}.double(), w.double()).to(x.dtype)",
+    "F.layer_norm({h} + {g} + bias, (WIDTH,), bias)",
+    "{h}.softmax(-1) + {g}",
+    "torch.cat([{h}[..., 3:], {g}[..., :3]], -1)",
+    "{h} * torch.arange(L)[:, None].cos()",
+    "{h} + beams[:, None, None]",
+    "{h} * other[..., None]",
+    "{h}.masked_fill(mask[..., None] == 0, 0.5)",
+    "({h}.abs() + 1).log()",
+    "{h}.detach() + {g}",
+    "{h} @ (down @ up)",
+    "{h} @ w @ down @ up * 0.5",
+    "{h} @ ((down * 2) @ up).t()",
+    "F.linear({h}, down @ up, bias)",
+    "({h} @ {g}.mT) @ {g} / WIDTH",
+    "({h} @ bias)[..., None] * {g}",
+]
+ACROSS_ROWS = [
+    "{h}.cumsum(1) / 3",
+    "{h}.cumsum(0) / 3",
+    "{h}.softmax(1)",
+    "{h}.roll(1, 1)",
+    "{h}.flip(0)",
+    "{h} - {g}.sum(1, keepdim=True) / 5",
+    "{h} + {g}[:, :1]",
+    "F.pad({h}, (0, 0, 1, 0))[:, :L]",
+    "{h}[beams]",
+    "{h}.index_select(0, beams % max(B, 1))[beams]",
+    "{h}.mT.reshape(B, L, WIDTH)",
+    "{h}.transpose(0, 1).reshape(B, L, WIDTH)",
+]
+WRITES = [
+    "{h}.add_(1)",
+    "{h}.mul_(other[..., None])",
+    "{h}[:, :1] = 0.25",
+    "{h}[..., :2].mul_(2)",
+    "{h}.transpose(0, 1)[-1:].add_(bias)",
+    "{h}[mask == 0] = -1.0",
+    "mask[:, -1:] = 1",
+    "mask.copy_(other)",
+    "beams.copy_(beams.flip(0))",
+]
+SEEN = [
+    "(mask != 0)[:, None, None]",
+    "(mask != 0)[:, None, None]",
+    "(other != 0)[:, None, None]",
+    "((mask != 0)[:, None, :, None] & (mask != 0)[:, None, None])",
+    "((mask != 0)[:, None, None] & (gap >= 0))",
+    "((mask != 0)[:, None, None] & (gap.abs() < 2))",
+    "(gap >= 0)",
+]
+FILLS = ["-math.inf", "-1e9", "torch.finfo(x.dtype).min", "-1e4", "-2.0"]
+REPEATS = [
+    "{t}.repeat_interleave(G, 1)",
+    "{t}[:, :, None].expand(-1, -1, G, -1, -1).flatten(1, 2)",
+    "{t}.repeat(1, G, 1, 1)",
+]
+READERS = [
+    "({h} * mask[..., None]).sum(1)",
+    "({h} * mask[..., None]).sum(1)",
+    "({h} * other[..., None]).sum(1)",
+    "({h} * (1 - mask.long()[..., None])).sum(1)",
+    "({h} + mask[..., None]).sum(1)",
+    "{h}.masked_fill(mask[..., None] == 0, -30).logsumexp(1)",
+    "torch.where(mask[..., None] != 0, {h}, 0)",
+    "torch.where(mask[..., None] != 0, 0, {h})",
+    "mask[:, None].to(x.dtype) @ {h}",
+    "({h}[:, :-1] * mask[:, 1:, None]).sum(1)",
+    "{h}[:, :1]",
+    "{h}[:, 0]",
+    "{h}[:, -1]",
+    "{h}[torch.arange(B), mask.long().sum(1) - 1]",
+    "{h}[beams, other.long().sum(1) - 1]",
+    "F.cross_entropy({h}.flatten(0, 1), (mask.long() * 103 - 100).flatten(), reduction='sum')",
+    "{h}.sum(1)",
+    "{h}",
+]
+# For an expression: how a stand-in for it is made, and then edited in place.
+EDITED = {
+    "mask[..., None]": ("mask[..., None].repeat(1, 1, WIDTH)", "[..., 3] = 1"),
+    "torch.arange(B)": ("torch.arange(B)", "[:1] = B - 1"),
+    "(mask != 0)[:, None, None]": (
+        "(mask != 0)[:, None, None].repeat(1, 1, L, 1)",
+        "[:, :, -1:] = 1",
+    ),
+    "(other != 0)[:, None, None]": (
+        "(other != 0)[:, None, None].repeat(1, HEADS, 1, 1)",
+        "[:, 1] = 1",
+    ),
+    "torch.zeros((), dtype=x.dtype)": ("torch.zeros((), dtype=x.dtype)", ".view(1)[:] = 1"),
+    "torch.finfo(x.dtype).min": ("torch.full((), -1e9, dtype=x.dtype)", ".view(1)[:] = -1"),
+}
+
+
+class Writer:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.edited = random.Random(-seed).choice([*EDITED, *EDITED, *[None] * 8])
+        self.lines, self.values, self.results = [], ["x"], []
+        self.grad = self.chance(0.4)
+        self.key_heads = self.random.choice([1, 2, 2, 4])
+        self.paged = False
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def fill_in(self, templates):
+        latest = self.values[-1] if self.chance(0.8) else self.random.choice(self.values)
+        template = self.random.choice(templates)
+        return template.format(
+            h=latest, g=self.random.choice(self.values), n=len(self.lines) % 2 + 1
+        )
+
+    def define(self, expression):
+        self.values.append(f"h{len(self.values)}")
+        self.lines.append(f"{self.values[-1]} = {expression}")
+
+    def write(self):
+        self.lines.append(self.fill_in(WRITES))
+
+    def product_with_a_write(self):
+        self.lines += [
+            "p = down * 1",
+            "m = p @ up",
+            self.random.choice(["p[:1] = 2", "m[:1] += 1"]),
+        ]
+        self.define(self.fill_in(["{h} @ m"]))
+
+    def attend(self):
+        say, pick = self.lines.append, self.random.choice
+        say(self.fill_in(["q = F.linear({h}, w).unflatten(-1, (HEADS, 2)).transpose(1, 2)"]))
+        say(self.fill_in(["kv = F.linear({h}, u).unflatten(-1, (HEADS, 2)).transpose(1, 2)"]))
+        say("k, v = kv[:, : HEADS // G], kv[:, -(HEADS // G) :] * 2")
+        seen = pick(SEEN)
+        if self.chance(0.3):
+            seen = self.use_the_past(seen)
+        repeat = pick(REPEATS)
+        for name in "kv":
+            say(f"{name} = " + (repeat if self.chance(0.9) else pick(REPEATS)).format(t=name))
+        if self.chance(0.1):
+            self.write()
+        say(f"o = {self.attention_call(seen)}")
+        self.define(self.fill_in(["{g} + o.transpose(1, 2).flatten(2)"]))
+
+    def use_the_past(self, seen):
+        say, gathered = (
+            self.lines.append,
+            self.random.choice(["{}[beams]", "{}[beams][beams]", "{}"]),
+        )
+        say(f"old_k, old_v = {gathered.format('past_k')}, {gathered.format('past_v')}")
+        if not self.grad and self.chance(0.2):
+            say(self.random.choice(["beams.copy_(beams.flip(0))", "past_k.add_(1)"]))
+        if self.chance(0.3):
+            say("k, v = old_k, old_v")
+            return "torch.ones(L, P, dtype=torch.bool)"
+        say("k, v = torch.cat([old_k, k], 2), torch.cat([old_v, v], 2)")
+        if self.chance(0.5):
+            self.results.append(f"kept{len(self.results)}")
+            say(f"{self.results[-1]} = k")
+        self.paged = not self.grad and self.chance(0.5)
+        return f"F.pad({seen}, (P, 0), value=True)"
+
+    def attention_call(self, seen):
+        fill, kind = self.random.choice(FILLS), self.random.randrange(8)
+        added = f"torch.zeros((), dtype=x.dtype).masked_fill(~{seen}, {fill})"
+        if kind < 2:
+            return f"F.scaled_dot_product_attention(q, k, v, {seen}, scale=0.4)"
+        if kind == 2:
+            return f"F.scaled_dot_product_attention(q, k, v, {added})"
+        if kind == 3:
+            return f"F.scaled_dot_product_attention(q, k, v, is_causal={self.chance(0.7)})"
+        scores = self.random.choice(
+            ["q @ k.mT", "q @ k.mT / 2", "(q * 0.7) @ k.mT + k[:, :, None, :, 0]"]
+        )
+        if kind == 4:
+            return f"({scores} + {added}).softmax(-1) @ v"
+        after = self.random.choice(["", "", "", " * 0.5", " - torch.arange(k.shape[2]) / 2"])
+        dim = -1 if self.chance(0.9) else -2
+        return f"(({scores}).masked_fill(~{seen}, {fill}){after}).softmax({dim}) @ v"
+
+    def source(self):
+        steps = [
+            lambda: self.define(self.fill_in(ROW_WISE)),
+            lambda: self.define(self.fill_in(ACROSS_ROWS)),
+            self.attend,
+            self.write,
+            self.product_with_a_write,
+        ]
+        self.define(self.fill_in(ROW_WISE))
+        for step in self.random.choices(steps, [10, 3, 6, 3, 1], k=self.random.randint(1, 4)):
+            step()
+        self.results += [self.fill_in(READERS) for _ in range(1 + self.chance(0.25))]
+        self.paged = self.paged and "past_k.add_(1)" not in self.lines
+        start = ["(B, L), P = mask.shape, past_k.shape[2]"]
+        start.append(f"WIDTH, HEADS, G = {WIDTH}, {HEADS}, {HEADS // self.key_heads}")
+        if any("gap" in line for line in self.lines):
+            start.append("gap = torch.arange(L)[:, None] - torch.arange(L)")
+        lines = [*self.lines, f"return {', '.join(self.results)},"]
+        if self.edited and any(self.edited in line for line in lines):
+            made, edit = EDITED[self.edited]
+            start += [f"edited = {made}", f"edited{edit}"]
+            lines = [line.replace(self.edited, "edited") for line in lines]
+        lines = [*start, *lines]
+        return "\n    ".join([f"def program({ARGUMENTS}):", *lines])
+
+
+def draw_inputs(chooser, kinds):
+    dtype, mask_dtype, key_heads = kinds
+    batch, length, past = (chooser.choices(range(7), [1, 3, 6, 6, 6, 6, 6])[0] for _ in range(3))
+    paddings = zoo.PADDINGS if batch else ["none"]
+    masks = [zoo.make_mask(chooser.choice(paddings), batch, length + (length == 0)) for _ in "ab"]
+    cache = (batch, key_heads, past, WIDTH // HEADS)
+    weights = [(WIDTH, WIDTH), (WIDTH, WIDTH), (WIDTH,), (WIDTH, 2), (2, WIDTH)]
+    return [
+        torch.randn(batch, length, WIDTH, dtype=dtype),
+        *(mask[:, :length].to(mask_dtype).contiguous() for mask in masks),
+        torch.randint(-batch, max(batch, 1), (batch,)),
+        *(torch.randn(cache, dtype=dtype) for _ in "kv"),
+        *(torch.randn(shape, dtype=dtype) * 0.4 for shape in weights),
+    ]
+
+
+def observe(function, inputs, grad, paged=False):
+    """The results, the inputs after the call, and the gradients."""
+    given = [tensor.clone() for tensor in inputs]
+    leaves = [given[place].requires_grad_(grad) for place in (0, *range(4, len(given)))]
+    if paged:
+        given[4:6] = map(ragged_compile.PagedCache.from_dense, given[4:6])
+    with torch.set_grad_enabled(grad):
+        results = function(*given)
+    seen = [t if isinstance(t, torch.Tensor) else t.to_dense() for t in (*results, *given)]
+    terms = [(r * torch.arange(r.numel()).view(r.shape).sin()).sum() for r in results if grad]
+    if any(term.requires_grad for term in terms):
+        seen += torch.autograd.grad(sum(terms), leaves, allow_unused=True, materialize_grads=True)
+    return len(results), seen
+
+
+def compare_layouts(actual, expected, strides):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if strides and expected.numel():
+        for size, ours, theirs in zip(expected.shape, actual.stride(), expected.stride()):
+            assert size == 1 or ours == theirs, f"strides {actual.stride()} {expected.stride()}"
+
+
+def compare_values(actual, expected, tolerance):
+    # A NaN that eager makes in unread work may be absent from ours, but never the other way.
+    finite = expected.isfinite()
+    actual, expected = actual[finite].double(), expected[finite].double()
+    scale = expected.abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * max(scale, 1))
+
+
+def run(seed, codegen="aten"):
+    """Check one program, and return the passes that fired, or None if eager rejects it."""
+    writer = Writer(seed)
+    source, chooser = writer.source(), writer.random
+    scope = {"torch": torch, "F": F, "math": math}
+    exec(source, scope)
+    torch.manual_seed(seed)
+    torch.compiler.reset()
+    kinds = (
+        torch.float64 if writer.chance(0.2) else torch.float32,
+        chooser.choice([torch.bool, torch.int64, torch.float32]),
+        writer.key_heads,
+    )
+    dynamic = writer.chance(0.1)
+    # A float32 score that is added to -10,000 keeps only three decimals.
+    tolerance = 3e-3 if "-1e4" in source else 3e-4
+    compiled = ragged_compile.compile(scope["program"], dynamic=dynamic, codegen=codegen)
+    with recording() as report:
+        for _ in range(1 + dynamic):
+            inputs = draw_inputs(chooser, kinds)
+            try:
+                count, expected = observe(scope["program"], inputs, writer.grad)
+            except (RuntimeError, IndexError):
+                continue
+            try:
+                _, actual = observe(compiled, inputs, writer.grad, writer.paged)
+                assert len(actual) == len(expected) and report.graphs
+                for place, (ours, theirs) in enumerate(zip(actual, expected)):
+                    compare_layouts(ours, theirs, strides=place < count and not writer.paged)
+                    try:
+                        compare_values(ours, theirs, tolerance)
+                    except AssertionError:
+                        # Eager's fused attention errs for a query that is NaN or sees no key.
+                        with sdpa_kernel(SDPBackend.MATH):
+                            _, unfused = observe(scope["program"], inputs, writer.grad)
+                        compare_values(ours, unfused[place], tolerance)
+            except Exception as error:
+                shapes = [list(inputs[place].shape) for place in (0, 4)]
+                facts = f"{shapes=} {kinds=} {dynamic=} grad={writer.grad} paged={writer.paged}"
+                error.add_note(f"seed {seed}: {facts}\n{source}")
+                raise
+    return {r.pass_name for r in report.remarks if r.fired} if report.graphs else None
+
+
+def main(first, last, codegen="aten"):
+    os.environ["RAGGED_COMPILE_STRICT"] = "1"
+    # Both save time: ops seldom repeat in programs this small, and the imports are never garbage.
+    torch._dynamo.config.fake_tensor_cache_enabled = False
+    gc.freeze()
+    gc.set_threshold(100_000)
+    counts = collections.Counter()
+    for seed in range(int(first), int(last)):
+        try:
+            fired = run(seed, codegen)
+            counts.update(["rejected by eager"] if fired is None else ["equal", *fired])
+        except Exception:
+            counts["failed"] += 1
+            print(traceback.format_exc(limit=-4), flush=True)
+        if seed % 250 == 249 or seed == int(last) - 1:
+            print(f"up to seed {seed}: {dict(counts)}", flush=True)
+    return counts["failed"] > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
