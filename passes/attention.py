@@ -17,27 +17,22 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import CASTS, COPIES, MASKED_FILLS, RESHAPES, WHERES, overloads
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
 from ragged_compile.rewrite.match import (
-    CASTS,
-    COPIES,
-    MASKED_FILLS,
-    RESHAPES,
-    WHERES,
     calls,
-    constant,
+    constant_scalar,
+    data_users,
+    fake_value,
+    fill_value,
     is_one,
     is_tensor,
     look_through,
-    number,
     operand,
     permutation,
     rank,
-    readers,
     same_sizes,
     shape,
-    value,
     without_copies,
 )
 from ragged_compile.rewrite.match.grouped_attention import KERNEL_DTYPES, require_cpu
@@ -187,7 +182,10 @@ def _same_matrices(first: Node, second: Node) -> bool:
 def _keeps_scores(node: Node) -> bool:
     if not calls(node, RESHAPES | COPIES | CASTS):
         return False
-    return _same_matrices(operand(node), node) and value(node).device == value(operand(node)).device
+    return (
+        _same_matrices(operand(node), node)
+        and fake_value(node).device == fake_value(operand(node)).device
+    )
 
 
 def _route_to_product(node: Node, seen: set[Node]) -> list[tuple[Edit | None, Node]] | None:
@@ -230,16 +228,16 @@ def _readings(node: Node) -> Iterator[tuple[Any, Edit | None]]:
 
 def _check_path(found: WrittenOut, node: Node) -> None:
     first, mixture = found.path[0], found.mixture
-    dtype = value(first).dtype
+    dtype = fake_value(first).dtype
     require_cpu(node)
     for step in found.path:
-        if len(readers(step)) > 1:
+        if len(data_users(step)) > 1:
             what = "scores" if step < found.softmax else "attention probabilities"
             raise Refusal(f"the {what} are also read elsewhere", "Do not keep or return them.")
-        if not dtype.is_floating_point or not is_lossless(dtype, value(step).dtype):
-            raise Refusal(f"the scores are rounded to {value(step).dtype} on the way")
-    if value(node).dtype != dtype:
-        raise Refusal(f"the scores are {dtype}, but the values {value(node).dtype}")
+        if not dtype.is_floating_point or not is_lossless(dtype, fake_value(step).dtype):
+            raise Refusal(f"the scores are rounded to {fake_value(step).dtype} on the way")
+    if fake_value(node).dtype != dtype:
+        raise Refusal(f"the scores are {dtype}, but the values {fake_value(node).dtype}")
     if mixture.addend is not None or mixture.alpha != 1:
         raise Refusal("the product with the values is scaled or added to in the same call")
     batch = mixture.left.shape[:-2]
@@ -258,7 +256,7 @@ def _batch_and_heads(found: WrittenOut, node: Node) -> tuple[Size, Size]:
     """Split the batch of matrices as the program does, even if its products are 3-D."""
     operands = (found.scores.left, found.scores.right, found.mixture.right)
     around = [operand(v.source) for v in operands if calls(v.source, RESHAPES) and not v.steps]
-    around += [user for user in readers(node) if calls(user, RESHAPES)]
+    around += [user for user in data_users(node) if calls(user, RESHAPES)]
     batch = shape(found.softmax)[:-2]
     for candidate in (found.softmax, *found.path, *around):
         sizes = shape(candidate)[:-2]
@@ -294,7 +292,7 @@ def _regrouped(edit: Edit, batch: Sequence[Size], groups: Sequence[Size]) -> Edi
         given = look_through(given, lambda step: step.target in COPIES | {aten.expand.default})
         if not isinstance(edit, Mask) or not calls(given, _NEGATIONS):
             break
-        if value(operand(given)).dtype != torch.bool:
+        if fake_value(operand(given)).dtype != torch.bool:
             break
         given, hides = operand(given), not hides
     view = View(given).regroup(batch, groups)
@@ -308,7 +306,7 @@ def _fill(found: WrittenOut) -> float:
     fill = None
     for edit, at in found.edits:
         if isinstance(edit, Mask):
-            new = _fill_value(edit.fill, value(at).dtype)
+            new = _fill_value(edit.fill, fake_value(at).dtype)
             if fill not in (None, new):
                 raise Refusal(f"two masks fill the scores with different values, {fill} and {new}")
             fill = new
@@ -317,14 +315,16 @@ def _fill(found: WrittenOut) -> float:
         elif fill is not None and isinstance(edit, Scale):
             if isinstance(edit.factor, Node) or not edit.factor > 0:
                 raise Refusal("the scores are masked, and then scaled by what may not be positive")
-            fill = _fill_value(edit.apply(fill), value(at).dtype)
-    return -math.inf if fill is None else _fill_value(fill, value(operand(found.softmax)).dtype)
+            fill = _fill_value(edit.apply(fill), fake_value(at).dtype)
+    return (
+        -math.inf if fill is None else _fill_value(fill, fake_value(operand(found.softmax)).dtype)
+    )
 
 
 def _fill_value(argument: Any, dtype: torch.dtype) -> float:
-    fill = number(argument)
-    if fill is None and is_tensor(argument) and value(argument).dtype == dtype:
-        fill = constant(argument)
+    fill = constant_scalar(argument)
+    if fill is None and is_tensor(argument) and fake_value(argument).dtype == dtype:
+        fill = fill_value(argument)
     if fill is None or not fill < math.inf:
         raise Refusal("the masked scores are not filled with one constant")
     return -math.inf if fill < torch.finfo(dtype).min else float(fill)

@@ -18,11 +18,11 @@ from ragged_compile.ops.gather_op import gather_cat
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
 from ragged_compile.rewrite.match import (
     calls,
+    data_users,
+    fake_value,
     is_empty,
     quotient,
     rank,
-    readers,
-    value,
     without_copies,
 )
 from ragged_compile.rewrite.match.attention import match_attention
@@ -57,7 +57,7 @@ def read_through_gathers(editor: Editor) -> None:
 
 def _is_avoidable(node: Node) -> bool:
     """Whether all that reads this copy could read through its index instead."""
-    for reader in readers(node):
+    for reader in data_users(node):
         if is_view_of(reader, node):
             can_do_without = _is_avoidable(reader)
         elif call := match_attention(reader):
@@ -118,7 +118,10 @@ def _match_append(node: Node) -> tuple[list[Node], int] | None:
     if not calls(node, (aten.cat.default,)) or is_empty(node):
         return None
     parts, dim = arguments(node).values()
-    if any(rank(part) != rank(node) or value(part).dtype != value(node).dtype for part in parts):
+    if any(
+        rank(part) != rank(node) or fake_value(part).dtype != fake_value(node).dtype
+        for part in parts
+    ):
         return None
     return list(parts), dim % rank(node)
 
@@ -155,7 +158,7 @@ def _gather_before_append(node: Node) -> Replacement | None:
     joined = without_copies(gather.source)
     if (append := _match_append(joined)) is None or append[1] == gather.dim:
         return None
-    if len(readers(joined)) > 1 or len(readers(gather.source)) > 1:
+    if len(data_users(joined)) > 1 or len(data_users(gather.source)) > 1:
         raise Refusal("the appended value is also read elsewhere, so it is copied anyway")
     parts, cat_dim = append
     runs = (

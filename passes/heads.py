@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, hint
-from ragged_compile.rewrite.match import is_empty, is_one, rank, same_sizes, shape, value
+from ragged_compile.rewrite.match import fake_value, is_empty, is_one, rank, same_sizes, shape
 from ragged_compile.rewrite.match.attention import SDPA, match_attention
 from ragged_compile.rewrite.match.grouped_attention import (
     KERNEL_DTYPES,
@@ -75,7 +75,7 @@ def _widens_by_itself(node: Node, operands: Sequence[Node]) -> bool:
     """Whether this is torch's call, and it has fewer sets of keys or values than of queries."""
     if node.target is not SDPA:
         return False
-    if arguments(node)["enable_gqa"] and value(node).dtype not in KERNEL_DTYPES:
+    if arguments(node)["enable_gqa"] and fake_value(node).dtype not in KERNEL_DTYPES:
         return False
     return not all(same_sizes(shape(given)[:-2], shape(node)[:-2]) for given in operands)
 
@@ -106,7 +106,7 @@ def _fold(
         if len(repeat.dims) > 3 and not is_grouped(repeat.dims[-3]):
             raise Refusal(*_TILED)
         return None
-    if value(node).dtype == torch.float16 and product.alpha != 1:
+    if fake_value(node).dtype == torch.float16 and product.alpha != 1:
         raise Refusal("in float16 the product can overflow before it is scaled")
 
     (length, width), columns = rows.shape[-2:], shared.shape[-1]
@@ -130,7 +130,7 @@ def _fold(
 
 def _is_one_matrix(found: Indexed, given: View) -> bool:
     """Whether this is a weight that the whole batch shares, which matmul never copies."""
-    repeated, stored = (value(view.source).untyped_storage() for view in (given, found.stored))
+    repeated, stored = (fake_value(view.source).untyped_storage() for view in (given, found.stored))
     return len(given.shape) < 4 and repeated is stored and all(map(is_one, found.stored.shape[:-2]))
 
 

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import CASTS, overloads
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, hint
 from ragged_compile.rewrite.match import (
-    CASTS,
     calls,
+    fake_value,
     is_one,
     is_tensor,
     is_weight,
@@ -27,7 +27,6 @@ from ragged_compile.rewrite.match import (
     operand,
     same_sizes,
     shape,
-    value,
 )
 from ragged_compile.rewrite.match.products import match_product
 
@@ -53,7 +52,7 @@ class Linear:
 
 
 def match_linear(node: Node) -> Linear | None:
-    product = match_product(node) if calls(node, _LAYERS) and value(node).is_cpu else None
+    product = match_product(node) if calls(node, _LAYERS) and fake_value(node).is_cpu else None
     if product is None or product.alpha != 1 or product.beta != 1:
         return None
     right = product.right
@@ -79,8 +78,8 @@ def _before_rounding(node: Node) -> Node:
     if not calls(node, CASTS) or needs_grad(node):
         return node
     source = operand(node)
-    same_place = value(source).device == value(node).device
-    rounded = (value(source).dtype, value(node).dtype) == (torch.float32, torch.bfloat16)
+    same_place = fake_value(source).device == fake_value(node).device
+    rounded = (fake_value(source).dtype, fake_value(node).dtype) == (torch.float32, torch.bfloat16)
     return source if rounded and same_place else node
 
 
@@ -106,17 +105,17 @@ def _is_mostly_linear(editor: Editor) -> bool:
         if (linear := match_linear(node)) or node.target in _CONVOLUTIONS:
             weight = linear.weight if linear else operand(node, 1)
             outputs = shape(node)[-1] if linear else shape(weight)[0]
-            per_output = hint(value(weight).numel()) // max(hint(outputs), 1)
-            cost[linear is not None] += hint(value(node).numel()) * per_output
+            per_output = hint(fake_value(weight).numel()) // max(hint(outputs), 1)
+            cost[linear is not None] += hint(fake_value(node).numel()) * per_output
     return cost[True] * 20 > cost[False]
 
 
 def _rewrite(editor: Editor, node: Node) -> Replacement | None:
     first = match_linear(node)
-    if first is None or not value(node).is_floating_point():
+    if first is None or not fake_value(node).is_floating_point():
         return None
-    if value(node).dtype not in _TUNED_DTYPES:
-        raise Refusal(f"the linear kernel is not tuned for {value(node).dtype}")
+    if fake_value(node).dtype not in _TUNED_DTYPES:
+        raise Refusal(f"the linear kernel is not tuned for {fake_value(node).dtype}")
 
     siblings = [first] + [
         other

@@ -27,7 +27,7 @@ from ragged_compile.ops.chain_order import (
     is_never_more,
 )
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, expression, hint
-from ragged_compile.rewrite.match import same_sizes, value
+from ragged_compile.rewrite.match import fake_value, same_sizes
 from ragged_compile.rewrite.match.lazy_view import View
 from ragged_compile.rewrite.match.products import Ending, Scale
 
@@ -52,7 +52,7 @@ def _regroup(editor: Editor, chains: Chains, judged: set[Node], node: Node) -> R
         return None
 
     plan = None if count > LONGEST_UNROLLED else _plan_for_every_size(chain)
-    if value(node).dtype == torch.float16:
+    if fake_value(node).dtype == torch.float16:
         raise Refusal("in float16 another order can overflow", "Use bfloat16, or call multi_dot.")
     if plan is None:
         order = "the order that is cheapest for each call"
@@ -63,7 +63,7 @@ def _regroup(editor: Editor, chains: Chains, judged: set[Node], node: Node) -> R
         order = f"the order {follow(plan, names, '({} {})'.format)[1:-1]}"
     sizes = list(map(math.prod, _hints([*(f.shape for f in chain.factors), chain.shape])))
     multiply = partial(_multiply, plan=plan, scaled=sizes.index(min(sizes)))
-    inputs = (chain.factors, chain.scales, chain.shape, ending, value(node).shape)
+    inputs = (chain.factors, chain.scales, chain.shape, ending, fake_value(node).shape)
     return Replacement(multiply, inputs, f"a chain of {count} matrices is multiplied in {order}")
 
 

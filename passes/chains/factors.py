@@ -10,22 +10,20 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ragged_compile.aten import CASTS, COPIES, RESHAPES
 from ragged_compile.ops.chain import MULTI_DOT
 from ragged_compile.rewrite import Editor, Refusal, Size, arguments, provably
 from ragged_compile.rewrite.effects import written_by
 from ragged_compile.rewrite.match import (
-    CASTS,
-    COPIES,
-    RESHAPES,
     calls,
+    data_users,
+    fake_value,
     is_one,
     name_of,
     operand,
     permutation,
-    readers,
     same_sizes,
     shape,
-    value,
 )
 from ragged_compile.rewrite.match.lazy_view import View
 from ragged_compile.rewrite.match.products import (
@@ -123,7 +121,7 @@ def _match_operands(node: Node) -> tuple[list[View], Ending] | None:
         views, ending = [product.left, product.right], product.ending
     else:
         return None
-    if any(value(view.source).dtype != value(node).dtype for view in views):
+    if any(fake_value(view.source).dtype != fake_value(node).dtype for view in views):
         return None
     if len(views[0].shape) == 1:
         views[0] = views[0].reshape([1, *views[0].shape])
@@ -134,7 +132,7 @@ def _match_operands(node: Node) -> tuple[list[View], Ending] | None:
 
 def _is_read_twice(node: Node) -> bool:
     reads: list[Node] = []
-    for reader in readers(node):
+    for reader in data_users(node):
         map_arg((reader.args, reader.kwargs), reads.append)
     return reads.count(node) > 1
 
@@ -164,8 +162,8 @@ class Chains:
             raise Refusal(chain.barrier)
         if inner.meta["autocast"] != reader.meta["autocast"]:
             raise Refusal("the chain crosses an autocast boundary")
-        if value(inner).dtype != value(reader).dtype:
-            raise Refusal(f"a product in the chain is cast to {value(reader).dtype}")
+        if fake_value(inner).dtype != fake_value(reader).dtype:
+            raise Refusal(f"a product in the chain is cast to {fake_value(reader).dtype}")
         for read in (earlier.source for earlier in chain.factors):
             if write := self._effects.write_between(read, inner, reader):
                 raise Refusal(f"{write.name} edits {name_of(read)} in place on the way")
@@ -217,7 +215,7 @@ class Chains:
         if chain is None or calls(node, COPIES | RESHAPES) or source in written_by(node):
             return chain
         if scaling or calls(node, CASTS):
-            made, now = value(chain.written[-1][0]), value(node)
+            made, now = fake_value(chain.written[-1][0]), fake_value(node)
             is_kept = is_lossless(made.dtype, now.dtype) and made.device == now.device
             if not is_kept or made.is_floating_point() != now.is_floating_point():
                 return replace(chain, barrier=f"a product in the chain is cast to {now.dtype}")

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ragged_compile.rewrite import Editor, Refusal
 from ragged_compile.rewrite.effects import Effects
-from ragged_compile.rewrite.match import value
+from ragged_compile.rewrite.match import fake_value
 from ragged_compile.rewrite.match.attention import match_attention
 
 from .analysis import Analysis, Region
@@ -52,7 +52,7 @@ def _explain_padded_work(editor: Editor, analysis: Analysis) -> None:
         call = match_attention(node)
         if call is None or (call.mask is None and call.bias is None):
             continue
-        if value(node).device.type != "cpu":
+        if fake_value(node).device.type != "cpu":
             editor.refused(node, Refusal("packing has kernels only for the CPU"))
         elif node in analysis.grids.refusals and call.key_batch is None:
             editor.refused(node, analysis.grids.refusals[node])

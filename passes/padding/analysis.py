@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 
 from ragged_compile._torch.graphs import tensors_in
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import overloads
 from ragged_compile.rewrite import Editor, Refusal
-from ragged_compile.rewrite.match import op_name, rank, value
+from ragged_compile.rewrite.match import fake_value, op_name, rank
 from ragged_compile.rewrite.match.attention import Attention
 
 from .grids import Grids, attention_layout, slices_length
@@ -87,7 +87,7 @@ class Analysis:
 
     def _visit(self, node: Node) -> None:
         need, carried = self._need_of(node), self.grids.carried(node)
-        operands = [given for given in node.all_input_nodes if tensors_in(value(given))]
+        operands = [given for given in node.all_input_nodes if tensors_in(fake_value(given))]
         if node in self.grids.attention:
             self._visit_attention(node, self.grids.attention[node], need if carried else None)
             return

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ragged_compile._torch.graphs import tensors_in
 from ragged_compile.rewrite import Editor, Refusal, arguments
-from ragged_compile.rewrite.match import is_tensor, is_weight, op_name, rank, value
+from ragged_compile.rewrite.match import fake_value, is_tensor, is_weight, op_name, rank
 from ragged_compile.rewrite.match.attention import Attention, match_attention
 
 from .layouts import Axis, Layout, sizes
@@ -114,7 +114,7 @@ class Grids:
             node, layout = pending.popleft()
             if layout is None or node in self.layouts or node in self._rowless or is_weight(node):
                 continue
-            if tensors_in(value(node))[0].device.type != "cpu":
+            if tensors_in(fake_value(node))[0].device.type != "cpu":
                 continue
             self.layouts[node], self.origin[node] = layout, origin
             pending += self._operand_layouts(node, layout)

@@ -13,7 +13,7 @@ import sympy
 from torch.fx import Node
 
 from ragged_compile.rewrite import expression
-from ragged_compile.rewrite.match import value
+from ragged_compile.rewrite.match import fake_value
 
 Sizes = tuple[sympy.Expr, ...]
 ONE = sympy.Integer(1)
@@ -21,7 +21,7 @@ ONE = sympy.Integer(1)
 
 def sizes(node: Node) -> Sizes:
     """The node's shape, or that of its first result."""
-    results = value(node)
+    results = fake_value(node)
     first = results[0] if isinstance(results, list | tuple) else results
     return tuple(map(expression, first.shape))
 

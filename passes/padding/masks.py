@@ -8,10 +8,11 @@ import torch
 from torch.fx import Node
 
 from ragged_compile._torch.graphs import ENTER_AUTOCAST, tensors_in
+from ragged_compile.aten import RESHAPES
 from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.rewrite import Editor
 from ragged_compile.rewrite.effects import Effects, is_pure, is_random, viewed_by, written_by
-from ragged_compile.rewrite.match import RESHAPES, calls, is_tensor, is_weight, operand, rank, value
+from ragged_compile.rewrite.match import calls, fake_value, is_tensor, is_weight, operand, rank
 from ragged_compile.rewrite.match.attention import match_attention
 
 from .layouts import sizes
@@ -45,7 +46,7 @@ def varying_dims(node: Node, effects: Effects) -> set[int]:
 
 def counts_up(node: Node, effects: Effects) -> bool:
     """Whether the node holds the numbers from 0 up, in any shape."""
-    if not effects.is_stable(node) or value(node).dtype != torch.int64:
+    if not effects.is_stable(node) or fake_value(node).dtype != torch.int64:
         return False
     if calls(node, RESHAPES) or (node.target is aten.add.Tensor and node.args[1] == 0):
         return counts_up(operand(node), effects)
@@ -105,7 +106,7 @@ class Masks:
             return False
         if self._has_blocks and not (is_pointwise(node.target) or viewed_by(node)):
             # Autocast treats a few ops differently, and only when they are given 16-bit floats.
-            given = tensors_in([value(read) for read in node.all_input_nodes])
+            given = tensors_in([fake_value(read) for read in node.all_input_nodes])
             if any(tensor.is_floating_point() and tensor.itemsize == 2 for tensor in given):
                 return False
         return is_pure(node) or (

@@ -13,10 +13,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ragged_compile import ops
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import RESHAPES, overloads
 from ragged_compile.rewrite import Editor, arguments
 from ragged_compile.rewrite.effects import viewed_by
-from ragged_compile.rewrite.match import RESHAPES, needs_grad, operand, rank
+from ragged_compile.rewrite.match import needs_grad, operand, rank
 from ragged_compile.rewrite.match.attention import Attention
 from ragged_compile.rewrite.replace import align, with_strides_of
 

@@ -9,20 +9,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import MASKED_FILLS, MATMULS, RESHAPES, WHERES, overloads
 from ragged_compile.rewrite import Refusal, arguments
 from ragged_compile.rewrite.effects import Effects
-from ragged_compile.rewrite.match import (
-    MASKED_FILLS,
-    MATMULS,
-    RESHAPES,
-    WHERES,
-    constant,
-    is_tensor,
-    needs_grad,
-    rank,
-    value,
-)
+from ragged_compile.rewrite.match import fake_value, fill_value, is_tensor, needs_grad, rank
 from ragged_compile.rewrite.match.attention import Attention
 
 from .layouts import Layout, Sizes, sizes
@@ -91,7 +81,7 @@ def rows_read(node: Node, operand: Node, layout: Layout, masks: Masks) -> Atom |
         return _labelled(node, layout)
     if node.target is aten.index.Tensor and operand in node.args[1]:  # type: ignore[operator]
         return None
-    if node.target is aten.index.Tensor and any(value(i).dtype == torch.bool for i in others):
+    if node.target is aten.index.Tensor and any(fake_value(i).dtype == torch.bool for i in others):
         index: Any = node.args[1]
         fits = len(index) == 1 and layout.dims == set(range(rank(index[0])))
         order = (*range(rank(index[0])), *[None] * (len(shape) - rank(index[0])))
@@ -151,7 +141,7 @@ def label_sizes(scores: Node) -> Sizes:
 def _labelled(node: Node, layout: Layout) -> Atom | None:
     named = arguments(node)
     labels, own, ignored = named["target"], label_layout(layout), named["ignore_index"]
-    if own is None or value(labels).is_floating_point() or rank(labels) == 0:
+    if own is None or fake_value(labels).is_floating_point() or rank(labels) == 0:
         return None
     return Flagged(labels, ignored, own, label_sizes(named["self"]))
 
@@ -238,7 +228,7 @@ def _constants_behind(node: Node) -> Iterator[float]:
     while pending:
         step = pending.pop()
         for given in (step, *step.args) if step.op == "call_function" else ():
-            if step.target is not aten.slice.Tensor and (number := constant(given)) is not None:
+            if step.target is not aten.slice.Tensor and (number := fill_value(given)) is not None:
                 yield number
         fresh = [given for given in step.all_input_nodes if given not in seen]
         seen.update(fresh)

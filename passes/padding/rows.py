@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.rewrite import Editor, arguments, provably
-from ragged_compile.rewrite.match import operand, rank, value
+from ragged_compile.rewrite.match import fake_value, operand, rank
 
 from .layouts import ONE, Layout, Sizes, sizes
 from .masks import varying_dims
@@ -224,7 +224,7 @@ def _offsets(keys: Keys, mask: Tensor | None, biases: list[Tensor]) -> Tensor:
 def without_repeats(editor: Editor, scores: Node) -> Node:
     """Cut a mask or bias to size 1 wherever it does not vary, so that less of it is computed."""
     varying = varying_dims(scores, editor.effects)
-    for dim, size in enumerate(value(scores).shape):
+    for dim, size in enumerate(fake_value(scores).shape):
         if dim not in varying and provably(size > 1):
             scores = editor.emit(aten.narrow.default, scores, dim, 0, 1)
     return scores

@@ -11,9 +11,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ragged_compile._torch.graphs import schema, tensors_in
-from ragged_compile.aten.rowwise import along, is_pointwise, overloads
+from ragged_compile.aten import MATMULS, RESHAPES, overloads
+from ragged_compile.aten.rowwise import along, is_pointwise
 from ragged_compile.rewrite import arguments
-from ragged_compile.rewrite.match import MATMULS, RESHAPES, is_tensor, permutation, rank, value
+from ragged_compile.rewrite.match import fake_value, is_tensor, permutation, rank
 
 from .layouts import Axis, Layout, sizes
 
@@ -75,7 +76,7 @@ def broadcasts(node: Node) -> bool:
 
 
 def rule_for(node: Node) -> Rule | None:
-    if node.op != "call_function" or not tensors_in(value(node)):
+    if node.op != "call_function" or not tensors_in(fake_value(node)):
         return None
     found = _describe(node)
     if found is None:

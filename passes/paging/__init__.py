@@ -17,22 +17,20 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import CASTS, MATMULS, overloads
 from ragged_compile.ops.paged import ATTEND, KEEP, READ, WRITE, attend_to_pages
 from ragged_compile.report.printer import input_name
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply
 from ragged_compile.rewrite.match import (
-    CASTS,
-    MATMULS,
     calls,
+    data_users,
+    fake_value,
     is_one,
     is_tensor,
     needs_grad,
     op_name,
     operand,
-    readers,
     shape,
-    value,
 )
 from ragged_compile.rewrite.match.attention import Attention, match_attention
 from ragged_compile.rewrite.match.lazy_view import Step, View, run_steps, with_later_views
@@ -69,16 +67,16 @@ def _rebuild_sizes(editor: Editor) -> None:
     for node in list(editor.graph.nodes):
         if not is_tensor(node) or read_behind(node) is None:
             continue
-        for user in sorted(set(node.users) - set(readers(node))):
+        for user in sorted(set(node.users) - set(data_users(node))):
             with editor.before(user):
-                if isinstance(value(user), Tensor):
-                    like = value(node)
+                if isinstance(fake_value(user), Tensor):
+                    like = fake_value(node)
                     layout = (list(like.shape), list(like.stride()))
                     keywords = {"dtype": like.dtype, "device": like.device}
                     stand_in = editor.emit(aten.empty_strided.default, *layout, **keywords)
                     user.replace_input_with(node, stand_in)
                 else:
-                    user.replace_all_uses_with(editor.trace(lambda size: size, value(user)))
+                    user.replace_all_uses_with(editor.trace(lambda size: size, fake_value(user)))
                     editor.erase_unread(user)
 
 
@@ -160,7 +158,7 @@ def _report_copies(editor: Editor) -> None:
         if node in explained or calls(node, VIEWS) or match_attention(node) is not None:
             continue
         copies = [read for read in node.all_input_nodes if read_behind(read) is not None]
-        if copies and node in readers(copies[0]):
+        if copies and node in data_users(copies[0]):
             scores = _path_to_next_product(node)
             explained.update(scores)
             refusal = _why_copied(node, copies[0], scores)
@@ -181,7 +179,7 @@ def _why_copied(reader: Node, copy: Node, scores: list[Node]) -> Refusal:
             "Give from_dense the length_dim of this past, and append tokens of its dtype.",
         )
     if calls(reader, CASTS):
-        types = f"from {value(copy).dtype} to {value(reader).dtype}"
+        types = f"from {fake_value(copy).dtype} to {fake_value(reader).dtype}"
         return Refusal(f"{start} to be cast {types}", "Store it in the dtype that attention uses.")
     if scores:
         pairs = zip(scores[1:-1], scores)
@@ -198,7 +196,7 @@ def _path_to_next_product(first: Node) -> list[Node]:
     """The nodes of what looks like a written-out attention, from one product to the other."""
     path = [first]
     while calls(first, _PRODUCTS) and len(path) < _LONGEST_ATTENTION:
-        following = [user for user in readers(path[-1]) if is_tensor(user)]
+        following = [user for user in data_users(path[-1]) if is_tensor(user)]
         if not following:
             break
         path.append(min(following))

@@ -14,23 +14,18 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import COPIES, PERMUTES, RESHAPES, SLICES, SPLITS, overloads
 from ragged_compile.ops.paged import READ, PageView
 from ragged_compile.rewrite import Refusal, Size, arguments, provably
 from ragged_compile.rewrite.match import (
-    COPIES,
-    PERMUTES,
-    RESHAPES,
-    SLICES,
-    SPLITS,
     calls,
+    fake_value,
     is_one,
     operand,
     permutation,
     quotient,
     shape,
     size_of,
-    value,
 )
 
 aten = torch.ops.aten
@@ -188,8 +183,8 @@ def _piece(split: Node, node: Node) -> Strided:
     given, dim, index = follow(operand(split)), arguments(split)["dim"], node.args[1]
     assert isinstance(index, int)
     if split.target is aten.unbind.int:
-        return _narrowed(given, dim, index % len(value(split)), None)
-    start = sum(piece.shape[dim] for piece in value(split)[:index])
+        return _narrowed(given, dim, index % len(fake_value(split)), None)
+    start = sum(piece.shape[dim] for piece in fake_value(split)[:index])
     return _narrowed(given, dim, start, shape(node)[dim])
 
 

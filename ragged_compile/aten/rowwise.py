@@ -12,15 +12,9 @@ from typing import Any
 
 import torch
 
-aten = torch.ops.aten
+from . import overloads
 
 Arguments = Mapping[str, Any]
-
-
-def overloads(names: str) -> list[Any]:
-    """Look up ATen ops, given as ``"gelu sum.dim_IntList"``."""
-    split = (name.partition(".") for name in names.split())
-    return [getattr(getattr(aten, op), overload or "default") for op, _, overload in split]
 
 
 # Element by element, although torch does not tag them so.

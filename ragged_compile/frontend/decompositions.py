@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ragged_compile import ops
 from ragged_compile._torch.graphs import arguments
-from ragged_compile.rewrite.match import rank, value
+from ragged_compile.rewrite.match import fake_value, rank
 
 aten = torch.ops.aten
 
@@ -41,7 +41,7 @@ def plain_spelling(node: Node) -> Callable[..., Any] | None:
     if node.target is aten._transformer_encoder_layer_fwd.default:
         named = arguments(node)
         known_mask = named["mask"] is None or named["mask_type"] in (_KEY_PADDING_MASK, _FULL_MASK)
-        plain = value(node).device.type == "cpu" and not node.meta["autocast"]
+        plain = fake_value(node).device.type == "cpu" and not node.meta["autocast"]
         return _encoder_layer if known_mask and plain else None
     return _ALWAYS.get(node.target)
 
@@ -50,10 +50,10 @@ def _is_masked_fill(named: dict[str, Any]) -> bool:
     (index, *others), target, fill = named["indices"], named["self"], named["values"]
     if others or index is None or named["accumulate"] or rank(fill) > 0:
         return False
-    same_place = value(index).device == value(target).device
-    return same_place and (value(index).dtype, value(fill).dtype) == (
+    same_place = fake_value(index).device == fake_value(target).device
+    return same_place and (fake_value(index).dtype, fake_value(fill).dtype) == (
         torch.bool,
-        value(target).dtype,
+        fake_value(target).dtype,
     )
 
 

@@ -23,20 +23,12 @@ from ragged_compile._torch.graphs import (
     schema,
 )
 from ragged_compile._torch.shapes import provably
-from ragged_compile.aten.rowwise import is_pointwise, overloads
+from ragged_compile.aten import CASTS, MATMULS, RESHAPES, overloads
+from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.options import Options
 from ragged_compile.rewrite.editor import Editor, flows_gradient
 from ragged_compile.rewrite.effects import is_pure, is_random, viewed_by, written_by
-from ragged_compile.rewrite.match import (
-    CASTS,
-    MATMULS,
-    RESHAPES,
-    is_tensor,
-    operand,
-    same_sizes,
-    shape,
-    value,
-)
+from ragged_compile.rewrite.match import fake_value, is_tensor, operand, same_sizes, shape
 from ragged_compile.rewrite.remarks import Refusal
 from ragged_compile.rewrite.replace import with_strides_of
 
@@ -94,10 +86,10 @@ def _mark_autocast(graph: Graph, fake_mode: Any) -> None:
         return
     # The trace recorded the dtypes that the outer state would give.
     for node in graph.nodes:
-        if node.op == "call_function" and graphs.tensors_in(value(node)):
+        if node.op == "call_function" and graphs.tensors_in(fake_value(node)):
             if "unbacked_bindings" in node.meta:
                 raise Refusal("the graph has both an autocast block and a data-dependent size")
-            args, kwargs = map_arg((node.args, node.kwargs), value)
+            args, kwargs = map_arg((node.args, node.kwargs), fake_value)
             with graphs.faking(fake_mode, node.meta["autocast"]):
                 node.meta["val"] = node.target(*args, **kwargs)
 
@@ -147,7 +139,7 @@ def _make_casts_explicit(editor: Editor, node: Node) -> None:
     if node.target not in _LOWERED_BY_AUTOCAST:
         return
     for read in filter(is_tensor, node.all_input_nodes):
-        given = value(read)
+        given = fake_value(read)
         dtype = dict(node.meta["autocast"]).get(given.device.type)
         if dtype and given.is_floating_point() and given.dtype not in (dtype, torch.float64):
             node.replace_input_with(read, editor.emit(aten.to.dtype, read, dtype))
@@ -174,7 +166,9 @@ def _simplified(editor: Editor, node: Node) -> Node | None:
         return operand(node)
     if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
         raise Refusal(f"{node.name} changes a tensor's shape or history in place")
-    if node.target in _MAY_DO_NOTHING and _is_same_tensor(value(node), value(operand(node))):
+    if node.target in _MAY_DO_NOTHING and _is_same_tensor(
+        fake_value(node), fake_value(operand(node))
+    ):
         return operand(node)
     if node.target is aten.dropout.default and not arguments(node)["train"]:
         return operand(node)
@@ -182,7 +176,7 @@ def _simplified(editor: Editor, node: Node) -> Node | None:
         # cat skips a 1-D empty tensor, whatever the rank of the others.
         parts = arguments(node)["tensors"]
         kept = [part for part in parts if not same_sizes(shape(part), (0,))]
-        if len(kept) == 1 < len(parts) and value(kept[0]).dtype == value(node).dtype:
+        if len(kept) == 1 < len(parts) and fake_value(kept[0]).dtype == fake_value(node).dtype:
             return with_strides_of(editor, kept[0], node, copy=True)
     return None
 
@@ -223,8 +217,8 @@ def _remove_private_writes(editor: Editor) -> None:
             continue
         with editor.before(node):
             result = editor.emit(op, *node.args, **node.kwargs)
-            if value(result).dtype != value(node).dtype:
-                result = editor.emit(aten.to.dtype, result, value(node).dtype)
+            if fake_value(result).dtype != fake_value(node).dtype:
+                result = editor.emit(aten.to.dtype, result, fake_value(node).dtype)
             result = with_strides_of(editor, result, node)
         node.replace_all_uses_with(result)
         editor.graph.erase_node(node)

@@ -18,7 +18,7 @@ from .._torch.reporting import faking_without_guards
 from ..ops.chain_order import cheapest_plan, cost_of
 from ..rewrite import expression, hint
 from ..rewrite.effects import viewed_by, written_by
-from ..rewrite.match import value
+from ..rewrite.match import fake_value
 
 # The number of query-key pairs of an attention over sequences of different lengths.
 PairCount = Callable[[Node], sympy.Expr]
@@ -35,7 +35,7 @@ def _name(node: Node) -> str:
 
 
 def _shape(node: Node) -> list[Any]:
-    return [expression(size) for size in value(node).shape]
+    return [expression(size) for size in fake_value(node).shape]
 
 
 def _product(left: str) -> Callable[[Node], Any]:
@@ -52,7 +52,7 @@ def _merged_linear(node: Node) -> Any:
 def _chain(node: Node) -> Any:
     """In the order that the op chooses at the example's sizes."""
     factors = arguments(node)["factors"]
-    plan = cheapest_plan(tuple(tuple(map(hint, value(factor).shape)) for factor in factors))
+    plan = cheapest_plan(tuple(tuple(map(hint, fake_value(factor).shape)) for factor in factors))
     return 2 * cost_of(plan, [_shape(factor) for factor in factors])
 
 
@@ -77,7 +77,7 @@ def _dense_attention(node: Node) -> Any:
 
 
 def _page_view(node: Node, name: str) -> PageView:
-    return PageView.unflatten([expression(n) for n in map_arg(arguments(node)[name], value)])
+    return PageView.unflatten([expression(n) for n in map_arg(arguments(node)[name], fake_value)])
 
 
 def _paged_attention(node: Node) -> Any:
@@ -87,8 +87,8 @@ def _paged_attention(node: Node) -> Any:
 
 
 def _counted_by_torch(node: Node) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), value)
-    with faking_without_guards(value(node)), FlopCounterMode(display=False) as counter:
+    args, kwargs = map_arg((node.args, node.kwargs), fake_value)
+    with faking_without_guards(fake_value(node)), FlopCounterMode(display=False) as counter:
         node.target(*args, **kwargs)  # type: ignore[operator]
     return expression(counter.get_total_flops())
 
@@ -137,11 +137,11 @@ def _stored_bytes(result: Any) -> Any:
 
 def bytes_of(node: Node) -> Any:
     """What the node reads and writes when it runs alone, that is, before any fusion."""
-    name, written = _name(node), _stored_bytes(value(node))
+    name, written = _name(node), _stored_bytes(fake_value(node))
     shares_memory = viewed_by(node) and not written_by(node)
     if not name or written == 0 or (shares_memory and not _copies(node)):
         return 0
-    reads = [_stored_bytes(value(read)) for read in node.all_input_nodes]
+    reads = [_stored_bytes(fake_value(read)) for read in node.all_input_nodes]
     if name.startswith("new_") or name.endswith("_like"):
         return written
     if name in _GATHERS:
@@ -151,7 +151,7 @@ def bytes_of(node: Node) -> Any:
     if name == "ragged::paged_attention":
         views = _page_view(node, "key_view"), _page_view(node, "value_view")
         elements = sum(math.prod(view.sizes) * view.heads * view.width for view in views)
-        reads.append(elements * value(node).element_size())
+        reads.append(elements * fake_value(node).element_size())
     if name in _SCATTERS:
         return sum(reads[1:]) + reads[-1]
     return written + sum(reads)
@@ -162,6 +162,6 @@ def _copies(node: Node) -> bool:
     if _name(node) not in ("reshape", "flatten", "contiguous"):
         return False
     # Asked afresh, since a pass may have changed the operand's strides.
-    args, kwargs = map_arg((node.args, node.kwargs), value)
-    with faking_without_guards(value(node)):
+    args, kwargs = map_arg((node.args, node.kwargs), fake_value)
+    with faking_without_guards(fake_value(node)):
         return storages_in(node.target(*args, **kwargs)) != storages_in(args[0])  # type: ignore[operator]

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from .._torch.reporting import example_value
 from ..rewrite import expression
-from ..rewrite.match import is_tensor, value
+from ..rewrite.match import fake_value, is_tensor
 from ..rewrite.remarks import source_of
 from .costs import bytes_of, flops_of
 from .details import INPUT, WEIGHT, Amount, Op, Size, Stage
@@ -81,20 +81,22 @@ class _Symbols:
         tensors = [node for node in inputs if is_tensor(node)]
         self.input_names = set(map(_readable_input, tensors))
         # Token ids or a mask come first, as [B, L]. Other sizes get letters that claim nothing.
-        tokens = [n for n in tensors if value(n).dim() == 2 and not value(n).is_floating_point()]
+        tokens = [
+            n for n in tensors if fake_value(n).dim() == 2 and not fake_value(n).is_floating_point()
+        ]
         # A mask that is only indexed has a batch size of its own, which no cost mentions.
         tokens.sort(key=lambda n: all(user.target is not _EMBEDDING for user in n.users))
         found = [
             (size, "BL"[dim] if node in tokens[:1] else "", f"{_readable_input(node)}.size({dim})")
             for node in tokens[:1] + tensors
-            for dim, size in enumerate(value(node).shape)
+            for dim, size in enumerate(fake_value(node).shape)
         ]
-        found += [(value(n), "", _readable_input(n)) for n in inputs if not _is_setting(n)]
+        found += [(fake_value(n), "", _readable_input(n)) for n in inputs if not _is_setting(n)]
         for size, letter, meaning in found:
             if _is_symbol(size):
                 known = self.measured.get(expression(size), example_value(size))
                 self._add(expression(size), letter or "mnkrstuvw", meaning, known)
-        for size in (value(node) for node in inputs if _is_setting(node)):
+        for size in (fake_value(node) for node in inputs if _is_setting(node)):
             if _is_symbol(size) and example_value(size) is not None:
                 self.letters.setdefault(expression(size), sympy.Integer(example_value(size)))
 
@@ -105,7 +107,7 @@ class _Symbols:
                 if symbol in self.letters:
                     continue
                 if stage == "padding" and node.target is torch.ops.aten.nonzero.default:
-                    rows = self.evaluate(self.rename(expression(value(node.args[0]).numel())))
+                    rows = self.evaluate(self.rename(expression(fake_value(node.args[0]).numel())))
                     self._add(symbol, "T", "packed rows", known, rows)
                 else:
                     self._add(symbol, "U", f"a size that %{node.name} finds in the data", known)
@@ -154,8 +156,8 @@ def _listing(graph: Graph, symbols: _Symbols) -> tuple[Op, ...]:
     names: dict[Node, str] = {}
     ops: dict[Node, Op] = {}
     for node in graph.nodes:
-        if isinstance(value(node), torch.SymInt):
-            names[node] = symbols.show(value(node))
+        if isinstance(fake_value(node), torch.SymInt):
+            names[node] = symbols.show(fake_value(node))
             continue
         if node.op == "placeholder":
             name = _readable_input(node)
@@ -164,7 +166,7 @@ def _listing(graph: Graph, symbols: _Symbols) -> tuple[Op, ...]:
         else:
             names[node] = "" if node.op == "output" else f"%{node.name}"
             op, arguments = format_call(node, names)
-        shown = "" if node.op == "output" else format_type(value(node), symbols.show)
+        shown = "" if node.op == "output" else format_type(fake_value(node), symbols.show)
         reads = tuple(names[read] for read in node.all_input_nodes if read in ops)
         source = source_of(node) if names[node].startswith("%") else None
         ops[node] = Op(names[node], op, shown, arguments, reads, source)

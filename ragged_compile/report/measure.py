@@ -14,7 +14,7 @@ from .._torch import reporting
 from .._torch.graphs import arguments, tensors_in
 from ..rewrite import expression
 from ..rewrite.effects import Effects, is_pure, is_random, written_by
-from ..rewrite.match import value
+from ..rewrite.match import fake_value
 
 # A data-dependent symbol, or the names of the two offsets that decide an attention's pairs.
 Unknown: TypeAlias = sympy.Symbol | tuple[str, str]
@@ -30,7 +30,7 @@ def sizes_in(result: Any) -> list[Any]:
 
 def counted_sizes(node: Node) -> Iterator[tuple[int, sympy.Symbol]]:
     """The data-dependent symbols among ``sizes_in`` the node's value, with their places."""
-    for place, size in enumerate(sizes_in(value(node))):
+    for place, size in enumerate(sizes_in(fake_value(node))):
         symbolic = isinstance(size, torch.SymInt) and expression(size).is_Symbol
         if symbolic and reporting.example_value(size) is None:
             yield place, expression(size)

@@ -15,7 +15,7 @@ from .._torch import graphs
 from .._torch.shapes import build_size, expression
 from ..options import Options
 from .effects import Effects, is_pure
-from .match import is_tensor, needs_grad, value
+from .match import fake_value, is_tensor, needs_grad
 from .remarks import Refusal, Remark, source_of
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ _CUT_GRADIENT = (aten.detach.default, aten.zeros_like.default, aten.ones_like.de
 
 
 def flows_gradient(node: Node) -> bool:
-    results = graphs.tensors_in(value(node))
+    results = graphs.tensors_in(fake_value(node))
     return (
         node.target not in _CUT_GRADIENT
         and any(result.is_floating_point() or result.is_complex() for result in results)
@@ -76,7 +76,7 @@ class Editor:
     def emit(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
         """Add one call. Its arguments are nodes, constants or symbolic sizes."""
         given = map_aggregate((args, kwargs), self._as_argument)
-        fake_args, fake_kwargs = map_arg(given, value)
+        fake_args, fake_kwargs = map_arg(given, fake_value)
         with graphs.faking(self.fake_mode, self._anchor.meta["autocast"]):
             result = op(*fake_args, **fake_kwargs)
         with self.graph.inserting_before(self._anchor):
@@ -98,7 +98,7 @@ class Editor:
             return function(*map_arg(given, dict(zip(nodes, values)).__getitem__))
 
         with graphs.faking(self.fake_mode, self._anchor.meta["autocast"]):
-            traced = graphs.trace(on_values, [value(node) for node in nodes])
+            traced = graphs.trace(on_values, [fake_value(node) for node in nodes])
         return self._inline(traced, list(nodes))
 
     def safe_to_save(self, node: Node) -> Node:
@@ -136,11 +136,11 @@ class Editor:
         return node
 
     def _note_sizes(self, node: Node) -> None:
-        if isinstance(value(node), torch.SymInt):
-            if not self._is_visible(self._sizes.get(expression(value(node)))):
-                self._sizes[expression(value(node))] = node
+        if isinstance(fake_value(node), torch.SymInt):
+            if not self._is_visible(self._sizes.get(expression(fake_value(node)))):
+                self._sizes[expression(fake_value(node))] = node
         elif is_tensor(node) and (node.op == "placeholder" or "unbacked_bindings" in node.meta):
-            for dim, size in enumerate(value(node).shape):
+            for dim, size in enumerate(fake_value(node).shape):
                 self._holders.setdefault(expression(size), (node, dim))
 
     def _is_visible(self, node: Node | None) -> bool:
@@ -163,6 +163,6 @@ class Editor:
         with self.graph.inserting_before(self._anchor):
             result = build_size(self.graph, size, symbols)
         while (last := last.next) is not self._anchor:
-            last.meta["val"] = last.target(*map_arg(last.args, value))  # type: ignore[operator]
+            last.meta["val"] = last.target(*map_arg(last.args, fake_value))  # type: ignore[operator]
             self._adopt(last)
         return result

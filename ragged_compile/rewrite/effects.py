@@ -10,10 +10,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import CASTS, overloads
 
 from .._torch.graphs import arguments, is_erased, schema, storages_in, tensors_in
-from .match import CASTS, is_tensor, is_weight, value
+from .match import fake_value, is_tensor, is_weight
 
 aten = torch.ops.aten
 
@@ -50,15 +50,15 @@ def written_by(node: Node) -> list[Node]:
 def viewed_by(node: Node) -> list[Node]:
     """The operands whose memory the node's result may share."""
     if node.target is operator.getitem:
-        return node.all_input_nodes if tensors_in(value(node)) else []
+        return node.all_input_nodes if tensors_in(fake_value(node)) else []
     signature = schema(node.target)
     if signature is None:
         return []
     if node.target not in CASTS and any(result.alias_info for result in signature.returns):
         named = arguments(node)
         return _nodes_in([named[a.name] for a in signature.arguments if a.alias_info])
-    storages = storages_in(value(node))
-    return [given for given in node.all_input_nodes if storages & storages_in(value(given))]
+    storages = storages_in(fake_value(node))
+    return [given for given in node.all_input_nodes if storages & storages_in(fake_value(given))]
 
 
 def is_random(node: Node) -> bool:
@@ -74,7 +74,7 @@ def is_pure(node: Node) -> bool:
     """Whether the node does nothing but give its value, so that it can go when that is unread."""
     if node.op != "call_function":
         return node.op == "get_attr"
-    if value(node) is None:
+    if fake_value(node) is None:
         return node.target is operator.getitem
     if schema(node.target) is None:
         return getattr(node.target, "__module__", None) in _PURE_MODULES
@@ -99,8 +99,8 @@ class Effects:
             self.add(node)
             if node.op == "placeholder" and is_tensor(node):
                 # No guard notices when a later call passes two views of one tensor.
-                kinds = [] if is_weight(node) else [value(node).dtype]
-                for kind in [*kinds, *storages_in(value(node))]:
+                kinds = [] if is_weight(node) else [fake_value(node).dtype]
+                for kind in [*kinds, *storages_in(fake_value(node))]:
                     self.merge(first_input.setdefault(kind, node), node)
 
     def add(self, node: Node) -> None:

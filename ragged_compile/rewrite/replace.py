@@ -15,7 +15,7 @@ from .._torch.graphs import is_erased
 from .._torch.shapes import hint, provably
 from .editor import Editor
 from .effects import is_random, viewed_by, written_by
-from .match import is_one, is_tensor, name_of, needs_grad, same_sizes, shape, value
+from .match import fake_value, is_one, is_tensor, name_of, needs_grad, same_sizes, shape
 from .remarks import Refusal
 
 aten = torch.ops.aten
@@ -129,13 +129,13 @@ def is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
 
 def align(editor: Editor, new: Any, old: Node) -> Any:
     """Give ``new`` the rank, shape, dtype and strides of ``old``, and memory of its own."""
-    wanted = value(old)
+    wanted = fake_value(old)
     if not isinstance(wanted, torch.Tensor):
         if is_tensor(new):
             raise Mismatch(f"a tensor cannot replace the number {old.name}")
         return new
     if not is_tensor(new):
-        number = value(new) if isinstance(new, Node) else new
+        number = fake_value(new) if isinstance(new, Node) else new
         if isinstance(number, float | torch.SymFloat) and not wanted.is_floating_point():
             raise Mismatch(f"a float cannot replace {old.name}, which is {wanted.dtype}")
         new = editor.emit(aten.full.default, [], new, dtype=wanted.dtype, device=wanted.device)
@@ -145,11 +145,11 @@ def align(editor: Editor, new: Any, old: Node) -> Any:
         if not same_sizes(*kept):
             raise Mismatch(f"shape {list(shape(new))} cannot replace {list(shape(old))}")
         new = editor.emit(aten.reshape.default, new, list(shape(old)))
-    if value(new).device != wanted.device:
-        raise Mismatch(f"a value on {value(new).device} cannot replace one on {wanted.device}")
-    if value(new).dtype != wanted.dtype:
-        if not is_lossless(value(new).dtype, wanted.dtype):
-            raise Mismatch(f"casting {value(new).dtype} to {wanted.dtype} could lose values")
+    if fake_value(new).device != wanted.device:
+        raise Mismatch(f"a value on {fake_value(new).device} cannot replace one on {wanted.device}")
+    if fake_value(new).dtype != wanted.dtype:
+        if not is_lossless(fake_value(new).dtype, wanted.dtype):
+            raise Mismatch(f"casting {fake_value(new).dtype} to {wanted.dtype} could lose values")
         new = editor.emit(aten.to.dtype, new, wanted.dtype)
 
     effects = editor.effects
@@ -167,7 +167,7 @@ def _has_readers(editor: Editor, node: Node) -> bool:
 
 def with_strides_of(editor: Editor, new: Node, old: Node, *, copy: bool = False) -> Node:
     """Lay ``new`` out in the order of ``old``, since strides carry on to the graph's outputs."""
-    wanted, found = value(old), value(new)
+    wanted, found = fake_value(old), fake_value(new)
     dims = [dim for dim, size in enumerate(wanted.shape) if not is_one(size)]
     if not copy and all(provably(wanted.stride(dim) == found.stride(dim)) for dim in dims):
         return new

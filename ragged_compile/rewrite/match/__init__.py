@@ -12,32 +12,10 @@ from torch.fx.node import map_arg
 from ragged_compile._torch.constants import real_tensors
 from ragged_compile._torch.graphs import arguments
 from ragged_compile._torch.shapes import Size, provably
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import CASTS, COPIES, PERMUTES, SHAPE_ONLY, overloads
 
 aten = torch.ops.aten
 
-# These keep the elements in their row-major order.
-RESHAPES = frozenset(
-    overloads("""
-        view reshape _unsafe_view flatten.using_ints unflatten.int unsqueeze
-        squeeze squeeze.dim squeeze.dims
-    """)
-)
-PERMUTES = frozenset(overloads("permute transpose.int t mT numpy_T movedim.int movedim.intlist"))
-COPIES = frozenset(overloads("clone contiguous alias"))
-CASTS = frozenset(overloads("to.dtype to.dtype_layout to.device _to_copy"))
-SLICES = frozenset(overloads("slice.Tensor narrow select.int"))
-SPLITS = frozenset(overloads("split.Tensor split.sizes split_with_sizes chunk unbind.int"))
-MASKED_FILLS = frozenset(overloads("masked_fill.Scalar masked_fill.Tensor"))
-WHERES = frozenset(overloads("where.self where.ScalarSelf where.ScalarOther"))
-MATMULS = frozenset(overloads("matmul mm bmm"))
-# These take nothing from their first operand but its shape, dtype and device.
-_SHAPE_READERS = frozenset(
-    overloads("""
-        sym_size.int sym_numel zeros_like ones_like full_like empty_like
-        new_zeros new_ones new_full new_empty
-    """)
-)
 _FILLS = frozenset(overloads("scalar_tensor full zeros ones"))
 _ARITHMETIC = CASTS | frozenset(
     overloads("""
@@ -46,7 +24,7 @@ _ARITHMETIC = CASTS | frozenset(
 )
 
 
-def value(node: Node) -> Any:
+def fake_value(node: Node) -> Any:
     """The node's fake value."""
     return node.meta.get("val")
 
@@ -64,15 +42,15 @@ def op_name(node: Node) -> str:
 
 
 def is_tensor(node: Any) -> bool:
-    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+    return isinstance(node, Node) and isinstance(fake_value(node), torch.Tensor)
 
 
 def shape(node: Node) -> tuple[Size, ...]:
-    return tuple(value(node).shape)
+    return tuple(fake_value(node).shape)
 
 
 def rank(node: Node) -> int:
-    return value(node).dim()
+    return fake_value(node).dim()
 
 
 def operand(node: Node, index: int = 0) -> Node:
@@ -83,7 +61,7 @@ def operand(node: Node, index: int = 0) -> Node:
 
 def size_of(argument: Any) -> Size:
     """An integer argument, which is a node when it is symbolic."""
-    return value(argument) if isinstance(argument, Node) else argument
+    return fake_value(argument) if isinstance(argument, Node) else argument
 
 
 def is_one(size: Size) -> bool:
@@ -91,7 +69,7 @@ def is_one(size: Size) -> bool:
 
 
 def is_empty(node: Node) -> bool:
-    return provably(value(node).numel() == 0)
+    return provably(fake_value(node).numel() == 0)
 
 
 def same_sizes(left: Sequence[Size], right: Sequence[Size]) -> bool:
@@ -142,23 +120,23 @@ def without_copies(node: Node) -> Node:
     return look_through(node, lambda step: step.target in COPIES)
 
 
-def constant(argument: Any) -> bool | int | float | None:
+def fill_value(argument: Any) -> bool | int | float | None:
     """The number that an argument is, or that fills it, when that is known."""
     if not isinstance(argument, Node):
         return argument if isinstance(argument, bool | int | float) else None
     if argument.target is aten.scalar_tensor.default:
-        return constant(argument.args[0])
+        return fill_value(argument.args[0])
     if argument.target in (aten.full.default, aten.full_like.default, aten.new_full.default):
-        return constant(arguments(argument)["fill_value"])
+        return fill_value(arguments(argument)["fill_value"])
     if argument.target in (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default):
         return 0
     return None
 
 
-def number(argument: Any) -> bool | int | float | None:
-    """Like `constant` for a number or a 0-D tensor, which may be computed from constants."""
+def constant_scalar(argument: Any) -> bool | int | float | None:
+    """Like `fill_value` for a number or a 0-D tensor, which may be computed from constants."""
     if not isinstance(argument, Node):
-        return constant(argument)
+        return fill_value(argument)
     if not _is_constant_scalar(argument):
         return None
     with real_tensors():
@@ -166,9 +144,11 @@ def number(argument: Any) -> bool | int | float | None:
 
 
 def _is_constant_scalar(node: Node) -> bool:
-    if not calls(node, _FILLS | _ARITHMETIC) or rank(node) > 0 or value(node).is_complex():
+    if not calls(node, _FILLS | _ARITHMETIC) or rank(node) > 0 or fake_value(node).is_complex():
         return False
-    return value(node).device.type == "cpu" and all(map(_is_constant_scalar, node.all_input_nodes))
+    return fake_value(node).device.type == "cpu" and all(
+        map(_is_constant_scalar, node.all_input_nodes)
+    )
 
 
 def _evaluate(node: Node) -> Any:
@@ -176,9 +156,9 @@ def _evaluate(node: Node) -> Any:
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def readers(node: Node) -> list[Node]:
+def data_users(node: Node) -> list[Node]:
     """The users that read the node's elements."""
-    return [user for user in node.users if user.target not in _SHAPE_READERS]
+    return [user for user in node.users if user.target not in SHAPE_ONLY]
 
 
 def is_weight(node: Node) -> bool:

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ragged_compile._torch.graphs import arguments
 
-from . import calls, value
+from . import calls, fake_value
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 DENSE_ATTENTION = torch.ops.ragged.dense_attention.default
@@ -54,7 +54,7 @@ def match_attention(node: Node) -> Attention | None:
         return None
     named = arguments(node)
     mask = named["attn_mask"]
-    is_bool = mask is not None and value(mask).dtype == torch.bool
+    is_bool = mask is not None and fake_value(mask).dtype == torch.bool
     return Attention(
         named["query"],
         named["key"],

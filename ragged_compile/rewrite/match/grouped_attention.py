@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ragged_compile import ops
 from ragged_compile.rewrite import Refusal, Replacement, Size
-from ragged_compile.rewrite.match import is_one, quotient, same_sizes, shape, value
+from ragged_compile.rewrite.match import fake_value, is_one, quotient, same_sizes, shape
 from ragged_compile.rewrite.match.attention import DENSE_ATTENTION, Attention
 
 from .index_map import Indexed, Runs, copies, is_plain, size_of_runs, stored_size, table_of
@@ -30,8 +30,8 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def require_cpu(node: Node) -> None:
-    if value(node).device.type != "cpu":
-        raise Refusal(f"there is no attention kernel for {value(node).device.type}")
+    if fake_value(node).device.type != "cpu":
+        raise Refusal(f"there is no attention kernel for {fake_value(node).device.type}")
 
 
 def in_four_dims(found: Indexed, node: Node, groups: Sequence[Size]) -> Indexed:
@@ -105,7 +105,7 @@ def _suits_flash(
 ) -> bool:
     """Torch's kernel, if ours has no fast path and torch's would not repeat the heads itself."""
     return (
-        value(node).dtype not in KERNEL_DTYPES
+        fake_value(node).dtype not in KERNEL_DTYPES
         and node.target is not DENSE_ATTENTION
         and same_sizes(key.shape, values.shape)
         and same_sizes(key.shape[:1], groups[:1])

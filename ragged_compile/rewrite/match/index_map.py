@@ -16,17 +16,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import CASTS, COPIES, PERMUTES, RESHAPES, SLICES, SPLITS, overloads
 from ragged_compile.ops.gather_op import checked_index
 from ragged_compile.rewrite import Size, arguments, provably
 from ragged_compile.rewrite.match import (
-    CASTS,
-    COPIES,
-    PERMUTES,
-    RESHAPES,
-    SLICES,
-    SPLITS,
     calls,
+    fake_value,
     is_empty,
     is_one,
     operand,
@@ -36,7 +31,6 @@ from ragged_compile.rewrite.match import (
     same_sizes,
     shape,
     size_of,
-    value,
 )
 
 from .lazy_view import View
@@ -236,9 +230,13 @@ def match_gather(node: Node) -> Gather | None:
     else:
         given = [(named["dim"], named["index"])]
     (dim, index), *others = given
-    if others or value(index).dtype not in (torch.int64, torch.int32) or named.get("sparse_grad"):
+    if (
+        others
+        or fake_value(index).dtype not in (torch.int64, torch.int32)
+        or named.get("sparse_grad")
+    ):
         return None
-    if not 0 < rank(source) == rank(node) or value(index).device != value(source).device:
+    if not 0 < rank(source) == rank(node) or fake_value(index).device != fake_value(source).device:
         return None
     dim %= rank(source)
     entries = View(index)
@@ -288,7 +286,7 @@ def _viewed(node: Node) -> Node | None:
 
 
 def _mapped(node: Node) -> Node | None:
-    if calls(node, CASTS) and value(node).device == value(operand(node)).device:
+    if calls(node, CASTS) and fake_value(node).device == fake_value(operand(node)).device:
         return operand(node)
     scaling = match_scalar_factor(node)
     return scaling[0] if scaling else None
@@ -326,7 +324,7 @@ def _through(found: Indexed, node: Node) -> Indexed | None:
     if calls(node, SLICES) or node.target is operator.getitem:
         return _sliced(found, node)
     if calls(node, CASTS):
-        return found._replace(stored=found.stored.then(aten.to.dtype, value(node).dtype))
+        return found._replace(stored=found.stored.then(aten.to.dtype, fake_value(node).dtype))
     if scaling := match_scalar_factor(node):
         op = operator.truediv if scaling[1].divides else operator.mul
         return found._replace(stored=found.stored.then(op, scaling[1].factor))
@@ -372,7 +370,7 @@ def _sliced(found: Indexed, node: Node) -> Indexed | None:
     if call is node:
         start = size_of(named.get("start", named.get("index")) or 0)
     else:
-        before = value(call)[: node.args[1]]
+        before = fake_value(call)[: node.args[1]]
         start = len(before) if drops else sum(piece.shape[dim] for piece in before)
     if named.get("step", 1) != 1 or not isinstance(start, Size) or not provably(start >= 0):
         return None

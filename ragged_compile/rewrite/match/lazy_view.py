@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ragged_compile.aten import COPIES, RESHAPES
 from ragged_compile.rewrite import Size, hint, provably
 from ragged_compile.rewrite.match import (
-    COPIES,
-    RESHAPES,
     calls,
+    data_users,
+    fake_value,
     is_one,
     operand,
     permutation,
-    readers,
     same_sizes,
     shape,
-    value,
     without_copies,
 )
 
@@ -60,7 +59,7 @@ class View(NamedTuple):
         dim = -1
         for step in reversed(self.steps):
             dim = step.arguments[0][dim] if step.op is aten.permute.default else -1
-        return hint(self.shape[-1]) > 1 and hint(value(self.source).stride(dim)) > 1
+        return hint(self.shape[-1]) > 1 and hint(fake_value(self.source).stride(dim)) > 1
 
     def then(self, op: Any, *arguments: Any, sizes: Sequence[Size] | None = None) -> View:
         step = Step(op, arguments, self.shape if sizes is None else tuple(sizes))
@@ -120,7 +119,7 @@ def with_later_views(node: Node, result: View) -> tuple[Node, tuple[Step, ...]]:
     Attention leaves its heads side by side, which is what the usual transpose and copy are for.
     """
     best = (node, result.steps)
-    while len(found := readers(node)) == 1:
+    while len(found := data_users(node)) == 1:
         node = found[0]
         if order := permutation(node):
             result = result.permute(order)
@@ -135,7 +134,7 @@ def with_later_views(node: Node, result: View) -> tuple[Node, tuple[Step, ...]]:
 
 def provably_contiguous(node: Node) -> bool:
     expected: Size = 1
-    for size, stride in zip(reversed(shape(node)), reversed(value(node).stride())):
+    for size, stride in zip(reversed(shape(node)), reversed(fake_value(node).stride())):
         if not (is_one(size) or provably(stride == expected)):
             return False
         expected = expected * size

@@ -10,19 +10,18 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ragged_compile.aten.rowwise import overloads
+from ragged_compile.aten import MATMULS, overloads
 from ragged_compile.rewrite import Size, arguments, provably
 from ragged_compile.rewrite.match import (
-    MATMULS,
     calls,
+    constant_scalar,
+    fake_value,
     is_one,
     is_tensor,
-    number,
     operand,
     rank,
     same_sizes,
     shape,
-    value,
 )
 
 from .lazy_view import View
@@ -116,7 +115,10 @@ def _match_einsum(node: Node, in_order_of_left: bool) -> Product | None:
     named = arguments(node)
     given, arrow, wanted = named["equation"].replace(" ", "").partition("->")
     # Under autocast the operands are rounded inside the call.
-    if not arrow or [value(tensor).dtype for tensor in named["tensors"]] != [value(node).dtype] * 2:
+    if (
+        not arrow
+        or [fake_value(tensor).dtype for tensor in named["tensors"]] != [fake_value(node).dtype] * 2
+    ):
         return None
     result = _labels(wanted, rank(node))
     sides = [(_labels(text, rank(t)), t) for text, t in zip(given.split(","), named["tensors"])]
@@ -171,12 +173,12 @@ def match_scalings(node: Node) -> list[tuple[Node, Scale]]:
     """Each way of reading the node as a tensor and what scales it."""
     if calls(node, (aten.neg.default,)):
         return [(operand(node), Scale(-1))]
-    if not calls(node, MULTIPLICATIONS | DIVISIONS) or not value(node).is_floating_point():
+    if not calls(node, MULTIPLICATIONS | DIVISIONS) or not fake_value(node).is_floating_point():
         return []
     divides = node.target in DIVISIONS
     found = []
     for scaled, factor in [node.args] if divides else [node.args, node.args[::-1]]:
-        known = number(factor)
+        known = constant_scalar(factor)
         if is_tensor(scaled) and not (divides and known == 0):
             found.append((scaled, Scale(factor if known is None else known, divides)))
     return found  # type: ignore[return-value]
@@ -186,7 +188,7 @@ def match_scalar_factor(node: Node) -> tuple[Node, Scale] | None:
     """A scaling by one number, which keeps the shape and dtype, and so commutes with views."""
     for scaled, scale in match_scalings(node):
         is_scalar = not is_tensor(scale.factor) or rank(scale.factor) == 0
-        is_alike = value(scaled).dtype == value(node).dtype and rank(scaled) > 0
+        is_alike = fake_value(scaled).dtype == fake_value(node).dtype and rank(scaled) > 0
         if is_scalar and is_alike and same_sizes(shape(scaled), shape(node)):
             return scaled, scale
     return None
