@@ -6,13 +6,13 @@ import functools
 import hashlib
 from pathlib import Path
 
-from . import passes
-
 
 @functools.cache
 def source_digest() -> str:
     digest = hashlib.sha256()
-    for package in (Path(__file__).parent, Path(passes.__file__).parent):
+    root = Path(__file__).parent
+    # In a checkout, passes is a symlink, which rglob does not enter.
+    for package in (root, root / "passes"):
         for path in sorted(package.rglob("*.py")):
             digest.update(path.relative_to(package).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()

@@ -17,8 +17,8 @@ from ._digest import source_digest
 from ._torch import compiler, retrace
 from ._torch.shapes import data_dependent_sizes
 from .kernels.build import INSTALL_ADVICE
-from .options import Options
-from .pipeline import is_strict, leave_out, rewrite_graph, summarize
+from .options import Options, is_strict
+from .pipeline import leave_out, rewrite_graph, summarize
 from .report import GraphReport, record
 
 # For each frame that is being compiled, the passes whose result Inductor could not compile.

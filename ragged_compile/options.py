@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -22,6 +23,11 @@ CHOICES: dict[str, tuple[Any, ...]] = {
         "max-autotune-no-cudagraphs",
     ),
 }
+
+
+def is_strict() -> bool:
+    """Whether a fault of ours raises, as in the project's own tests, or falls back."""
+    return os.environ.get("RAGGED_COMPILE_STRICT") == "1"
 
 
 def _listed(values: Iterable[Any]) -> str:

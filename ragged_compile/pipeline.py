@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from torch.fx import Graph, GraphModule
 from ._torch import retrace
 from ._torch.shapes import guards_added, guards_of, merge_equal_sizes
 from .frontend.normalize import normalize, tidy
-from .options import Options
+from .options import Options, is_strict
 from .passes.attention import fuse_attention
 from .passes.beams import read_through_gathers
 from .passes.chains import regroup_chains
@@ -35,11 +34,6 @@ PASSES: tuple[tuple[str, Callable[[Editor], None]], ...] = (
 )
 
 _warned: set[str] = set()
-
-
-def is_strict() -> bool:
-    """In the project's own tests, a pass that fails or adds a guard raises."""
-    return os.environ.get("RAGGED_COMPILE_STRICT") == "1"
 
 
 def rewrite_graph(module: GraphModule, inputs: Sequence[Any], options: Options) -> GraphReport:
