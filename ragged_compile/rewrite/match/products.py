@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.aten import MATMULS, overloads
+from ragged_compile.aten.einsum import parse_einsum
 from ragged_compile.rewrite import Size, arguments, provably
 from ragged_compile.rewrite.match import (
     calls,
@@ -113,20 +114,18 @@ def match_product(node: Node, *, in_order_of_left: bool = False) -> Product | No
 
 def _match_einsum(node: Node, in_order_of_left: bool) -> Product | None:
     named = arguments(node)
-    given, arrow, wanted = named["equation"].replace(" ", "").partition("->")
+    tensors = named["tensors"]
     # Under autocast the operands are rounded inside the call.
-    if (
-        not arrow
-        or [fake_value(tensor).dtype for tensor in named["tensors"]] != [fake_value(node).dtype] * 2
-    ):
+    if [fake_value(tensor).dtype for tensor in tensors] != [fake_value(node).dtype] * 2:
         return None
-    result = _labels(wanted, rank(node))
-    sides = [(_labels(text, rank(t)), t) for text, t in zip(given.split(","), named["tensors"])]
+    einsum = parse_einsum(named["equation"], [rank(tensor) for tensor in tensors])
+    if einsum.has_diagonal:
+        return None
+    result = list(einsum.result)
+    sides = list(zip(einsum.operands, tensors))
     first, second = (set(labels) for labels, _ in sides)
     summed = (first | second) - set(result)
     unshared = [label for label in result if label in first ^ second]
-    if any(len(set(labels)) != len(labels) for labels, _ in sides):
-        return None
     if len(summed) != 1 or not summed <= first & second or not unshared:
         return None
 
@@ -146,14 +145,7 @@ def _match_einsum(node: Node, in_order_of_left: bool) -> Product | None:
     return product if provably(product.left.shape[-1] == product.right.shape[-2]) else None
 
 
-def _labels(text: str, dimensions: int) -> list[str]:
-    """The dimensions under an ellipsis are numbered from the right, as they broadcast."""
-    before, _, after = text.partition("...")
-    hidden = range(dimensions - len(before) - len(after), 0, -1)
-    return [*before, *map(str, hidden), *after]
-
-
-def _arranged(node: Node, labels: list[str], wanted: list[str]) -> View:
+def _arranged(node: Node, labels: Sequence[str], wanted: list[str]) -> View:
     sizes = dict(zip(labels, shape(node)))
     view = View(node).permute([labels.index(label) for label in wanted if label in sizes])
     return view.reshape([sizes.get(label, 1) for label in wanted])
