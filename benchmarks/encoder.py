@@ -26,8 +26,8 @@ from torch import Tensor
 
 import ragged_compile
 from ragged_compile import ops
+from ragged_compile._text import read_lines
 from ragged_compile.cli.checkpoint import Reader
-from ragged_compile.cli.text import read_lines
 
 Batch = tuple[Tensor, Tensor]
 WORKLOADS = ("shuffled", "sorted", "single")

@@ -18,7 +18,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
 from ragged_compile import hf
-from ragged_compile.cli.text import read_lines
+from ragged_compile._text import read_lines
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 # The class, its checkpoint, and the output that the call reads.

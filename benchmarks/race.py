@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ragged_compile.cli.timing import Contenders, machine, median_seconds
+from ragged_compile.testing.timing import Contenders, machine, median_seconds
 
 __all__ = ["Contenders", "machine", "race", "show"]
 

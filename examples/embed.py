@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 import ragged_compile
-from ragged_compile.cli.text import read_lines
+from ragged_compile._text import read_lines
 from ragged_compile.testing import record_graphs
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"

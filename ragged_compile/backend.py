@@ -19,7 +19,7 @@ from ._torch.shapes import data_dependent_sizes
 from .kernels.build import INSTALL_ADVICE
 from .options import Options, is_strict
 from .pipeline import leave_out, rewrite_graph, summarize
-from .report import GraphReport, record
+from .report import GraphReport, is_wanted, publish
 
 # For each frame that is being compiled, the passes whose result Inductor could not compile.
 _failed_passes: MutableMapping[object, dict[str, str]] = weakref.WeakKeyDictionary()
@@ -80,11 +80,11 @@ def compile_graph(
                     failed[name] = f"Inductor could not compile its result: {summarize(error)}"
                 raise compiler.Retrace from None
         remarks = [leave_out(name, why) for name, why in failed.items()]
-        if record.is_wanted():
+        if is_wanted():
             # A cache hit skips the passes.
             report = reports[0] if reports else rewrite_graph(module, inputs, usable)
             report.remarks += remarks
-            record.publish(report, module, inputs, options)
+            publish(report, module, inputs, options)
     return compiled
 
 

@@ -19,7 +19,7 @@ from torch.fx import Node
 
 from ragged_compile.aten import CASTS, MATMULS, overloads
 from ragged_compile.ops.paged import ATTEND, KEEP, READ, WRITE, attend_to_pages
-from ragged_compile.report.printer import input_name
+from ragged_compile.report.render.graph import input_name
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply
 from ragged_compile.rewrite.match import (
     calls,

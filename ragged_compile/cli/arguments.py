@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ragged_compile._text import read_lines
+
 from ..options import CHOICES, PASS_NAMES, Options
 from .console import CommandError
-from .text import read_lines
 
 _HF_DEFAULTS = {"text": None, "read": "auto", "batch_size": 32, "batches": 8}
 

@@ -76,8 +76,9 @@ def _first_pass(
 
 
 def _race(target: Target, arguments: Namespace, console: Console) -> list[Result]:
+    from ragged_compile.testing.timing import median_seconds
+
     from .agreement import difference
-    from .timing import median_seconds
 
     models = _contenders(target, arguments)
     eager, expected = _first_pass("eager", models["eager"], target, console)
@@ -139,9 +140,9 @@ def run(arguments: Namespace, console: Console) -> int:
 
     import torch
 
-    from ..report.printer import inert
-    from ..report.screen import count
-    from .timing import machine
+    from ragged_compile.report.render.graph import inert
+    from ragged_compile.report.render.text import count
+    from ragged_compile.testing.timing import machine
 
     if arguments.threads:
         torch.set_num_threads(arguments.threads)

@@ -46,8 +46,8 @@ def _open(path: Path) -> Report:
 
 
 def _listings(report: Report, arguments: Namespace) -> Iterator[str]:
-    from ..report.printer import format_diff, format_stage, inert
-    from ..report.screen import format_size
+    from ragged_compile.report.render.graph import format_diff, format_stage, inert
+    from ragged_compile.report.render.text import format_size
 
     for number, graph in enumerate(report.graphs, 1):
         stages = graph.details.stages
@@ -70,7 +70,7 @@ def _listings(report: Report, arguments: Namespace) -> Iterator[str]:
 
 
 def _as_text(report: Report, arguments: Namespace, console: Console) -> str:
-    from ..report.screen import format_report, wants_color
+    from ragged_compile.report.render.text import format_report, wants_color
 
     color = arguments.output is None and wants_color(console.stdout)
     parts = [format_report(report, everything=arguments.all, color=color)]
@@ -83,8 +83,8 @@ def run(arguments: Namespace, console: Console) -> int:
     is_saved = (arguments.target or "").lower().endswith(".json")
     source = _open(Path(arguments.target)) if is_saved else load_target(arguments, console)
 
-    from ..report.files import write_files
-    from ..report.picture import require_graphviz
+    from ragged_compile.report.render.files import write_files
+    from ragged_compile.report.render.html.picture import require_graphviz
 
     if arguments.format == "html":
         try:

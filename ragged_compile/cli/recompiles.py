@@ -14,14 +14,15 @@ from .console import CHECK_FAILED, Console
 from .target import load_target
 
 if TYPE_CHECKING:
-    from ..report.details import GraphBreak
+    from ragged_compile.report.record import GraphBreak
+
     from ..testing import Compilation
 
 VERSION = 1
 
 
 def _explain(entries: list[Compilation], breaks: list[GraphBreak]) -> Iterator[str]:
-    from ..report.screen import break_message, one_line
+    from ragged_compile.report.render.text import break_message, one_line
 
     graphs = 0
     for entry in entries:
@@ -45,10 +46,11 @@ def run(arguments: Namespace, console: Console) -> int:
 
     import torch
 
+    from ragged_compile.report.render.graph import inert
+    from ragged_compile.report.render.text import count
+
     from .._torch.recompiles import FailOnRecompileLimitHit
     from ..report import recording
-    from ..report.printer import inert
-    from ..report.screen import count
     from ..testing import record_graphs
     from .running import call_compiled, compile_target
 

@@ -1,148 +1,95 @@
-"""What happened to each graph, and how to listen for it."""
+"""A report's contents as plain data, from which every format is written."""
 
 from __future__ import annotations
 
-import functools
-import linecache
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from traceback import FrameSummary
-from typing import Any
 
-from torch.fx import Graph
+import torch
 
-from .._torch import reporting
-from ..options import Options
-from ..rewrite.remarks import Remark, Source
-from . import ambient, screen, stored
-from .describe import describe
-from .details import BEFORE, Details, GraphBreak
-from .measure import Unknown, measure
+from ..rewrite.remarks import Source
+
+INPUT, WEIGHT, OUTPUT = "input", "weight", "return"
+BEFORE = "before"
+
+_TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 
 
-@dataclass(repr=False)
-class GraphReport:
-    """The FX graphs are absent from a report that was read from JSON; ``details`` never is."""
+@dataclass(frozen=True)
+class Op:
+    """One line of a graph."""
 
-    before: Graph | None = None  # None when the graph could not be handed to the passes
-    steps: dict[str, Graph] = field(default_factory=dict)  # after each pass that changed it
-    remarks: list[Remark] = field(default_factory=list)
-    origin: Details = field(default_factory=lambda: Details("", None, (), (), ()))
-    measured: dict[Unknown, int] = field(default_factory=dict)
-
-    @property
-    def after(self) -> Graph | None:
-        return next(reversed(self.steps.values()), self.before)
-
-    @functools.cached_property
-    def details(self) -> Details:
-        """Listings, sizes and costs, worked out when they are first read."""
-        if self.before is None:
-            return self.origin
-        sizes, stages = describe({BEFORE: self.before, **self.steps}, self.measured)
-        return replace(self.origin, sizes=sizes, stages=stages)
-
-
-@dataclass(repr=False)
-class Report:
-    """What the backend did with each graph. Print it for the one-screen summary."""
-
-    graphs: list[GraphReport] = field(default_factory=list)
-    breaks: list[GraphBreak] = field(default_factory=list)
-    title: str = ""
+    name: str  # "%" and the node's name, or an input's own name
+    op: str  # INPUT, WEIGHT, OUTPUT or what is called
+    type: str
+    arguments: str
+    reads: tuple[str, ...]
+    source: Source | None
 
     @property
-    def remarks(self) -> list[Remark]:
-        return [remark for graph in self.graphs for remark in graph.remarks]
+    def identity(self) -> tuple[str, str, str]:
+        """Equal in two stages when the passes between them kept the op."""
+        return self.name, self.op, self.type
+
+
+@dataclass(frozen=True)
+class Amount:
+    formula: str
+    rounded: str  # the formula's largest terms, with short coefficients
+    value: int | None  # at the example's sizes; None when one of them could not be measured
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str  # BEFORE, or the pass that made this graph
+    ops: tuple[Op, ...]
+    flops: Amount
+    bytes: Amount
 
     @property
-    def graph(self) -> Graph | None:
-        """The first graph, as rewritten."""
-        return self.graphs[0].after if self.graphs else None
+    def calls(self) -> list[Op]:
+        return [op for op in self.ops if op.name.startswith("%")]
 
-    def fired(self, pass_name: str) -> list[str]:
-        return [r.message for r in self.remarks if r.pass_name == pass_name and r.fired]
 
-    def refused(self, pass_name: str) -> list[str]:
-        return [r.message for r in self.remarks if r.pass_name == pass_name and not r.fired]
+@dataclass(frozen=True)
+class Size:
+    symbol: str
+    meaning: str
+    value: int | None
+    out_of: int | None = None  # for a count of packed rows, the rows before packing
 
-    def add_break(self, found: GraphBreak) -> bool:
-        """Add a break unless it is known: Dynamo meets one again in each function around it."""
-        for place, known in enumerate(self.breaks):
-            if (known.reason, known.source) == (found.reason, found.source):
-                self.breaks[place] = known if known.skips_function else found
-                return False
-        self.breaks.append(found)
-        return True
 
-    def to_text(self, *, everything: bool = False) -> str:
-        """One screen, or with ``everything`` also what one screen has no room for."""
-        return screen.format_report(self, everything=everything)
+@dataclass(frozen=True)
+class Details:
+    function: str
+    source: Source | None
+    skipped_passes: tuple[str, ...]
+    sizes: tuple[Size, ...]
+    stages: tuple[Stage, ...]  # empty when the graph could not be handed to the passes
 
-    def to_json(self) -> str:
-        graphs = tuple(stored.StoredGraph(tuple(g.remarks), g.details) for g in self.graphs)
-        return stored.dumps(stored.StoredReport(self.title, tuple(self.breaks), graphs))
+    @property
+    def packed_share(self) -> float | None:
+        """The share of the example's rows that are kept, or None when nothing was packed."""
+        shares = [s.value / s.out_of for s in self.sizes if s.out_of and s.value is not None]
+        return max(shares, default=None)
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    reason: str
+    way_out: str
+    source: Source | None
+    skips_function: bool  # the function around it runs in eager, not only this line
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> Report:
-        """Open what ``to_json`` wrote. Anything else is a ValueError that says what is wrong."""
-        found = stored.loads(text)
-        graphs = [GraphReport(remarks=list(g.remarks), origin=g.details) for g in found.graphs]
-        return cls(graphs, list(found.breaks), found.title)
-
-    def to_html(self) -> str:
-        """One page with pictures of the graphs. Needs the ``html`` extra."""
-        from .page import format_page
-
-        return format_page(self)
-
-    def __repr__(self) -> str:
-        return self.to_text()
-
-
-_open_reports: ContextVar[tuple[Report, ...]] = ContextVar("open_reports", default=())
-_listeners = ambient.Listeners(Report())
-
-
-def _note_break(message: str, frames: Sequence[FrameSummary], skips_function: bool) -> None:
-    found = GraphBreak.parse(message, frames, skips_function)
-    for report in _open_reports.get():
-        report.add_break(found)
-    _listeners.note_break(found)
-
-
-@contextmanager
-def recording(report: Report | None = None) -> Iterator[Report]:
-    """Collect the graph breaks in this thread, and each graph that it compiles, cached or not."""
-    report = Report() if report is None else report
-    reporting.listen_for_breaks(_note_break)
-    token = _open_reports.set((*_open_reports.get(), report))
-    try:
-        yield report
-    finally:
-        _open_reports.reset(token)
-
-
-def is_wanted() -> bool:
-    return bool(_open_reports.get()) or ambient.is_logging() or ambient.is_dumping()
-
-
-def publish(
-    graph: GraphReport,
-    constants: object = None,
-    inputs: Sequence[Any] = (),
-    options: Options | None = None,
-) -> None:
-    """Hand a graph to every listener. The backend calls this before the graph first runs."""
-    function, file, line = reporting.traced_function()
-    source = Source(file, line, linecache.getline(file, line).strip())
-    graph.origin = Details(function, source, options.skip_passes if options else (), (), ())
-    if graph.before is not None and (_open_reports.get() or ambient.is_dumping()):
-        graph.measured = measure([graph.before, *graph.steps.values()], constants, inputs)
-    for report in _open_reports.get():
-        report.graphs.append(graph)
-
-    reporting.listen_for_breaks(_note_break)
-    _listeners.note_graph(graph)
+    def parse(cls, message: str, frames: Sequence[FrameSummary], skips: bool) -> GraphBreak:
+        """Keep the headline and first hint of Dynamo's message, without memory addresses."""
+        message = re.sub(r" at 0x[0-9a-f]+", "", message)
+        hint = re.search(r"^\s*Hint: (.*)", message, re.MULTILINE)
+        own = [frame for frame in frames if not frame.filename.startswith(_TORCH_FOLDER)] or frames
+        last = own[-1] if own else None
+        source = None if last is None else Source(last.filename, last.lineno or 0, last.line or "")
+        return cls(message.strip().partition("\n")[0], hint[1] if hint else "", source, skips)

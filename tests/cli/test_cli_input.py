@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from ragged_compile._text import read_lines
 from ragged_compile.cli.arguments import parse
-from ragged_compile.cli.text import read_lines
 from ragged_compile.options import OPTION_NAMES, Options
 
 MODEL = """

@@ -10,11 +10,11 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from .._torch import reporting
-from .._torch.graphs import arguments, tensors_in
-from ..rewrite import expression
-from ..rewrite.effects import Effects, is_pure, is_random, written_by
-from ..rewrite.match import fake_value
+from ragged_compile._torch import reporting
+from ragged_compile._torch.graphs import arguments, tensors_in
+from ragged_compile.rewrite import expression
+from ragged_compile.rewrite.effects import Effects, is_pure, is_random, written_by
+from ragged_compile.rewrite.match import fake_value
 
 # A data-dependent symbol, or the names of the two offsets that decide an attention's pairs.
 Unknown: TypeAlias = sympy.Symbol | tuple[str, str]

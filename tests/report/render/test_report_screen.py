@@ -4,7 +4,7 @@ from report_models import Encoder, batch
 
 from ragged_compile import explain
 from ragged_compile.report import GraphReport, Report
-from ragged_compile.report.screen import format_report
+from ragged_compile.report.render.text import format_report
 from ragged_compile.rewrite.remarks import Remark, Source
 
 SCREEN_LINES = 30

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..options import PASS_NAMES
-from ..rewrite.remarks import Remark, Source
+from ragged_compile.options import PASS_NAMES
+from ragged_compile.rewrite.remarks import Remark, Source
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from ..options import PASS_NAMES
-from ..rewrite.remarks import Remark, Source
-from .describe import abbreviate
-from .details import Amount, Details, GraphBreak, Size
-from .folding import Group, fold
-from .printer import inert
+from ragged_compile.options import PASS_NAMES
+from ragged_compile.report.analysis.describe import abbreviate
+from ragged_compile.report.analysis.folding import Group, fold
+from ragged_compile.report.record import Amount, Details, GraphBreak, Size
+from ragged_compile.rewrite.remarks import Remark, Source
+
+from .graph import inert
 
 if TYPE_CHECKING:
-    from .record import Report
+    from ragged_compile.report.report import Report
 
 # What one screen has room for. Each is lifted by ``everything``.
 MAX_GROUPS = 3  # for each pass and verdict

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ragged_compile import explain, matprod, multi_dot
 from ragged_compile.options import PASS_NAMES
-from ragged_compile.report.describe import abbreviate
+from ragged_compile.report.analysis.describe import abbreviate
 
 
 def details_of(function, *inputs, **options):

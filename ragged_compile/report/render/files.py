@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .printer import format_stage
+from .graph import format_stage
 
 if TYPE_CHECKING:
-    from .record import Report
+    from ragged_compile.report.report import Report
 
 _LISTING = re.compile(r"graph\d+-\d+-[a-z]+\.txt")
 

@@ -10,8 +10,8 @@ import typing
 from dataclasses import dataclass
 from typing import Any
 
-from ..rewrite.remarks import Remark
-from .details import Details, GraphBreak
+from ragged_compile.report.record import Details, GraphBreak
+from ragged_compile.rewrite.remarks import Remark
 
 FORMAT = "ragged-compile-report"
 VERSION = 1

@@ -9,15 +9,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
 
-from ..options import PASS_NAMES
-from ..rewrite.remarks import Source
-from . import screen
-from .details import Details, Stage
-from .folding import Group, fold
+from ragged_compile.options import PASS_NAMES
+from ragged_compile.report.analysis.folding import Group, fold
+from ragged_compile.report.record import Details, Stage
+from ragged_compile.report.render import text as screen
+from ragged_compile.rewrite.remarks import Source
+
 from .picture import Picture, escape
 
 if TYPE_CHECKING:
-    from .record import GraphReport, Report
+    from ragged_compile.report.report import GraphReport, Report
 
 _ARROW = (
     '<svg width="0" height="0" style="position:absolute"><marker id="arrow" viewBox="0 0 6 6" '

@@ -8,7 +8,7 @@ from report_models import Encoder, batch
 from ragged_compile import explain
 from ragged_compile.report import Report
 
-FIXTURE = Path(__file__).with_name("report_v1.json")
+FIXTURE = Path(__file__).parents[1] / "report_v1.json"
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from report_models import Encoder, batch
 
 from ragged_compile import explain
 from ragged_compile.report import Report
-from ragged_compile.report.repeats import Repeat, find_repeats
+from ragged_compile.report.analysis.repeats import Repeat, find_repeats
 from ragged_compile.rewrite.remarks import Remark
 
 pytest.importorskip("pygraphviz", reason="needs the html extra")

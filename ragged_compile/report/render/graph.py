@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .._torch.graphs import schema
-from .details import INPUT, OUTPUT, WEIGHT, Op, Stage
+from ragged_compile._torch.graphs import schema
+from ragged_compile.report.record import INPUT, OUTPUT, WEIGHT, Op, Stage
 
 _SHORT_DTYPES = {"float": "f", "uint": "u", "int": "i", "complex": "c"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

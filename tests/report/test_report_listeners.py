@@ -7,7 +7,9 @@ from report_models import Encoder, batch
 from torch._dynamo.utils import counters
 
 import ragged_compile
-from ragged_compile.report import Report, ambient, record, recording
+from ragged_compile.report import Report, recording
+from ragged_compile.report import listeners as ambient
+from ragged_compile.report import report as record
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +46,7 @@ def test_remarks_and_breaks_reach_standard_logging(caplog):
     assert "report_models.py:" in refusal.message and "way out:" in refusal.message
     assert refusal.remark.pass_name == "padding"
     assert any(message.startswith("linear fired x") for message in caplog.messages)
-    breaks = [m for m in caplog.messages if m.startswith("graph break") and "_ambient.py" in m]
+    breaks = [m for m in caplog.messages if m.startswith("graph break") and "_listeners.py" in m]
     assert len(breaks) == 1
 
 

@@ -12,14 +12,15 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from .._torch.reporting import example_value
-from ..rewrite import expression
-from ..rewrite.match import fake_value, is_tensor
-from ..rewrite.remarks import source_of
+from ragged_compile._torch.reporting import example_value
+from ragged_compile.report.record import INPUT, WEIGHT, Amount, Op, Size, Stage
+from ragged_compile.report.render.graph import format_call, format_type, input_name
+from ragged_compile.rewrite import expression
+from ragged_compile.rewrite.match import fake_value, is_tensor
+from ragged_compile.rewrite.remarks import source_of
+
 from .costs import bytes_of, flops_of
-from .details import INPUT, WEIGHT, Amount, Op, Size, Stage
 from .measure import Unknown, counted_sizes, offsets_of
-from .printer import format_call, format_type, input_name
 
 # A rounded formula leaves out the terms below this share of the whole, and those past this count.
 MIN_TERM_SHARE = 0.001

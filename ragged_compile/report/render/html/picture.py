@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .details import INPUT, OUTPUT, WEIGHT, Op
-from .printer import format_op, inert
-from .repeats import find_repeats
-from .screen import count, location
+from ragged_compile.report.analysis.repeats import find_repeats
+from ragged_compile.report.record import INPUT, OUTPUT, WEIGHT, Op
+from ragged_compile.report.render.graph import format_op, inert
+from ragged_compile.report.render.text import count, location
 
 # In points. The style sheet's monospace font is at most CHARACTER_WIDTH wide.
 CHARACTER_WIDTH, LINE_HEIGHT, MARGIN = 6.7, 13, 8

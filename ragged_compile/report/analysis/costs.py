@@ -11,14 +11,13 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
+from ragged_compile._torch.graphs import arguments, schema, storages_in, tensors_in
+from ragged_compile._torch.reporting import faking_without_guards
+from ragged_compile.ops.chain_order import cheapest_plan, cost_of
 from ragged_compile.ops.paged import PageView
-
-from .._torch.graphs import arguments, schema, storages_in, tensors_in
-from .._torch.reporting import faking_without_guards
-from ..ops.chain_order import cheapest_plan, cost_of
-from ..rewrite import expression, hint
-from ..rewrite.effects import viewed_by, written_by
-from ..rewrite.match import fake_value
+from ragged_compile.rewrite import expression, hint
+from ragged_compile.rewrite.effects import viewed_by, written_by
+from ragged_compile.rewrite.match import fake_value
 
 # The number of query-key pairs of an attention over sequences of different lengths.
 PairCount = Callable[[Node], sympy.Expr]

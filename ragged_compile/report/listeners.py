@@ -11,13 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import screen
-from .details import GraphBreak
-from .files import write_files
-from .folding import fold
+from .analysis.folding import fold
+from .record import GraphBreak
+from .render import text as screen
+from .render.files import write_files
 
 if TYPE_CHECKING:
-    from .record import GraphReport, Report
+    from .report import GraphReport, Report
 
 VARIABLE = "RAGGED_COMPILE_DUMP"
 _OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")

@@ -1,0 +1,1 @@
+"""From FX graphs and remarks to the plain data of a report."""
