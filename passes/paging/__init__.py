@@ -109,7 +109,7 @@ def _attend_in_place(node: Node) -> Replacement | None:
     by_query = (groups[0], queries, groups[1], width)
     result = View(node).then(aten.reshape.default, list(by_query), sizes=by_query)
     last, steps = with_later_views(node, result.permute([0, 2, 1, 3]).reshape(shape(node)))
-    attend = partial(_attend, scoring=(call.fill, call.scale, call.causal, call.nan_if_empty))
+    attend = partial(_attend, settings=call.settings)
     inputs = (query, keys, values, mask, bias, steps)
     return Replacement(attend, inputs, "attention reads the pages in place", outputs=[last])
 
@@ -140,13 +140,12 @@ def _attend(
     mask: View | None,
     bias: View | None,
     steps: list[Step],
-    scoring: tuple[Any, ...],
+    settings: dict[str, Any],
 ) -> Tensor:
     visible, added = (None if view is None else view.build() for view in (mask, bias))
     if keys[1] is not None:
-        output = ATTEND(query.build(), *keys[1:], *values[1:], visible, added, *scoring)
+        output = ATTEND(query.build(), *keys[1:], *values[1:], visible, added, *settings.values())
     else:
-        settings = dict(zip(("fill", "scale", "causal", "nan_if_empty"), scoring))
         pages = (keys[0], *keys[2:], values[0], *values[2:])
         output = attend_to_pages(query.build(), *pages, mask=visible, bias=added, **settings)
     return run_steps(output, steps)

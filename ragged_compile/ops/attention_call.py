@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ragged_compile._torch.shapes import provably
+from ragged_compile.ops.scoring import SCORING_SCHEMA, SETTINGS, Scoring, named_settings
 
 _TABLES = (
     "query_offsets",
@@ -20,26 +23,30 @@ _TABLES = (
 )
 
 
-class AttentionCall(NamedTuple):
-    """In the order of the ops' schemas, which the C++ reads by position."""
+@dataclass(frozen=True)
+class AttentionCall(Scoring):
+    """The raw ops take these tensors in this order, and then the settings."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     query_offsets: Tensor
     key_offsets: Tensor
-    key_rows: Tensor | None
-    value_rows: Tensor | None
-    query_positions: Tensor | None
-    key_positions: Tensor | None
-    mask: Tensor | None
-    bias: Tensor | None
-    seed: Tensor | None
-    fill: float
-    scale: float | None
-    causal: bool
-    dropout_p: float
-    nan_if_empty: bool
+    key_rows: Tensor | None = None
+    value_rows: Tensor | None = None
+    query_positions: Tensor | None = None
+    key_positions: Tensor | None = None
+    mask: Tensor | None = None
+    bias: Tensor | None = None
+    seed: Tensor | None = None
+
+    @classmethod
+    def from_arguments(cls, arguments: Sequence[Any]) -> AttentionCall:
+        return cls(*arguments[: len(OPERANDS)], **named_settings(arguments[len(OPERANDS) :]))
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [getattr(self, name) for name in (*OPERANDS, *SETTINGS)]
 
     @property
     def output_shape(self) -> tuple[int, int, int]:
@@ -57,6 +64,14 @@ class AttentionCall(NamedTuple):
     def score_operands(self) -> dict[str, Tensor]:
         named = {"mask": self.mask, "bias": self.bias}
         return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+
+_OPERAND_FIELDS = [field for field in fields(AttentionCall) if field.name not in SETTINGS]
+OPERANDS = tuple(field.name for field in _OPERAND_FIELDS)
+CALL_SCHEMA = ", ".join(
+    [f"Tensor{'?' if field.default is None else ''} {field.name}" for field in _OPERAND_FIELDS]
+    + [SCORING_SCHEMA]
+)
 
 
 def count_rows(tensor: Tensor) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -11,15 +10,11 @@ from torch.autograd.function import once_differentiable
 
 from ragged_compile._torch.shapes import provably
 from ragged_compile.ops import attention_reference
-from ragged_compile.ops.attention_call import AttentionCall, check_shapes
-from ragged_compile.ops.library import (
-    define_public_op,
-    define_raw_op,
-    needs_gradient,
-)
+from ragged_compile.ops.attention_call import CALL_SCHEMA, OPERANDS, AttentionCall, check_shapes
+from ragged_compile.ops.library import define_public_op, define_raw_op, needs_gradient
+from ragged_compile.ops.scoring import SCORING_KEYWORDS, Scoring, without_none
 
-_TENSOR_COUNT = AttentionCall._fields.index("fill")
-_BIAS = AttentionCall._fields.index("bias")
+_BIAS = OPERANDS.index("bias")
 
 
 def attention(
@@ -35,11 +30,7 @@ def attention(
     key_positions: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
-    fill: float = -math.inf,
-    scale: float | None = None,
-    causal: bool = False,
-    dropout_p: float = 0.0,
-    nan_if_empty: bool = False,
+    **settings: Any,
 ) -> Tensor:
     """Attend within each sequence, and return ``[query rows, query heads, value width]``.
 
@@ -51,12 +42,9 @@ def attention(
     ``key_offsets[b]:key_offsets[b + 1]``. An entry is a row, or an index into ``key_rows``. Values
     are in the same rows as their keys, unless ``value_rows`` says otherwise.
 
-    A score is ``where(mask, scale * q @ k + bias, fill)``. ``mask`` and ``bias`` broadcast to
-    ``[sequences, heads, queries, keys]`` and are read at the positions, which default to the index
-    within the sequence. ``causal`` removes the keys at later positions than the query.
-
-    A query with no score above ``-inf`` gives zeros, or NaN under ``nan_if_empty``. A row outside
-    every sequence gives zeros.
+    ``mask`` and ``bias`` broadcast to ``[sequences, heads, queries, keys]`` and are read at the
+    positions, which default to the index within the sequence. ``settings`` are the fields of
+    `Scoring`. A row outside every sequence gives zeros.
     """
     return torch.ops.ragged.attention.default(
         query,
@@ -70,12 +58,33 @@ def attention(
         key_positions=key_positions,
         mask=mask,
         bias=bias,
-        fill=fill,
-        scale=scale,
-        causal=causal,
-        dropout_p=dropout_p,
-        nan_if_empty=nan_if_empty,
+        **Scoring(**settings).settings,
     )
+
+
+def batched_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_offsets: Tensor | None = None,
+    key_offsets: Tensor | None = None,
+    *,
+    key_count: int | None = None,
+    **arguments: Any,
+) -> Tensor:
+    """`attention` where a side that has no offsets is ``[sequences, length, heads, width]``.
+
+    The result has the form of the query. With ``key_count``, each sequence has that many entries
+    in ``key_rows``, and the keys and values are any pools.
+    """
+    sequences = query.shape[0] if query_offsets is None else query_offsets.shape[0] - 1
+    if query_offsets is None or key_offsets is None:
+        steps = torch.arange(sequences + 1, device=query.device)
+    offsets = steps * query.shape[1] if query_offsets is None else query_offsets
+    if key_offsets is None:
+        key_offsets = steps * (key.shape[1] if key_count is None else key_count)
+    output = attention(query, key, value, offsets, key_offsets, **arguments)
+    return output.view(*query.shape[:3], value.shape[-1]) if query_offsets is None else output
 
 
 def dense_attention(
@@ -86,11 +95,7 @@ def dense_attention(
     key_batch: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
-    fill: float = -math.inf,
-    scale: float | None = None,
-    causal: bool = False,
-    dropout_p: float = 0.0,
-    nan_if_empty: bool = False,
+    **settings: Any,
 ) -> Tensor:
     """`attention` on ``[batch, heads, length, width]`` tensors, none of which is copied.
 
@@ -104,11 +109,7 @@ def dense_attention(
         key_batch=key_batch,
         mask=mask,
         bias=bias,
-        fill=fill,
-        scale=scale,
-        causal=causal,
-        dropout_p=dropout_p,
-        nan_if_empty=nan_if_empty,
+        **Scoring(**settings).settings,
     )
 
 
@@ -120,12 +121,12 @@ def _as_sequences(
     key_batch: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
-    **options: Any,
+    **settings: Any,
 ) -> Tensor:
     if not query.dim() == key.dim() == value.dim() == 4:
         shapes = [list(tensor.shape) for tensor in (query, key, value)]
         raise ValueError(f"query, key and value must be [batch, heads, length, width]: {shapes}")
-    batch, heads, queries, _ = query.shape
+    batch, _, queries, _ = query.shape
     keys = key.shape[2]
     key_rows = None
     if key_batch is None:
@@ -146,27 +147,23 @@ def _as_sequences(
                 )
         return operand
 
-    steps = torch.arange(batch + 1, device=query.device)
-    output = attention(
+    return batched_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
-        steps * queries,
-        steps * keys,
         key_rows=key_rows,
         mask=over_scores(mask),
         bias=over_scores(bias),
-        **options,
-    )
-    return output.view(batch, queries, heads, value.shape[3]).transpose(1, 2)
+        **without_none(settings),
+    ).transpose(1, 2)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *call: Any) -> Tensor:
         output, stats = torch.ops.ragged._attention_with_stats.default(*call)
-        ctx.save_for_backward(output, stats, *call[:_TENSOR_COUNT])
-        ctx.options = call[_TENSOR_COUNT:]
+        ctx.save_for_backward(output, stats, *call[: len(OPERANDS)])
+        ctx.options = call[len(OPERANDS) :]
         return output
 
     @staticmethod
@@ -181,80 +178,57 @@ class _Attention(torch.autograd.Function):
         return tuple(grads[index] if needed else None for index, needed in enumerate(needs))
 
 
-def _choose(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    query_offsets: Tensor,
-    key_offsets: Tensor,
-    *,
-    fill: float | None = None,
-    **options: Any,
-) -> Tensor:
-    # A schema cannot spell a default of -inf.
-    options["fill"] = -math.inf if fill is None else fill
-    # Drawing the seed here leaves the raw ops pure, so they may be merged or recomputed.
-    dropout_p = options.get("dropout_p", 0.0)
-    seed = torch.randint(2**62, (), device=query.device) if dropout_p > 0 else None
-    call = AttentionCall(
-        query, key, value, query_offsets, key_offsets, seed=seed, **(_DEFAULTS | options)
-    )
-    if needs_gradient(query, key, value, call.bias):
-        return _Attention.apply(*call)
-    return torch.ops.ragged._attention.default(*call)
+def _dispatch_autograd(*operands: Tensor, **keywords: Any) -> Tensor:
+    if keywords.get("dropout_p", 0.0) > 0:
+        # Drawing the seed here leaves the raw ops pure, so they may be merged or recomputed.
+        keywords["seed"] = torch.randint(2**62, (), device=operands[0].device)
+    call = AttentionCall(*operands, **without_none(keywords))
+    if needs_gradient(call.query, call.key, call.value, call.bias):
+        return _Attention.apply(*call.arguments)
+    return torch.ops.ragged._attention.default(*call.arguments)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = AttentionCall(*arguments)
+    call = AttentionCall.from_arguments(arguments)
     check_shapes(call)
     output = call.query.new_empty(call.output_shape)
     return output, output.new_empty((*output.shape[:2], 2), dtype=call.accumulator)
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = AttentionCall(*arguments[:-4])
+    call = AttentionCall.from_arguments(arguments[:-4])
     bias = call.bias if arguments[-1] and call.bias is not None else call.query.new_empty(0)
-    return tuple(tensor.new_empty(tensor.shape) for tensor in (*call[:3], bias))
+    return tuple(x.new_empty(x.shape) for x in (call.query, call.key, call.value, bias))
 
 
-_DEFAULTS: dict[str, Any] = attention.__kwdefaults__ or {}
-_OPERANDS = "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets"
-_RAW = (
-    f"{_OPERANDS}, Tensor? key_rows, Tensor? value_rows, Tensor? query_positions, "
-    "Tensor? key_positions, Tensor? mask, Tensor? bias, Tensor? seed, float fill, float? scale, "
-    "bool causal, float dropout_p, bool nan_if_empty"
-)
 define_raw_op(
     "_attention",
-    f"({_RAW}) -> Tensor",
-    lambda *call: attention_reference.forward(AttentionCall(*call))[0],
+    f"({CALL_SCHEMA}) -> Tensor",
+    lambda *call: attention_reference.forward(AttentionCall.from_arguments(call))[0],
     lambda *call: _fake_forward(*call)[0],
 )
 define_raw_op(
     "_attention_with_stats",
-    f"({_RAW}) -> (Tensor, Tensor)",
-    lambda *call: attention_reference.forward(AttentionCall(*call)),
+    f"({CALL_SCHEMA}) -> (Tensor, Tensor)",
+    lambda *call: attention_reference.forward(AttentionCall.from_arguments(call)),
     _fake_forward,
 )
 define_raw_op(
     "_attention_backward",
-    f"({_RAW}, Tensor grad, Tensor output, Tensor stats, bool bias_needs_grad)"
+    f"({CALL_SCHEMA}, Tensor grad, Tensor output, Tensor stats, bool bias_needs_grad)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda *call: attention_reference.backward(AttentionCall(*call[:-4]), *call[-4:]),
+    lambda *call: attention_reference.backward(AttentionCall.from_arguments(call[:-4]), *call[-4:]),
     _fake_backward,
 )
-_SCORING = (
-    "Tensor? mask=None, Tensor? bias=None, float? fill=None, float? scale=None, bool causal=False, "
-    "float dropout_p=0.0, bool nan_if_empty=False"
-)
+_HEADS = "Tensor query, Tensor key, Tensor value"
+_SCORES = f"Tensor? mask=None, Tensor? bias=None, {SCORING_KEYWORDS}"
 define_public_op(
     "attention",
-    f"({_OPERANDS}, *, Tensor? key_rows=None, Tensor? value_rows=None, "
-    f"Tensor? query_positions=None, Tensor? key_positions=None, {_SCORING}) -> Tensor",
-    _choose,
+    f"({_HEADS}, Tensor query_offsets, Tensor key_offsets, *, Tensor? key_rows=None, "
+    "Tensor? value_rows=None, Tensor? query_positions=None, Tensor? key_positions=None, "
+    f"{_SCORES}) -> Tensor",
+    _dispatch_autograd,
 )
 define_public_op(
-    "dense_attention",
-    f"(Tensor query, Tensor key, Tensor value, *, Tensor? key_batch=None, {_SCORING}) -> Tensor",
-    _as_sequences,
+    "dense_attention", f"({_HEADS}, *, Tensor? key_batch=None, {_SCORES}) -> Tensor", _as_sequences
 )

@@ -22,8 +22,9 @@ import torch
 from torch import Tensor
 
 from ragged_compile._torch.shapes import expect_to_vary, provably
-from ragged_compile.ops.attention_op import attention
+from ragged_compile.ops.attention_op import batched_attention
 from ragged_compile.ops.library import define_opaque_op
+from ragged_compile.ops.scoring import SCORING_SCHEMA, named_settings
 
 # Growing by a fixed share keeps the copying amortised, and a small share keeps the pool small.
 SPARE_SHARE = 0.125
@@ -199,21 +200,17 @@ def attend_to_pages(
 ) -> Tensor:
     """Attention for ``[sequences, queries, heads, width]``, with a result in that order too."""
     keys, values = PageView.unflatten(key_view), PageView.unflatten(value_view)
-    sequences, queries, heads, _ = query.shape
     same_rows = value_table is key_table and len(key_view) == len(value_view)
     same_rows = same_rows and all(provably(a == b) for a, b in zip(key_view[4:], value_view[4:]))
-    steps = torch.arange(sequences + 1, device=query.device)
-    output = attention(
+    return batched_attention(
         query,
         keys.heads_of(key_pages),
         values.heads_of(value_pages),
-        steps * queries,
-        steps * keys.sizes[-1],
+        key_count=keys.sizes[-1],
         key_rows=keys.entries_of(key_table),
         value_rows=None if same_rows else values.entries_of(value_table),
         **settings,
     )
-    return output.view(sequences, queries, heads, values.width)
 
 
 def _pool(handle: Tensor) -> PagePool:
@@ -256,7 +253,7 @@ def _attend(
 ) -> Tensor:
     keys = (_pool(key_handle).planes[0], key_table, key_view)
     values = (_pool(value_handle).planes[0], value_table, value_view)
-    settings = dict(zip(("fill", "scale", "causal", "nan_if_empty"), scoring))
+    settings = named_settings(scoring)
     return attend_to_pages(query, *keys, *values, mask=mask, bias=bias, **settings)
 
 
@@ -287,8 +284,8 @@ READ = _define(
 ATTEND = _define(
     "paged_attention",
     "(Tensor query, Tensor key_handle, Tensor key_table, SymInt[] key_view, Tensor value_handle, "
-    "Tensor value_table, SymInt[] value_view, Tensor? mask, Tensor? bias, float fill, "
-    "float? scale, bool causal, bool nan_if_empty) -> Tensor",
+    "Tensor value_table, SymInt[] value_view, Tensor? mask, Tensor? bias, "
+    f"{SCORING_SCHEMA}) -> Tensor",
     _attend,
     lambda query, *rest: query.new_empty((*query.shape[:3], PageView.unflatten(rest[5]).width)),
 )

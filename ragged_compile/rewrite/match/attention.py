@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ragged_compile._torch.graphs import arguments
+from ragged_compile.ops.scoring import Scoring, without_none
 
 from . import calls, fake_value
 
@@ -18,10 +17,10 @@ DENSE_ATTENTION = torch.ops.ragged.dense_attention.default
 
 
 @dataclass(frozen=True)
-class Attention:
-    """``softmax(where(mask, scale * query @ key.mT + bias, fill)) @ value``
+class Attention(Scoring):
+    """The operands are as the call has them: SDPA's may have any rank, and may broadcast.
 
-    The operands are as the call has them: SDPA's may have any rank, and may broadcast.
+    A pass that rebuilds the call passes on all of `settings`, or refuses.
     """
 
     query: Node
@@ -30,17 +29,6 @@ class Attention:
     key_batch: Node | None = None
     mask: Node | None = None
     bias: Node | None = None
-    fill: float = -math.inf
-    scale: float | None = None
-    causal: bool = False
-    dropout_p: float = 0.0
-    nan_if_empty: bool = False
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The arguments that are constants."""
-        names = ("fill", "scale", "causal", "dropout_p", "nan_if_empty")
-        return {name: getattr(self, name) for name in names}
 
     @property
     def has_symbolic_settings(self) -> bool:
@@ -49,7 +37,7 @@ class Attention:
 
 def match_attention(node: Node) -> Attention | None:
     if calls(node, (DENSE_ATTENTION,)):
-        return Attention(**arguments(node))
+        return Attention(**without_none(arguments(node)))
     if not calls(node, (SDPA,)):
         return None
     named = arguments(node)

@@ -130,25 +130,23 @@ def _through_batches(*operands: Any, **settings: Any) -> Tensor:
 
 def _through_rows(*operands: Any, **settings: Any) -> Tensor:
     query, key, values, mask, bias, tables = operands
-    (batch, heads, queries, _), device = query.shape, query.device
+    device = query.device
     key_rows, *value_rows = (
         (table_of(batches, device)[:, None] * stored_size(rows) + table_of(rows, device)).flatten()
         for batches, rows in tables
     )
-    starts = torch.arange(batch + 1, device=device)
-    output = ops.attention(
+    output = ops.batched_attention(
         query.transpose(1, 2),
         key.transpose(1, 2),
         values.transpose(1, 2),
-        starts * queries,
-        starts * size_of_runs(tables[0][1]),
+        key_count=size_of_runs(tables[0][1]),
         key_rows=key_rows,
         value_rows=value_rows[0] if value_rows else None,
         mask=mask,
         bias=bias,
         **settings,
     )
-    return output.reshape(batch, queries, heads, values.shape[3]).transpose(1, 2)
+    return output.transpose(1, 2)
 
 
 def batch_and_heads(node: Node) -> tuple[Size, Size]:
