@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _registration
+from ._torch.patches import after_import as _registration
 
 if TYPE_CHECKING:
     from . import hf, testing

@@ -12,7 +12,8 @@ import torch
 from torch.fx import GraphModule
 
 from . import ops
-from ._torch import compiler, varying
+from ._torch import compiler
+from ._torch import settings as varying
 from .backend import compile_graph
 from .options import OPTION_NAMES, Options
 from .report import Report, recording

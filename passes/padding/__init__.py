@@ -14,10 +14,10 @@ from ragged_compile.rewrite.effects import Effects
 from ragged_compile.rewrite.match import fake_value
 from ragged_compile.rewrite.match.attention import match_attention
 
-from .analysis import Analysis, Region
-from .masks import is_costly
-from .outputs import zero_masked_outputs
-from .packing import Packer
+from .hoisting import is_costly
+from .ignore_outputs import zero_masked_outputs
+from .liveness import Analysis, Region
+from .packer import Packer
 
 
 def remove_padding(editor: Editor) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from .varying import CallSettings
+from .settings import CallSettings
 
 # Kinds of layer, times one sequence or more, a mask or none, each dtype and each autograd mode.
 LAYER_GRAPHS = 48

@@ -6,7 +6,8 @@ import pytest
 
 from ragged_compile.options import PASS_NAMES
 from ragged_compile.passes import attention, linear
-from ragged_compile.passes.padding import needs, rules
+from ragged_compile.passes.padding import row_maps as rules
+from ragged_compile.passes.padding import selectors as needs
 from ragged_compile.passes.paging import strides
 from ragged_compile.rewrite.effects import Effects
 from ragged_compile.rewrite.match import grouped_attention as grouped

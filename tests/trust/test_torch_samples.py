@@ -11,7 +11,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_map_only
 
 from ragged_compile.aten import COPIES, PERMUTES, RESHAPES, rowwise
-from ragged_compile.passes.padding.rules import LOSSES, PRODUCTS
+from ragged_compile.passes.padding.row_maps import LOSSES, PRODUCTS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -16,7 +16,7 @@ from ragged_compile.rewrite.match import calls, fake_value, is_tensor, is_weight
 from ragged_compile.rewrite.match.attention import match_attention
 
 from .layouts import sizes
-from .rules import PRODUCTS, broadcasts
+from .row_maps import PRODUCTS, broadcasts
 
 aten = torch.ops.aten
 

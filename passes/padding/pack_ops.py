@@ -17,9 +17,9 @@ from torch.fx import Node
 from ragged_compile.rewrite import Editor, arguments, provably
 from ragged_compile.rewrite.match import fake_value, operand, rank
 
+from .hoisting import varying_dims
 from .layouts import ONE, Layout, Sizes, sizes
-from .masks import varying_dims
-from .needs import HIDDEN, SEEN, Flagged, Keys, Picked, Position
+from .selectors import HIDDEN, SEEN, Flagged, Keys, Picked, Position
 
 aten = torch.ops.aten
 

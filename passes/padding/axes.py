@@ -13,10 +13,10 @@ from ragged_compile.rewrite import Editor, Refusal, arguments
 from ragged_compile.rewrite.match import fake_value, is_tensor, is_weight, op_name, rank
 from ragged_compile.rewrite.match.attention import Attention, match_attention
 
+from .hoisting import Masks
 from .layouts import Axis, Layout, sizes
-from .masks import Masks
-from .readers import gate, guess_layout, score_terms
-from .rules import Rule, rule_for
+from .partial_reads import gate, guess_layout, score_terms
+from .row_maps import Rule, rule_for
 
 aten = torch.ops.aten
 

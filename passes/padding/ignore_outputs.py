@@ -11,12 +11,12 @@ from ragged_compile.rewrite import Editor, Refusal
 from ragged_compile.rewrite.match import is_tensor
 from ragged_compile.rewrite.replace import with_strides_of
 
-from . import rows as build
-from .grids import Grids, attention_layout
+from . import pack_ops as build
+from .axes import Grids, attention_layout
+from .hoisting import Masks
 from .layouts import sizes
-from .masks import Masks
-from .needs import Keys
-from .readers import visible_keys
+from .partial_reads import visible_keys
+from .selectors import Keys
 
 aten = torch.ops.aten
 

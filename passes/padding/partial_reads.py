@@ -15,10 +15,10 @@ from ragged_compile.rewrite.effects import Effects
 from ragged_compile.rewrite.match import fake_value, fill_value, is_tensor, needs_grad, rank
 from ragged_compile.rewrite.match.attention import Attention
 
+from .hoisting import Masks, counts_up, varying_dims
 from .layouts import Layout, Sizes, sizes
-from .masks import Masks, counts_up, varying_dims
-from .needs import HIDDEN, Atom, Flagged, Keys, Picked, Position
-from .rules import LOSSES
+from .row_maps import LOSSES
+from .selectors import HIDDEN, Atom, Flagged, Keys, Picked, Position
 
 aten = torch.ops.aten
 

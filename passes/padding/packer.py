@@ -20,15 +20,15 @@ from ragged_compile.rewrite.match import needs_grad, operand, rank
 from ragged_compile.rewrite.match.attention import Attention
 from ragged_compile.rewrite.replace import align, with_strides_of
 
-from . import rows as build
-from .analysis import Analysis, Region
-from .grids import attention_layout
+from . import pack_ops as build
+from .axes import attention_layout
+from .hoisting import is_costly
 from .layouts import Layout, sizes
-from .masks import is_costly
-from .readers import label_layout, label_sizes
-from .regions import RegionRows
-from .rows import Rows
-from .rules import LOSSES, NO_REDUCTION, PRODUCTS, Rule, broadcasts
+from .liveness import Analysis, Region
+from .pack_ops import Rows
+from .partial_reads import label_layout, label_sizes
+from .row_maps import LOSSES, NO_REDUCTION, PRODUCTS, Rule, broadcasts
+from .row_sets import RegionRows
 
 aten = torch.ops.aten
 

@@ -13,11 +13,11 @@ from ragged_compile.rewrite import Editor, Refusal
 from ragged_compile.rewrite.match import fake_value, op_name, rank
 from ragged_compile.rewrite.match.attention import Attention
 
-from .grids import Grids, attention_layout, slices_length
+from .axes import Grids, attention_layout, slices_length
+from .hoisting import Masks
 from .layouts import Layout, sizes
-from .masks import Masks
-from .needs import Atom, Keys, Need, Position, Sliced
-from .readers import rows_read, score_terms, visible_keys
+from .partial_reads import rows_read, score_terms, visible_keys
+from .selectors import Atom, Keys, Need, Position, Sliced
 
 aten = torch.ops.aten
 

@@ -9,11 +9,11 @@ from torch.fx import Node
 
 from ragged_compile.rewrite import Editor
 
-from . import rows as build
-from .analysis import Analysis, Region
+from . import pack_ops as build
 from .layouts import sizes
-from .needs import Atom, Flagged, Keys, Picked, Position, Sliced
-from .rows import Grid, Rows
+from .liveness import Analysis, Region
+from .pack_ops import Grid, Rows
+from .selectors import Atom, Flagged, Keys, Picked, Position, Sliced
 
 aten = torch.ops.aten
 
