@@ -10,7 +10,7 @@ from ._torch.patches import after_import as _registration
 if TYPE_CHECKING:
     from . import hf, testing
     from .api import compile, explain, refresh
-    from .ops.chain import matprod, multi_dot
+    from .linalg import matprod, multi_dot
     from .tensors import CategoricalTensor, StringTensor, VarLenTensor
     from .tensors.paged import PagedCache
 
@@ -31,7 +31,7 @@ __all__ = [
 # Loaded on first use, so that the command line can answer --help without importing torch.
 _HOMES = {
     ".api": ("compile", "explain", "refresh"),
-    ".ops.chain": ("matprod", "multi_dot"),
+    ".linalg": ("matprod", "multi_dot"),
     ".tensors": ("CategoricalTensor", "StringTensor", "VarLenTensor"),
     ".tensors.paged": ("PagedCache",),
 }

@@ -1,57 +1,19 @@
-"""Private torch API that paged caches and paged generation need."""
+"""Private torch API that paged generation needs."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.fx import GraphModule
 
 from .settings import CallSettings
 
 # Kinds of layer, times one sequence or more, a mask or none, each dtype and each autograd mode.
 LAYER_GRAPHS = 48
-
-
-def mark_fixed(tensor: Tensor) -> Tensor:
-    """Have Dynamo treat the sizes as constants, even under ``dynamic=True``."""
-    torch._dynamo.mark_static(tensor)
-    return tensor
-
-
-def constant_name(function: Callable[..., Any]) -> str:
-    """A torch function's name, which Dynamo cannot read as a constant by itself."""
-    return getattr(function, "__name__", "")
-
-
-constant_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@functools.cache
-def find_in_tuples(kind: type) -> None:
-    """Have Dynamo call ``kind.__torch_function__`` for ``torch.cat((x, y))``, as eager does.
-
-    It looks for such objects in lists, but not in tuples. Nothing changes for any other type.
-    """
-    from torch._dynamo.variables import TupleVariable, torch_function
-
-    flatten = torch_function._flatten_vts
-
-    def is_of_kind(variable: Any) -> bool:
-        if not variable.is_realized():
-            return variable.peek_type() is kind
-        return type(getattr(variable, "value", None)) is kind
-
-    def flatten_tuples_too(variables: Any) -> Any:
-        found = flatten(variables)
-        tuples = [each for each in found if each.is_realized() and isinstance(each, TupleVariable)]
-        return found + [item for each in tuples for item in each.items if is_of_kind(item)]
-
-    torch_function._flatten_vts = flatten_tuples_too  # type: ignore[assignment]
 
 
 def shallow_copy(module: nn.Module) -> nn.Module:

@@ -9,8 +9,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.layers import constant_name, find_in_tuples, mark_fixed
-from ragged_compile.ops.paged import KEEP, READ, WRITE, PagePool, first_copies
+from ragged_compile._torch.inlining import constant_name, mark_fixed
+from ragged_compile._torch.patches.cat_tuples import find_in_tuples
+from ragged_compile.ops.page_pool import PagePool, first_copies
+from ragged_compile.ops.paged import KEEP, READ, WRITE
 
 __all__ = ["PagedCache"]
 

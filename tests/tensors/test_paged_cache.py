@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from ragged_compile import PagedCache
 from ragged_compile.ops import paged as paging
+from ragged_compile.ops.page_pool import PagePool
 from ragged_compile.tensors.paged import rebuild_cache
 
 BEAMS = torch.tensor([2, 0, 0])
@@ -232,7 +233,7 @@ def test_bad_steps_raise_as_dense_ones_do():
 
 
 def test_the_ops_pass_opcheck():
-    pool = paging.PagePool(torch.device("cpu"))
+    pool = PagePool(torch.device("cpu"))
     new, query = torch.randn(2, 3, 2, 4), torch.randn(2, 1, 4, 4)
     pool.add_plane(new)
     table = paging.WRITE(pool.handle, new)

@@ -15,7 +15,7 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
 )
 
-from ragged_compile.ops.paged import PagePool, first_copies
+from ragged_compile.ops.page_pool import PagePool, first_copies
 
 from .shadow import Unsupported
 
