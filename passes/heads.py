@@ -33,7 +33,7 @@ from ragged_compile.rewrite.match.index_map import (
     size_of_runs,
 )
 from ragged_compile.rewrite.match.lazy_view import View
-from ragged_compile.rewrite.match.products import Ending, Product, broadcast, match_product
+from ragged_compile.rewrite.match.products import Epilogue, Product, broadcast, match_product
 
 _TILED = (
     "heads are tiled (0 1 0 1), not repeated in place (0 0 1 1)",
@@ -119,12 +119,12 @@ def _fold(
     rows = rows.expand([*broadcast(batch, rows.shape[:-2]), length, width])
     rows = rows.reshape([*map(size_of_runs, outer), count * length, width])
 
-    def multiply(rows: View, stored: View, sizes: list[Size], ending: Ending) -> Tensor:
+    def multiply(rows: View, stored: View, sizes: list[Size], epilogue: Epilogue) -> Tensor:
         result = (rows.build() @ stored.build()).reshape(sizes)
-        return ending.apply(result.mT if swapped else result)
+        return epilogue.apply(result.mT if swapped else result)
 
     sizes = [*product.matrices(node)[:-2], length, columns]
-    inputs = (rows, found.stored, sizes, product.ending)
+    inputs = (rows, found.stored, sizes, product.epilogue)
     return Replacement(multiply, inputs, "a product reads the stored heads, with no copy")
 
 

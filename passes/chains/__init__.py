@@ -29,7 +29,7 @@ from ragged_compile.ops.chain_order import (
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, expression, hint
 from ragged_compile.rewrite.match import fake_value, same_sizes
 from ragged_compile.rewrite.match.lazy_view import View
-from ragged_compile.rewrite.match.products import Ending, Scale
+from ragged_compile.rewrite.match.products import Epilogue, Scale
 
 from .factors import Chain, Chains, Shape
 
@@ -44,7 +44,7 @@ def _regroup(editor: Editor, chains: Chains, judged: set[Node], node: Node) -> R
     """x @ (a @ b) -> (x @ a) @ b"""
     if node in judged or node not in chains.ending_at:
         return None
-    private, ending = chains.ending_at[node]
+    private, epilogue = chains.ending_at[node]
     judged.update(call for call, _ in private.written)
     chain = _with_shared_products(editor, chains, private, node)
     count = len(chain.factors)
@@ -63,7 +63,7 @@ def _regroup(editor: Editor, chains: Chains, judged: set[Node], node: Node) -> R
         order = f"the order {follow(plan, names, '({} {})'.format)[1:-1]}"
     sizes = list(map(math.prod, _hints([*(f.shape for f in chain.factors), chain.shape])))
     multiply = partial(_multiply, plan=plan, scaled=sizes.index(min(sizes)))
-    inputs = (chain.factors, chain.scales, chain.shape, ending, fake_value(node).shape)
+    inputs = (chain.factors, chain.scales, chain.shape, epilogue, fake_value(node).shape)
     return Replacement(multiply, inputs, f"a chain of {count} matrices is multiplied in {order}")
 
 
@@ -71,7 +71,7 @@ def _multiply(
     views: Sequence[View],
     scales: Sequence[Scale],
     matrices: Shape,
-    ending: Ending,
+    epilogue: Epilogue,
     sizes: Sequence[Size],
     *,
     plan: Plan | None,
@@ -89,8 +89,8 @@ def _multiply(
     product = with_scales(product, len(factors))
     if not same_sizes(product.shape, matrices):
         product = product.expand(*[1] * (product.dim() - len(matrices)), *matrices)
-    wanted = matrices if ending.order else sizes
-    return ending.apply(product if same_sizes(product.shape, wanted) else product.reshape(wanted))
+    wanted = matrices if epilogue.order else sizes
+    return epilogue.apply(product if same_sizes(product.shape, wanted) else product.reshape(wanted))
 
 
 def _with_shared_products(editor: Editor, chains: Chains, chain: Chain, node: Node) -> Chain:

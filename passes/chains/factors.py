@@ -27,7 +27,7 @@ from ragged_compile.rewrite.match import (
 )
 from ragged_compile.rewrite.match.lazy_view import View
 from ragged_compile.rewrite.match.products import (
-    Ending,
+    Epilogue,
     Scale,
     broadcast,
     match_product,
@@ -112,13 +112,13 @@ def _is_batched(factor: View) -> bool:
     return not all(map(is_one, factor.shape[:-2]))
 
 
-def _match_operands(node: Node) -> tuple[list[View], Ending] | None:
+def _match_operands(node: Node) -> tuple[list[View], Epilogue] | None:
     """What a call multiplies, as matrices."""
     if calls(node, _MULTI_DOTS):
         (tensors,) = arguments(node).values()
-        views, ending = [View(tensor) for tensor in tensors], Ending()
+        views, epilogue = [View(tensor) for tensor in tensors], Epilogue()
     elif product := match_product(node):
-        views, ending = [product.left, product.right], product.ending
+        views, epilogue = [product.left, product.right], product.epilogue
     else:
         return None
     if any(fake_value(view.source).dtype != fake_value(node).dtype for view in views):
@@ -127,7 +127,7 @@ def _match_operands(node: Node) -> tuple[list[View], Ending] | None:
         views[0] = views[0].reshape([1, *views[0].shape])
     if len(views[-1].shape) == 1:
         views[-1] = views[-1].reshape([*views[-1].shape, 1])
-    return views, ending
+    return views, epilogue
 
 
 def _is_read_twice(node: Node) -> bool:
@@ -141,7 +141,7 @@ class Chains:
     """The longest chain that ends at each product of a graph, short of products that are shared."""
 
     def __init__(self, editor: Editor) -> None:
-        self.ending_at: dict[Node, tuple[Chain, Ending]] = {}
+        self.ending_at: dict[Node, tuple[Chain, Epilogue]] = {}
         self._effects = editor.effects
         self._values: dict[Node, Chain] = {}
         for node in editor.graph.nodes:
@@ -183,7 +183,7 @@ class Chains:
     def _of_product(self, node: Node) -> Chain | None:
         if (operands := _match_operands(node)) is None:
             return None
-        views, ending = operands
+        views, epilogue = operands
         parts = [self._private_chain(view, node) or Chain((view,), view.shape) for view in views]
         shapes = tuple(view.shape for view in views)
         chain = Chain(
@@ -192,12 +192,12 @@ class Chains:
             tuple(scale for part in parts for scale in part.scales),
             (*(call for part in parts for call in part.written), (node, shapes)),
         )
-        self.ending_at[node] = (chain, ending)
-        if ending.addend is not None:
+        self.ending_at[node] = (chain, epilogue)
+        if epilogue.addend is not None:
             return None
-        if ending.alpha != 1:
-            chain = replace(chain, scales=(*chain.scales, Scale(ending.alpha)))
-        return chain.permute(ending.order) if ending.order else chain
+        if epilogue.alpha != 1:
+            chain = replace(chain, scales=(*chain.scales, Scale(epilogue.alpha)))
+        return chain.permute(epilogue.order) if epilogue.order else chain
 
     def _private_chain(self, factor: View, reader: Node) -> Chain | None:
         try:

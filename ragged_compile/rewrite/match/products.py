@@ -37,7 +37,7 @@ _WITH_VECTORS = frozenset(overloads("mv dot"))
 _WITH_ADDEND = frozenset(overloads("addmm baddbmm addmv"))
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """What a call does to its product. As an input of a replacement, it can be applied."""
 
     addend: Any = None
@@ -81,8 +81,8 @@ class Product:
     order: tuple[int, ...] = ()  # empty when nothing is permuted
 
     @property
-    def ending(self) -> Ending:
-        return Ending(self.addend, self.alpha, self.beta, self.order)
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.addend, self.alpha, self.beta, self.order)
 
     def matrices(self, node: Node) -> list[Size]:
         """The shape of ``left @ right`` in the call ``node``, when neither is a vector."""
