@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
 from ragged_compile._torch.graphs import arguments
+from ragged_compile.aten.encoder_layer import encoder_layer
 from ragged_compile.rewrite.match import fake_value, rank
 
 aten = torch.ops.aten
@@ -63,52 +63,15 @@ def _fill_where(x: Tensor, indices: list[Tensor], fill: Tensor, accumulate: bool
     return x.masked_fill_(mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim())), fill)
 
 
-def _encoder_layer(
-    x: Tensor,
-    width: int,
-    heads: int,
-    qkv_weight: Tensor,
-    qkv_bias: Tensor,
-    out_weight: Tensor,
-    out_bias: Tensor,
-    use_gelu: bool,
-    norm_first: bool,
-    eps: float,
-    first_norm_weight: Tensor,
-    first_norm_bias: Tensor,
-    second_norm_weight: Tensor,
-    second_norm_bias: Tensor,
-    up_weight: Tensor,
-    up_bias: Tensor,
-    down_weight: Tensor,
-    down_bias: Tensor,
-    mask: Tensor | None = None,
-    mask_type: int | None = None,
+def _attend_as_fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, mask_type: int | None
 ) -> Tensor:
-    """The one op that ``nn.TransformerEncoderLayer`` runs in inference.
-
-    It hides a key wherever the mask is not 0, even a float mask, and gives NaN if it hides all.
-    """
+    """The fused op hides a key wherever the mask, even of floats, is not 0; all hidden is NaN."""
     seen = None if mask is None else mask == 0
     if seen is not None and mask_type == _KEY_PADDING_MASK:
         seen = seen[:, None, None]
+    return ops.dense_attention(query, key, value, mask=seen, nan_if_empty=True)
 
-    def attend(x: Tensor) -> Tensor:
-        parts = F.linear(x, qkv_weight, qkv_bias).chunk(3, -1)
-        query, key, value = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
-        mixed = ops.dense_attention(query, key, value, mask=seen, nan_if_empty=True)
-        return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
 
-    def feed_forward(x: Tensor) -> Tensor:
-        activation = F.gelu if use_gelu else F.relu
-        return F.linear(activation(F.linear(x, up_weight, up_bias)), down_weight, down_bias)
-
-    for block, weight, bias in (
-        (attend, first_norm_weight, first_norm_bias),
-        (feed_forward, second_norm_weight, second_norm_bias),
-    ):
-        if norm_first:
-            x = block(F.layer_norm(x, (width,), weight, bias, eps)) + x
-        else:
-            x = F.layer_norm(block(x) + x, (width,), weight, bias, eps)
-    return x
+def _encoder_layer(*args: Any, **kwargs: Any) -> Tensor:
+    return encoder_layer(_attend_as_fused, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Checks on the contents of offsets and lengths, which name the first bad row.
+"""Checks on the contents of offsets and lengths, whose errors name the first bad sequence.
 
 Each returns a copy of what it checked. Later code reads that copy, so a compiler cannot move a
 read ahead of its check.
@@ -21,8 +21,8 @@ def refuse_first(
     """Raise for the first true entry of a mask, if there is one."""
     if bad.any():
         place = bad.nonzero()[0].tolist()
-        row = place[0] if len(place) == 1 else tuple(place)
-        raise error(f"row {row}: {describe(row)}" if place else describe(row))
+        at = place[0] if len(place) == 1 else tuple(place)
+        raise error(f"row {at}: {describe(at)}" if place else describe(at))
 
 
 def as_indices(name: str, numbers: Any, device: torch.device) -> Tensor:
@@ -55,35 +55,35 @@ def fresh_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _fake_rows(offsets: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _fake_offsets(offsets: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return like_first(offsets), offsets.new_empty(offsets.shape[0] - 1)
 
 
-@runtime_op(_fake_rows, keep=True)
-def checked_rows(
+@runtime_op(_fake_offsets, keep=True)
+def checked_offsets(
     offsets: Tensor, lengths: Tensor | None, slots: int, max_length: int | None
 ) -> tuple[Tensor, Tensor]:
-    """Return the offsets and the row lengths."""
+    """Return the offsets and the sequence lengths."""
     starts, ends = offsets[:-1], offsets[1:]
     if offsets[0] < 0:
         raise ValueError(f"row 0: offsets start at {offsets[0]}, which is negative")
-    refuse_first(ends < starts, lambda row: f"offsets decrease from {starts[row]} to {ends[row]}")
+    refuse_first(ends < starts, lambda at: f"offsets decrease from {starts[at]} to {ends[at]}")
     refuse_first(
-        ends > slots, lambda row: f"offsets run to {ends[row]}, past the end of the {slots} values"
+        ends > slots, lambda at: f"offsets run to {ends[at]}, past the end of the {slots} values"
     )
     if offsets[0] > slots:
         raise ValueError(f"offsets start at {offsets[0]}, past the end of the {slots} values")
     room = ends - starts
     sizes = room if lengths is None else lengths
-    refuse_first(sizes < 0, lambda row: f"the length is {sizes[row]}, which is negative")
+    refuse_first(sizes < 0, lambda at: f"the length is {sizes[at]}, which is negative")
     refuse_first(
         sizes > room,
-        lambda row: f"a length of {sizes[row]} from {starts[row]} runs past offset {ends[row]}",
+        lambda at: f"a length of {sizes[at]} from {starts[at]} runs past offset {ends[at]}",
     )
     if max_length is not None:
         refuse_first(
             sizes > max_length,
-            lambda row: f"the length is {sizes[row]}, which exceeds max_length={max_length}",
+            lambda at: f"the length is {sizes[at]}, which exceeds max_length={max_length}",
         )
     return fresh_copy(offsets), fresh_copy(sizes)
 
@@ -91,34 +91,34 @@ def checked_rows(
 @runtime_op(lambda starts, lengths, width: (like_first(starts), like_first(starts)), keep=True)
 def checked_windows(starts: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Return the starts and lengths of windows, which must lie within the padded width."""
-    refuse_first(starts < 0, lambda row: f"the start is {starts[row]}, which is negative")
-    refuse_first(lengths < 0, lambda row: f"the length is {lengths[row]}, which is negative")
+    refuse_first(starts < 0, lambda at: f"the start is {starts[at]}, which is negative")
+    refuse_first(lengths < 0, lambda at: f"the length is {lengths[at]}, which is negative")
     refuse_first(
         lengths > width - starts,
-        lambda row: f"a length of {lengths[row]} from {starts[row]} runs past the width, {width}",
+        lambda at: f"a length of {lengths[at]} from {starts[at]} runs past the width, {width}",
     )
     return fresh_copy(starts), fresh_copy(lengths)
 
 
 @runtime_op(like_first)
 def matching_starts(starts: Tensor, lengths: Tensor, expected: Tensor) -> Tensor:
-    """Return ``starts``, if two operands' rows agree in length."""
+    """Return ``starts``, if two operands' sequences agree in length."""
     if lengths.shape != expected.shape:
         raise ValueError(f"the operands have {len(expected)} and {len(lengths)} rows")
     refuse_first(
         lengths != expected,
-        lambda row: f"the operands disagree in length, {expected[row]} against {lengths[row]}",
+        lambda at: f"the operands disagree in length, {expected[at]} against {lengths[at]}",
     )
     return fresh_copy(starts)
 
 
 @runtime_op(like_first)
 def checked_position(lengths: Tensor, position: int) -> Tensor:
-    """Return the position in each row, counting a negative one from that row's end."""
+    """Return the position in each sequence, counting a negative one from that sequence's end."""
     found = lengths + position if position < 0 else torch.full_like(lengths, position)
     refuse_first(
         (found < 0) | (found >= lengths),
-        lambda row: f"position {position} is out of range for its length, {lengths[row]}",
+        lambda at: f"position {position} is out of range for its length, {lengths[at]}",
         IndexError,
     )
     return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,11 +15,8 @@ from ragged_compile._torch.subclasses import (
     new_wrapper,
     without_base,
 )
-from ragged_compile.tensors.text import string_pool as pool
+from ragged_compile.tensors.text import string_pool
 from ragged_compile.tensors.wrapper import UnsupportedOp, WrapperTensor, function_name
-
-if TYPE_CHECKING:
-    from ragged_compile.tensors.text.strings import StringTensor
 
 ENTRIES_IN_REPR = 6
 
@@ -43,7 +40,7 @@ class CodedTensor(WrapperTensor):
     def _with_codes(self, codes: Tensor) -> Self:
         return self._assemble(codes, *self._fields()[1:])
 
-    def to_strings(self) -> StringTensor:
+    def to_strings(self) -> CodedTensor:
         raise NotImplementedError
 
     def _equals(self, other: Any) -> Tensor:
@@ -57,13 +54,15 @@ class CodedTensor(WrapperTensor):
     @never_traced
     def is_missing(self) -> Tensor:
         """Return a bool tensor that is true where the value is None."""
-        return self.to_strings()._codes == pool.MISSING
+        return self.to_strings()._fields()[0] == string_pool.MISSING
 
     @never_traced
     def tolist(self) -> Any:
         self._require_data("tolist()")
-        listed = pool.list_bytes(*self.to_strings()._fields())
-        return pool.nest([None if raw is None else raw.decode() for raw in listed], self.shape)
+        listed = string_pool.list_bytes(*self.to_strings()._fields())
+        return string_pool.nest(
+            [None if raw is None else raw.decode() for raw in listed], self.shape
+        )
 
     @never_traced
     def item(self) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ragged_compile._torch.subclasses import has_data, never_traced
 from ragged_compile.tensors import arrow, checks
-from ragged_compile.tensors.text import string_pool as pool
+from ragged_compile.tensors.text import string_pool
 from ragged_compile.tensors.text.base import CodedTensor
 from ragged_compile.tensors.text.strings import StringTensor, as_strings
 from ragged_compile.tensors.varlen.layout import list_true
@@ -31,7 +31,7 @@ class CategoricalTensor(CodedTensor):
         device = getattr(codes, "device", None) or getattr(vocabulary, "device", None)
         vocabulary = _as_vocabulary(vocabulary, device)
         codes = checks.as_indices("codes", codes, vocabulary.device)
-        checked = pool.checked_codes(codes, vocabulary.shape[0])
+        checked = string_pool.checked_codes(codes, vocabulary.shape[0])
         return CategoricalTensor._assemble(codes if has_data(codes) else checked, vocabulary)
 
     @staticmethod
@@ -50,8 +50,8 @@ class CategoricalTensor(CodedTensor):
         vocabulary = _as_vocabulary(vocabulary, text.device)
         codes = vocabulary.lookup(text)
         checks.refuse_first(
-            (codes == pool.MISSING) & ~text.is_missing(),
-            lambda row: f"{text[row].item()!r} is not in the vocabulary",
+            (codes == string_pool.MISSING) & ~text.is_missing(),
+            lambda at: f"{text[at].item()!r} is not in the vocabulary",
         )
         return CategoricalTensor._assemble(codes, vocabulary)
 
@@ -62,7 +62,9 @@ class CategoricalTensor(CodedTensor):
         array = arrow.one_chunk(array, "dictionary", "dictionary")
         codes = arrow.from_numbers(array.indices).to(torch.int64)
         if array.indices.null_count:
-            codes = codes.masked_fill(arrow.from_numbers(array.indices.is_null()), pool.MISSING)
+            codes = codes.masked_fill(
+                arrow.from_numbers(array.indices.is_null()), string_pool.MISSING
+            )
         return CategoricalTensor(codes, StringTensor.from_arrow(array.dictionary))
 
     @never_traced
@@ -70,13 +72,13 @@ class CategoricalTensor(CodedTensor):
         """Return an Arrow dictionary array."""
         self._require_data("to_arrow()")
         arrow.require_flat(self)
-        indices = arrow.to_numbers(self.codes, missing=self.codes == pool.MISSING)
+        indices = arrow.to_numbers(self.codes, missing=self.codes == string_pool.MISSING)
         return arrow.pyarrow().DictionaryArray.from_arrays(indices, self.vocabulary.to_arrow())
 
     @never_traced
     def to_strings(self) -> StringTensor:
         """Look every code up in the vocabulary. No text is copied."""
-        return self.vocabulary._with_codes(pool.recode(self.codes, self.vocabulary._codes))
+        return self.vocabulary._with_codes(string_pool.recode(self.codes, self.vocabulary._codes))
 
     @never_traced
     def lookup(self, strings: Any) -> Tensor:
@@ -92,14 +94,14 @@ class CategoricalTensor(CodedTensor):
         return self._assemble(self._codes_in(vocabulary), vocabulary)
 
     def _codes_in(self, vocabulary: StringTensor) -> Tensor:
-        return pool.recode(self.codes, vocabulary.lookup(self.vocabulary))
+        return string_pool.recode(self.codes, vocabulary.lookup(self.vocabulary))
 
     def _equals(self, other: Any) -> Tensor:
         # Both sides take the first code for a string, since a vocabulary may repeat one.
         mine = self._codes_in(self.vocabulary)
         is_coded = isinstance(other, CategoricalTensor)
         theirs = other._codes_in(self.vocabulary) if is_coded else self.lookup(other)
-        return (mine == theirs) & (mine != pool.MISSING)
+        return (mine == theirs) & (mine != string_pool.MISSING)
 
     @classmethod
     def _share_codes(cls, tensors: Sequence[Any]) -> tuple[list[Tensor], CategoricalTensor]:

@@ -147,7 +147,7 @@ def checked_text(codes: Tensor, data: Tensor, offsets: Tensor) -> Tensor:
 def checked_codes(codes: Tensor, size: int) -> Tensor:
     checks.refuse_first(
         (codes < MISSING) | (codes >= size),
-        lambda row: f"code {codes[row]} is outside the vocabulary of {size} (-1 means missing)",
+        lambda at: f"code {codes[at]} is outside the vocabulary of {size} (-1 means missing)",
     )
     return checks.fresh_copy(codes)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ragged_compile._torch.subclasses import has_data, is_tracing, never_traced, one_node
 from ragged_compile.tensors import arrow, checks
-from ragged_compile.tensors.text import string_pool as pool
+from ragged_compile.tensors.text import string_pool
 from ragged_compile.tensors.text.base import CodedTensor
 
 # From this many strings, Arrow's converter repays its import.
@@ -45,15 +45,15 @@ class StringTensor(CodedTensor):
                 f"shape {list(valid.shape)}"
             )
         else:
-            codes = pool.number_present(valid.to(data.device))
-        return StringTensor._assemble(pool.checked_text(codes, data, offsets), data, offsets)
+            codes = string_pool.number_present(valid.to(data.device))
+        return StringTensor._assemble(string_pool.checked_text(codes, data, offsets), data, offsets)
 
     @staticmethod
     @one_node
     def from_list(strings: Any, *, device: Any = None) -> StringTensor:
         """Copy a string, or lists of them nested to any depth. None is a missing value."""
-        items, shape = pool.flatten_nested(strings)
-        fields = _encode_with_arrow(items, shape) or pool.encode(items, shape)
+        items, shape = string_pool.flatten_nested(strings)
+        fields = _encode_with_arrow(items, shape) or string_pool.encode(items, shape)
         device = torch.get_default_device() if device is None else device
         return StringTensor._assemble(*(field.to(device) for field in fields))
 
@@ -71,12 +71,12 @@ class StringTensor(CodedTensor):
         arrow.require_flat(self)
         pa = arrow.pyarrow()
         codes, data, offsets = (field.cpu() for field in self._fields())
-        missing = codes == pool.MISSING
+        missing = codes == string_pool.MISSING
         count = len(codes)
         first = int((codes - torch.arange(count))[~missing][0]) if not missing.all() else 0
         in_order = bool(((codes == torch.arange(count) + first) | missing).all())
         if not in_order or first < 0 or first + count >= len(offsets):
-            (codes, data, offsets), first = pool.compact(codes, data, offsets), 0
+            (codes, data, offsets), first = string_pool.compact(codes, data, offsets), 0
         valid = arrow.to_numbers(~missing).buffers()[1] if missing.any() else None
         buffers = [
             valid,
@@ -91,26 +91,28 @@ class StringTensor(CodedTensor):
     @never_traced
     def byte_lengths(self) -> Tensor:
         """Return each string's size in UTF-8, and 0 for a missing one."""
-        return pool.spans(self._codes, self._offsets)[1]
+        return string_pool.spans(self._codes, self._offsets)[1]
 
     @never_traced
     def lookup(self, strings: Any) -> Tensor:
         """Return where each of ``strings`` first occurs in this 1-D tensor, or -1."""
         if self.dim() != 1:
             raise ValueError(f"lookup needs a 1-D tensor, but the shape is {list(self.shape)}")
-        return pool.find_strings(*as_strings(strings, self.device)._fields(), *self._fields())
+        return string_pool.find_strings(
+            *as_strings(strings, self.device)._fields(), *self._fields()
+        )
 
     def _equals(self, other: Any) -> Tensor:
         other = as_strings(other, self.device)
         codes, other_codes = torch.broadcast_tensors(self._codes, other._codes)
-        return pool.same_strings(
+        return string_pool.same_strings(
             codes, self._bytes, self._offsets, other_codes, other._bytes, other._offsets
         )
 
     def _trimmed(self) -> StringTensor:
         """Leave behind the strings that a small selection from a large pool does not use."""
         if has_data(self._codes) and self.numel() < len(self._offsets) // 2:
-            return self._assemble(*pool.compact(*self._fields()))
+            return self._assemble(*string_pool.compact(*self._fields()))
         return self
 
     @classmethod
@@ -122,7 +124,7 @@ class StringTensor(CodedTensor):
         codes, offsets = [], []
         strings = size = 0
         for tensor in tensors:
-            codes.append(tensor._codes + strings * (tensor._codes != pool.MISSING))
+            codes.append(tensor._codes + strings * (tensor._codes != string_pool.MISSING))
             # Both ends of each pool are kept, which leaves an unused entry between two pools.
             offsets.append(tensor._offsets + size)
             strings, size = strings + tensor._offsets.shape[0], size + tensor._bytes.shape[0]
@@ -139,13 +141,13 @@ class StringTensor(CodedTensor):
         offsets = _checked_offsets(data, fields["offsets"])
         if codes.dtype != torch.int64:
             raise TypeError(f"the stored codes must be int64, but are {codes.dtype}")
-        pool.checked_text(pool.checked_codes(codes, len(offsets) - 1), data, offsets)
+        string_pool.checked_text(string_pool.checked_codes(codes, len(offsets) - 1), data, offsets)
         return cls._assemble(codes, data, offsets)
 
 
 def as_strings(strings: Any, device: torch.device) -> StringTensor:
     if isinstance(strings, CodedTensor):
-        return strings.to_strings()
+        return cast(StringTensor, strings.to_strings())
     if isinstance(strings, Tensor):
         raise TypeError(f"expected strings, but got a tensor of {strings.dtype}")
     return StringTensor.from_list(strings, device=device)
@@ -155,7 +157,7 @@ def _checked_offsets(data: Tensor, offsets: Any) -> Tensor:
     if not isinstance(data, Tensor) or data.dtype != torch.uint8 or data.dim() != 1:
         raise TypeError("data must be a 1-D uint8 tensor. For Python strings, use from_list.")
     offsets = checks.as_offsets(offsets, data.device)
-    checked, _ = checks.checked_rows(offsets, None, data.shape[0], None)
+    checked, _ = checks.checked_offsets(offsets, None, data.shape[0], None)
     return offsets if has_data(offsets) else checked
 
 
@@ -169,7 +171,7 @@ def _arrow_buffers(array: Any) -> tuple[Tensor, Tensor, Tensor | None]:
     return arrow.from_buffer(array.buffers()[2], torch.uint8), offsets, valid
 
 
-def _encode_with_arrow(items: Sequence[Any], shape: list[int]) -> pool.Pooled | None:
+def _encode_with_arrow(items: Sequence[Any], shape: list[int]) -> string_pool.Pooled | None:
     """Return None where Arrow is absent, or meets an item that it cannot name."""
     if len(items) < MANY_STRINGS or is_tracing() or importlib.util.find_spec("pyarrow") is None:
         return None
@@ -178,5 +180,9 @@ def _encode_with_arrow(items: Sequence[Any], shape: list[int]) -> pool.Pooled | 
         data, offsets, valid = _arrow_buffers(pa.array(items, pa.large_string()))
     except (pa.ArrowException, UnicodeError):
         return None
-    codes = torch.arange(len(items), device="cpu") if valid is None else pool.number_present(valid)
+    codes = (
+        torch.arange(len(items), device="cpu")
+        if valid is None
+        else string_pool.number_present(valid)
+    )
     return codes.view(shape), data, offsets

@@ -13,7 +13,7 @@ from torch import Tensor
 from ragged_compile._torch.subclasses import assume, guard_or_false, has_data
 from ragged_compile.tensors import arrow, checks
 from ragged_compile.tensors.varlen.layout import (
-    RowLayout,
+    Layout,
     index_tensor,
     list_slots,
     list_true,
@@ -21,7 +21,7 @@ from ragged_compile.tensors.varlen.layout import (
 )
 from ragged_compile.tensors.wrapper import WrapperTensor
 
-Packed = tuple[Tensor, RowLayout]
+Packed = tuple[Tensor, Layout]
 
 
 def _is_dense(value: Any) -> bool:
@@ -40,7 +40,7 @@ def require_size(name: str, size: Any) -> None:
         raise ValueError(f"{name} must not be negative, but got {size}")
 
 
-def checked_layout(values: Tensor, offsets: Any, lengths: Any, max_length: int | None) -> RowLayout:
+def checked_layout(values: Tensor, offsets: Any, lengths: Any, max_length: int | None) -> Layout:
     """Check a caller's offsets and lengths against the values."""
     if not _is_dense(values):
         raise TypeError(
@@ -60,17 +60,17 @@ def checked_layout(values: Tensor, offsets: Any, lengths: Any, max_length: int |
                 f"and lengths of shape {list(lengths.shape)}. If offsets holds only the starts, "
                 "append the number of values."
             )
-    checked, row_lengths = checks.checked_rows(offsets, lengths, slots, max_length)
+    checked, sizes = checks.checked_offsets(offsets, lengths, slots, max_length)
     if not has_data(offsets):
-        # A graph cannot know whether the rows reach both ends of the values.
-        offsets, lengths = checked, row_lengths
+        # A graph cannot know whether the sequences reach both ends of the values.
+        offsets, lengths = checked, sizes
     elif lengths is None and (offsets[0] != 0 or offsets[-1] != slots):
-        lengths = row_lengths
+        lengths = sizes
     if max_length is None:
-        longest: Any = torch.cat([row_lengths, row_lengths.new_zeros(1)]).max().item()
+        longest: Any = torch.cat([sizes, sizes.new_zeros(1)]).max().item()
         assume(longest >= 0)
-        return RowLayout.of(offsets, lengths, longest, slots)
-    return RowLayout.of(offsets, lengths, max_length, slots)
+        return Layout.of(offsets, lengths, longest, slots)
+    return Layout.of(offsets, lengths, max_length, slots)
 
 
 def same_size(size: int, other: int) -> bool:
@@ -82,55 +82,55 @@ def same_size(size: int, other: int) -> bool:
 
 
 def pack_list(
-    rows: Sequence[Any], dtype: torch.dtype | None, device: Any, max_length: int | None
+    parts: Sequence[Any], dtype: torch.dtype | None, device: Any, max_length: int | None
 ) -> Packed:
     require_size("max_length", max_length)
-    rows = list(rows)
+    parts = list(parts)
     lengths = []
-    for number, row in enumerate(rows):
-        if isinstance(row, str) or not hasattr(row, "__len__") or getattr(row, "ndim", 1) == 0:
-            raise TypeError(f"row {number}: expected a tensor or list of items, but got {row!r}")
-        if isinstance(row, Tensor) and not _is_dense(row):
-            raise TypeError(f"row {number}: expected a dense tensor, but got {type(row).__name__}")
-        lengths.append(row.shape[0] if isinstance(row, Tensor) else len(row))
+    for number, part in enumerate(parts):
+        if isinstance(part, str) or not hasattr(part, "__len__") or getattr(part, "ndim", 1) == 0:
+            raise TypeError(f"row {number}: expected a tensor or list of items, but got {part!r}")
+        if isinstance(part, Tensor) and not _is_dense(part):
+            raise TypeError(f"row {number}: expected a dense tensor, but got {type(part).__name__}")
+        lengths.append(part.shape[0] if isinstance(part, Tensor) else len(part))
         if max_length is not None and lengths[-1] > max_length:
             raise ValueError(
                 f"row {number}: the length is {lengths[-1]}, which exceeds max_length={max_length}"
             )
     values = None
-    if all(isinstance(row, (list, tuple)) for row in rows):
-        values = _join_numbers(rows, dtype, device)
+    if all(isinstance(part, (list, tuple)) for part in parts):
+        values = _join_numbers(parts, dtype, device)
     if values is None:
-        values = _join_tensors(rows, dtype, device)
+        values = _join_tensors(parts, dtype, device)
     if max_length is None:
         max_length = functools.reduce(torch.sym_max, lengths) if lengths else 0
     offsets = index_tensor([0, *itertools.accumulate(lengths)], values.device)
-    return values, RowLayout.of(offsets, None, max_length, values.shape[0])
+    return values, Layout.of(offsets, None, max_length, values.shape[0])
 
 
-def _join_numbers(rows: list[Any], dtype: torch.dtype | None, device: Any) -> Tensor | None:
-    """Convert all rows in one call, or return None to have the bad row found."""
+def _join_numbers(parts: list[Any], dtype: torch.dtype | None, device: Any) -> Tensor | None:
+    """Convert all sequences in one call, or return None to have the bad sequence found."""
     try:
-        return torch.tensor(list(itertools.chain.from_iterable(rows)), dtype=dtype, device=device)
+        return torch.tensor(list(itertools.chain.from_iterable(parts)), dtype=dtype, device=device)
     except (ValueError, TypeError, RuntimeError):
         return None
 
 
-def _join_tensors(rows: list[Any], dtype: torch.dtype | None, device: Any) -> Tensor:
+def _join_tensors(parts: list[Any], dtype: torch.dtype | None, device: Any) -> Tensor:
     tensors: dict[int, Tensor] = {}
-    for number, row in enumerate(rows):
+    for number, part in enumerate(parts):
         try:
             # An empty list says nothing about the dtype or the items' shape.
-            if not isinstance(row, (list, tuple)) or row:
-                tensors[number] = torch.as_tensor(row, dtype=dtype, device=device)
+            if not isinstance(part, (list, tuple)) or part:
+                tensors[number] = torch.as_tensor(part, dtype=dtype, device=device)
         except (ValueError, TypeError, RuntimeError) as error:
             raise ValueError(f"row {number}: {error}") from None
     reference, first = next(iter(tensors.items()))
-    for number, row in tensors.items():
+    for number, part in tensors.items():
         for what, found, expected in (
-            ("shape", list(row.shape[1:]), list(first.shape[1:])),
-            ("dtype", row.dtype, first.dtype),
-            ("device", row.device, first.device),
+            ("shape", list(part.shape[1:]), list(first.shape[1:])),
+            ("dtype", part.dtype, first.dtype),
+            ("device", part.device, first.device),
         ):
             if found != expected:
                 raise ValueError(
@@ -165,39 +165,39 @@ def pack_by_lengths(padded: Tensor, lengths: Any) -> Packed:
 
 def _pack(padded: Tensor, slots: Tensor, lengths: Tensor) -> Packed:
     values = padded.flatten(0, 1).index_select(0, slots)
-    return values, RowLayout.of(running_total(lengths), None, padded.shape[1], values.shape[0])
+    return values, Layout.of(running_total(lengths), None, padded.shape[1], values.shape[0])
 
 
-def pack_like(padded: Tensor, layout: RowLayout) -> Tensor:
-    if not same_size(padded.shape[0], layout.rows):
-        raise ValueError(f"padded has {padded.shape[0]} rows, but like has {layout.rows}")
-    starts, _ = _windows(padded, 0, layout.row_lengths())
+def pack_like(padded: Tensor, layout: Layout) -> Tensor:
+    if not same_size(padded.shape[0], layout.batch):
+        raise ValueError(f"padded has {padded.shape[0]} rows, but like has {layout.batch}")
+    starts, _ = _windows(padded, 0, layout.sequence_lengths())
     return layout.gather(padded.flatten(0, 1), starts)
 
 
 def narrow(padded: Tensor, starts: Any, lengths: Any) -> Packed:
     starts, lengths = _windows(padded, starts, lengths)
-    whole = RowLayout.uniform(padded.shape[0], padded.shape[1], padded.device)
-    return padded.flatten(0, 1), whole.with_rows(starts, lengths, padded.shape[1])
+    whole = Layout.uniform(padded.shape[0], padded.shape[1], padded.device)
+    return padded.flatten(0, 1), whole.with_spans(starts, lengths, padded.shape[1])
 
 
 def _windows(padded: Tensor, starts: Any, lengths: Any) -> tuple[Tensor, Tensor]:
-    """Check one window a row, and return where each starts in the flattened tensor."""
-    rows, width = padded.shape[:2]
+    """Check one window a sequence, and return where each starts in the flattened tensor."""
+    batch, width = padded.shape[:2]
 
-    def per_row(name: str, numbers: Any) -> Tensor:
+    def per_sequence(name: str, numbers: Any) -> Tensor:
         if isinstance(numbers, (int, torch.SymInt)):
             same: Any = numbers
-            return torch.full((rows,), same, dtype=torch.int64, device=padded.device)
+            return torch.full((batch,), same, dtype=torch.int64, device=padded.device)
         numbers = checks.as_indices(name, numbers, padded.device)
-        if numbers.dim() > 1 or (numbers.dim() == 1 and not same_size(numbers.shape[0], rows)):
-            raise ValueError(f"{name} must have shape [{rows}], but got {list(numbers.shape)}")
-        return numbers.expand(rows)
+        if numbers.dim() > 1 or (numbers.dim() == 1 and not same_size(numbers.shape[0], batch)):
+            raise ValueError(f"{name} must have shape [{batch}], but got {list(numbers.shape)}")
+        return numbers.expand(batch)
 
     starts, lengths = checks.checked_windows(
-        per_row("starts", starts), per_row("lengths", lengths), width
+        per_sequence("starts", starts), per_sequence("lengths", lengths), width
     )
-    return starts + torch.arange(rows, device=padded.device) * width, lengths
+    return starts + torch.arange(batch, device=padded.device) * width, lengths
 
 
 def pack_arrow(array: Any, max_length: int | None) -> Packed:
@@ -208,7 +208,7 @@ def pack_arrow(array: Any, max_length: int | None) -> Packed:
             arrow.from_numbers(array.is_null()), lambda row: "it is null; fill or drop it first"
         )
     offsets = arrow.offsets_of(array, pa.types.is_large_list(array.type))
-    checks.checked_rows(offsets, None, len(array.values), None)
+    checks.checked_offsets(offsets, None, len(array.values), None)
     first, last = int(offsets[0]), int(offsets[-1])
     items = array.values.slice(first, last - first)
     offsets = offsets - first if first else offsets

@@ -1,4 +1,4 @@
-"""Where each row lies among the slots of a values tensor. A slot outside every row is a hole."""
+"""Where each sequence lies among the slots of the values. A slot outside them all is a hole."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from ragged_compile._torch.subclasses import (
 from ragged_compile.tensors import checks
 
 
-def _remembered(compute: Callable[[RowLayout], Tensor]) -> Callable[[RowLayout], Tensor]:
+def _remembered(compute: Callable[[Layout], Tensor]) -> Callable[[Layout], Tensor]:
     """Compute a table once for real data. A traced table belongs to one graph, so is not kept."""
 
     @functools.wraps(compute)
-    def table(layout: RowLayout) -> Tensor:
+    def table(layout: Layout) -> Tensor:
         if not has_data(layout.offsets):
             return compute(layout)
         if compute not in layout.tables:
@@ -37,15 +37,15 @@ def _remembered(compute: Callable[[RowLayout], Tensor]) -> Callable[[RowLayout],
     return table
 
 
-class RowLayout:
-    """Rows in order and without overlap. Without ``lengths`` they fill all the slots."""
+class Layout:
+    """Sequences in order and without overlap. Without ``lengths`` they fill all the slots."""
 
     def __init__(self, offsets: Tensor, lengths: Tensor | None, bound: Tensor, slots: int) -> None:
         self.offsets = without_base(offsets)
         self.lengths = None if lengths is None else without_base(lengths)
         self.bound = bound  # [max_length, 0]: a graph can only vary a number that is a size
         self.slots = slots
-        self.rows = offsets.shape[0] - 1
+        self.batch = offsets.shape[0] - 1
         self.max_length = bound.shape[0]
         self.tables: dict[Any, Tensor] = {}
         for tensor in (self.offsets, self.lengths, bound):
@@ -53,17 +53,17 @@ class RowLayout:
                 expect_to_vary(tensor, 0)
 
     @classmethod
-    def of(cls, offsets: Tensor, lengths: Tensor | None, max_length: int, slots: int) -> RowLayout:
+    def of(cls, offsets: Tensor, lengths: Tensor | None, max_length: int, slots: int) -> Layout:
         return cls(offsets, lengths, offsets.new_empty((max_length, 0)), slots)
 
     @classmethod
-    def end_to_end(cls, lengths: Tensor, max_length: int, slots: int, *, holes: bool) -> RowLayout:
-        """Lay rows from slot 0 with no gaps; ``holes`` allows spare slots after the last."""
+    def end_to_end(cls, lengths: Tensor, max_length: int, slots: int, *, holes: bool) -> Layout:
+        """Lay sequences from slot 0 with no gaps; ``holes`` allows spare slots after the last."""
         return cls.of(running_total(lengths), lengths if holes else None, max_length, slots)
 
     @classmethod
-    def uniform(cls, rows: int, length: int, device: torch.device) -> RowLayout:
-        return cls.of(torch.arange(rows + 1, device=device) * length, None, length, rows * length)
+    def uniform(cls, batch: int, length: int, device: torch.device) -> Layout:
+        return cls.of(torch.arange(batch + 1, device=device) * length, None, length, batch * length)
 
     @property
     def has_holes(self) -> bool:
@@ -73,65 +73,67 @@ class RowLayout:
     def starts(self) -> Tensor:
         return self.offsets[:-1]
 
-    def with_rows(self, starts: Tensor, lengths: Tensor, max_length: int) -> RowLayout:
-        """Describe other rows in the same slots. The tables are copied to storage offset 0."""
+    def with_spans(self, starts: Tensor, lengths: Tensor, max_length: int) -> Layout:
+        """Describe other sequences in the same slots. The tables are copied to storage offset 0."""
         offsets = torch.cat([starts, self.offsets[-1:]])
         lengths = lengths.clone(memory_format=torch.contiguous_format)
-        return RowLayout.of(offsets, lengths, max_length, self.slots)
+        return Layout.of(offsets, lengths, max_length, self.slots)
 
-    def to(self, device: torch.device) -> RowLayout:
+    def to(self, device: torch.device) -> Layout:
         if device == self.offsets.device:
             return self
         lengths = None if self.lengths is None else self.lengths.to(device)
-        return RowLayout.of(self.offsets.to(device), lengths, self.max_length, self.slots)
+        return Layout.of(self.offsets.to(device), lengths, self.max_length, self.slots)
 
     @_remembered
-    def row_lengths(self) -> Tensor:
+    def sequence_lengths(self) -> Tensor:
         return self.offsets[1:] - self.starts if self.lengths is None else self.lengths
 
     @_remembered
-    def slot_rows(self) -> Tensor:
-        """Each slot's row. A hole gets ``rows``, one past the last."""
-        return find_rows(self.offsets, self.lengths, self.slots)
+    def owners(self) -> Tensor:
+        """Each slot's sequence. A hole gets ``sequences``, one past the last."""
+        return find_owners(self.offsets, self.lengths, self.slots)
 
     @_remembered
     def is_real(self) -> Tensor:
-        return self.slot_rows() < self.rows
+        return self.owners() < self.batch
 
     @_remembered
     def positions(self) -> Tensor:
-        """Each slot's position within its row. A hole gets 0."""
+        """Each slot's position within its sequence. A hole gets 0."""
         slots = torch.arange(self.slots, device=self.offsets.device)
-        return (slots - self.offsets[self.slot_rows()]) * self.is_real()
+        return (slots - self.offsets[self.owners()]) * self.is_real()
 
     def gather(self, source: Tensor, starts: Tensor) -> Tensor:
-        """Fill the slots from ``source``, where row ``i`` begins at ``starts[i]``."""
-        index = F.pad(starts, (0, 1))[self.slot_rows()] + self.positions()
+        """Fill the slots from ``source``, where sequence ``i`` begins at ``starts[i]``."""
+        index = F.pad(starts, (0, 1))[self.owners()] + self.positions()
         return take(source, index, self.is_real() if self.has_holes else None)
 
-    def rearrange(self, source: Tensor, layout: RowLayout) -> Tensor:
-        """Move ``source`` from another layout to this one, after checking the row lengths."""
+    def rearrange(self, source: Tensor, layout: Layout) -> Tensor:
+        """Move ``source`` from another layout to this one, after checking the sequence lengths."""
         if layout.offsets is self.offsets and layout.lengths is self.lengths:
             return source
-        starts = checks.matching_starts(layout.starts, layout.row_lengths(), self.row_lengths())
+        starts = checks.matching_starts(
+            layout.starts, layout.sequence_lengths(), self.sequence_lengths()
+        )
         if has_data(starts) and layout.slots == self.slots and torch.equal(starts, self.starts):
             return source
         return self.gather(source, starts)
 
-    def recounted(self) -> RowLayout:
-        """Give the number of offsets a symbol of its own, where the row count depends on data.
+    def recounted(self) -> Layout:
+        """Give the number of offsets a symbol of its own, where the sequence count depends on data.
 
-        A backward graph gets the offsets alone, and Inductor cannot solve "rows + 1" for the rows.
+        A backward graph gets the offsets alone, and Inductor cannot solve "batch + 1" for it.
         """
         offsets = copy_with_new_size(self.offsets)
         assume(offsets.shape[0] >= 1)
-        return RowLayout(offsets, self.lengths, self.bound, self.slots)
+        return Layout(offsets, self.lengths, self.bound, self.slots)
 
-    def compacted(self) -> RowLayout:
-        """Move the holes behind the last row, which needs no data-dependent size."""
+    def compacted(self) -> Layout:
+        """Move the holes behind the last sequence, which needs no data-dependent size."""
         if self.lengths is None:
             return self
-        return RowLayout.end_to_end(self.lengths, self.max_length, self.slots, holes=True)
+        return Layout.end_to_end(self.lengths, self.max_length, self.slots, holes=True)
 
 
 def running_total(lengths: Tensor) -> Tensor:
@@ -156,15 +158,15 @@ def index_tensor(numbers: Sequence[int], device: torch.device) -> Tensor:
 
 
 @runtime_op(lambda offsets, lengths, slots: offsets.new_empty(slots))
-def find_rows(offsets: Tensor, lengths: Tensor | None, slots: int) -> Tensor:
+def find_owners(offsets: Tensor, lengths: Tensor | None, slots: int) -> Tensor:
     if lengths is None:
         return torch.repeat_interleave(offsets.diff())
-    rows = lengths.shape[0]
-    # Runs alternate between a hole and a row, and both ends are holes.
+    batch = lengths.shape[0]
+    # Runs alternate between a hole and a sequence, and both ends are holes.
     inner_edges = torch.stack([offsets[:-1], offsets[:-1] + lengths], 1).flatten()
     edges = F.pad(F.pad(inner_edges, (1, 0)), (0, 1), value=slots)
     run = torch.repeat_interleave(edges.diff())
-    return torch.where(run & 1 == 1, run >> 1, rows)
+    return torch.where(run & 1 == 1, run >> 1, batch)
 
 
 @runtime_op(lambda starts, lengths: starts.new_empty(data_dependent_size()))

@@ -1,4 +1,4 @@
-"""Sums, products and extremes of each row, on which the other reductions are built."""
+"""Sums, products and extremes of each sequence, on which the other reductions are built."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ def _identity(kind: str, dtype: torch.dtype) -> float:
     return torch.iinfo(dtype).min if kind == "amax" else torch.iinfo(dtype).max
 
 
-def fold_slots(slots: Tensor, rows: Tensor, count: int, kind: str) -> Tensor:
-    """Reduce ``[slots, ...]`` into ``count`` rows and a spare one, which takes the holes."""
+def fold_slots(slots: Tensor, owners: Tensor, count: int, kind: str) -> Tensor:
+    """Reduce ``[slots, ...]`` into ``count`` sequences and a spare one, which takes the holes."""
     start = slots.new_full((count + 1, *slots.shape[1:]), _identity(kind, slots.dtype))
     if kind == "sum":
-        return start.index_add(0, rows, slots)
-    index = along_dim(rows, 0, slots.dim()).expand_as(slots)
+        return start.index_add(0, owners, slots)
+    index = along_dim(owners, 0, slots.dim()).expand_as(slots)
     return start.scatter_reduce(0, index, slots, kind, include_self=False)
 
 
@@ -41,22 +41,22 @@ def fold(x: Any, dims: list[int], kind: str) -> Tensor:
     if kind == "sum" and features:
         values, features = values.sum(features, keepdim=True), []
 
-    rows = torch.zeros_like(layout.slot_rows()) if batch in dims else layout.slot_rows()
-    count = 1 if batch in dims else layout.rows
+    owners = torch.zeros_like(layout.owners()) if batch in dims else layout.owners()
+    count = 1 if batch in dims else layout.batch
     folded_dims, leading = (ragged, *features), tuple(range(1 + len(features)))
     slots = values.movedim(folded_dims, leading)
     if features:
         # One scatter takes all the features at once, so tied maxima share a gradient as in torch.
         width = math.prod(values.shape[dim] for dim in features)
-        rows = rows[:, None].expand(-1, width).flatten()
+        owners = owners[:, None].expand(-1, width).flatten()
         slots = slots.flatten(0, len(features))
-    folded = fold_slots(slots, rows, count, kind)[(slice(count), *[None] * len(features))]
+    folded = fold_slots(slots, owners, count, kind)[(slice(count), *[None] * len(features))]
     return folded.movedim(leading, folded_dims).transpose(batch, ragged)
 
 
 def count(x: VarLenTensor, dims: list[int]) -> Tensor:
     """Count the items that ``fold`` takes into each of its results."""
-    lengths = x._layout.row_lengths()
+    lengths = x._layout.sequence_lengths()
     lengths = lengths.sum(0, keepdim=True) if x.batch_dim in dims else lengths
     width = math.prod(x._values.shape[dim] for dim in dims if dim not in x._dims)
     return along_dim(lengths * width, x.batch_dim, x._values.dim())

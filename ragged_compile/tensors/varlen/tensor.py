@@ -16,21 +16,21 @@ from ragged_compile._torch.subclasses import (
     one_node,
 )
 from ragged_compile.tensors import checks
-from ragged_compile.tensors.varlen import convert as packing
-from ragged_compile.tensors.varlen.layout import RowLayout, list_slots, take
+from ragged_compile.tensors.varlen import convert
+from ragged_compile.tensors.varlen.layout import Layout, list_slots, take
 from ragged_compile.tensors.wrapper import WrapperTensor
 
 Dims = tuple[int, int]  # the batch dimension and the ragged dimension
 
-ROWS_FIRST = (0, 1)
-ROWS_IN_REPR = 6
+BATCH_FIRST = (0, 1)
+SEQUENCES_IN_REPR = 6
 
 
 class VarLenTensor(WrapperTensor):
-    """Rows of different lengths, stored end to end.
+    """Sequences of different lengths, stored end to end.
 
-    Row ``i`` is ``values[offsets[i]:offsets[i + 1]]``, or only its first ``lengths[i]`` items. The
-    shape is ``[rows, max_length, ...]``, where ``max_length`` defaults to the longest row's length.
+    Sequence ``i`` is ``values[offsets[i]:offsets[i + 1]]``, or only its first ``lengths[i]`` items.
+    The shape is ``[batch, max_length, ...]``, where ``max_length`` defaults to the greatest length.
     The values are not copied, and gradients flow back to them.
     """
 
@@ -41,7 +41,7 @@ class VarLenTensor(WrapperTensor):
     _lengths: Tensor | None
     _bound: Tensor
     _dims: Dims
-    _layout: RowLayout
+    _layout: Layout
     _shares_values = False  # with a tensor whose autograd history a write would leave stale
 
     _inner = ("_values", "_offsets", "_lengths", "_bound")
@@ -61,7 +61,7 @@ class VarLenTensor(WrapperTensor):
         *,
         max_length: int | None = None,
     ) -> VarLenTensor:
-        return _sharing(values, packing.checked_layout(values, offsets, lengths, max_length))
+        return _sharing(values, convert.checked_layout(values, offsets, lengths, max_length))
 
     @staticmethod
     @one_node
@@ -72,37 +72,37 @@ class VarLenTensor(WrapperTensor):
         device: Any = None,
         max_length: int | None = None,
     ) -> VarLenTensor:
-        """Copy rows, given as tensors or lists, that differ only in their first size."""
-        return from_slots(*packing.pack_list(rows, dtype, device, max_length))
+        """Copy sequences, given as tensors or lists, that differ only in their first size."""
+        return from_slots(*convert.pack_list(rows, dtype, device, max_length))
 
     @staticmethod
     @one_node
     def from_padded(
         padded: Tensor, mask: Any = None, *, lengths: Any = None, like: VarLenTensor | None = None
     ) -> VarLenTensor:
-        """Copy the real items out of ``[rows, width, ...]``.
+        """Copy the real items out of ``[batch, width, ...]``.
 
         Give one of: a ``mask`` that is nonzero at the real items, wherever they lie; the
-        ``lengths`` of rows padded on the right; or ``like``, whose layout the result then shares.
+        ``lengths`` of sequences padded on the right; or ``like``, whose layout the result shares.
         """
-        packing.require_padded(padded)
+        convert.require_padded(padded)
         if sum(choice is not None for choice in (mask, lengths, like)) != 1:
             raise TypeError("from_padded needs exactly one of mask, lengths and like")
         if mask is not None:
-            return from_slots(*packing.pack_by_mask(padded, mask))
+            return from_slots(*convert.pack_by_mask(padded, mask))
         if lengths is not None:
-            return from_slots(*packing.pack_by_lengths(padded, lengths))
+            return from_slots(*convert.pack_by_lengths(padded, lengths))
         if not isinstance(like, VarLenTensor):
             raise TypeError(f"like must be a VarLenTensor, but got {type(like).__name__}")
-        values = packing.pack_like(padded.movedim(like._dims, ROWS_FIRST), like._layout)
+        values = convert.pack_like(padded.movedim(like._dims, BATCH_FIRST), like._layout)
         return from_slots(values, like._layout, like._dims)
 
     @staticmethod
     @one_node
     def from_narrow(dense: Tensor, starts: Any, lengths: Any) -> VarLenTensor:
-        """View ``dense[i, starts[i]:starts[i] + lengths[i]]`` as row ``i``; the rest is holes."""
-        packing.require_padded(dense)
-        return _sharing(*packing.narrow(dense, starts, lengths))
+        """View ``dense[i, starts[i]:starts[i] + lengths[i]]`` as sequence ``i``, with holes."""
+        convert.require_padded(dense)
+        return _sharing(*convert.narrow(dense, starts, lengths))
 
     @staticmethod
     @one_node
@@ -115,14 +115,14 @@ class VarLenTensor(WrapperTensor):
         jagged: Any = nested
         ragged_dim = subclasses.ragged_dim_of(nested)
         values = nested.values().movedim(ragged_dim - 1, 0)
-        layout = packing.checked_layout(values, jagged.offsets(), jagged.lengths(), max_length)
+        layout = convert.checked_layout(values, jagged.offsets(), jagged.lengths(), max_length)
         return _sharing(values, layout, (0, ragged_dim))
 
     @staticmethod
     @torch.compiler.disable
     def from_arrow(array: Any, *, max_length: int | None = None) -> VarLenTensor:
         """Share the values of an Arrow list array of numbers, or of fixed-size lists of them."""
-        return from_slots(*packing.pack_arrow(array, max_length))
+        return from_slots(*convert.pack_arrow(array, max_length))
 
     @property
     def batch_dim(self) -> int:
@@ -134,7 +134,7 @@ class VarLenTensor(WrapperTensor):
 
     @property
     def has_holes(self) -> bool:
-        """Whether some values may lie outside every row."""
+        """Whether some values may lie outside every sequence."""
         return self._lengths is not None
 
     @property
@@ -153,20 +153,20 @@ class VarLenTensor(WrapperTensor):
 
     @never_traced
     def lengths(self) -> Tensor:
-        """Return each row's length, in a new tensor."""
-        return self._layout.row_lengths().clone()
+        """Return each sequence's length, in a new tensor."""
+        return self._layout.sequence_lengths().clone()
 
     @never_traced
     def compact(self) -> VarLenTensor:
-        """Return the same rows without holes, copying them if there may be any."""
-        return pick_rows(self, self._layout.starts, self.lengths()) if self.has_holes else self
+        """Return the same sequences without holes, copying them if there may be any."""
+        return copy_spans(self, self._layout.starts, self.lengths()) if self.has_holes else self
 
     @never_traced
     def to_padded(self, padding_value: Any = 0, *, width: int | None = None) -> Tensor:
-        """Pad each row on the right to ``width``, which defaults to the ragged size."""
-        packing.require_size("width", width)
+        """Pad each sequence on the right to ``width``, which defaults to the ragged size."""
+        convert.require_size("width", width)
         layout = self._layout
-        lengths = layout.row_lengths()
+        lengths = layout.sequence_lengths()
         if width is None:
             width = layout.max_length
         else:
@@ -174,8 +174,8 @@ class VarLenTensor(WrapperTensor):
         steps = torch.arange(width, device=lengths.device)
         index, wanted = layout.starts[:, None] + steps, steps < lengths[:, None]
         items = take(slots_of(self), index.flatten(), wanted.flatten(), padding_value)
-        padded = items.view(layout.rows, width, *items.shape[1:])
-        return padded.movedim(ROWS_FIRST, self._dims).contiguous()
+        padded = items.view(layout.batch, width, *items.shape[1:])
+        return padded.movedim(BATCH_FIRST, self._dims).contiguous()
 
     @never_traced
     def to_nested(self) -> Tensor:
@@ -188,10 +188,10 @@ class VarLenTensor(WrapperTensor):
     def to_arrow(self) -> Any:
         """Return an Arrow large-list array, which shares CPU values that have no holes."""
         self._require_data("to_arrow()")
-        if self._dims != ROWS_FIRST:
+        if self._dims != BATCH_FIRST:
             raise ValueError("an Arrow list array needs the shape [rows, length, ...]")
         compact = self.detach().compact()  # type: ignore[attr-defined]
-        return packing.unpack_arrow(compact.values(), compact.offsets())
+        return convert.unpack_arrow(compact.values(), compact.offsets())
 
     @never_traced
     def tolist(self) -> list[Any]:
@@ -208,7 +208,7 @@ class VarLenTensor(WrapperTensor):
         details = [f"size={tuple(self.shape)}", f"dtype={self.dtype}"]
         if self.device.type != "cpu":
             details.append(f"device='{self.device}'")
-        if self._dims != ROWS_FIRST:
+        if self._dims != BATCH_FIRST:
             details.append(f"batch_dim={self.batch_dim}, ragged_dim={self.ragged_dim}")
         if self.has_holes:
             details.append("has_holes=True")
@@ -216,31 +216,31 @@ class VarLenTensor(WrapperTensor):
             details.append("requires_grad=True")
         if not has_data(self._values):
             return f"VarLenTensor({', '.join(details)})"
-        count = min(self._layout.rows, ROWS_IN_REPR)
-        rows = self.detach().narrow(self.batch_dim, 0, count).unbind(self.batch_dim)
-        lines = [repr(row).replace("\n", "\n  ") for row in rows]
-        if count < self._layout.rows:
-            lines.append(f"... {self._layout.rows - count} more rows")
+        count = min(self._layout.batch, SEQUENCES_IN_REPR)
+        sequences = self.detach().narrow(self.batch_dim, 0, count).unbind(self.batch_dim)
+        lines = [repr(sequence).replace("\n", "\n  ") for sequence in sequences]
+        if count < self._layout.batch:
+            lines.append(f"... {self._layout.batch - count} more rows")
         body = "".join(f"\n  {line}," for line in lines)
         return f"VarLenTensor([{body}\n], {', '.join(details)})"
 
     @classmethod
     def _assemble(cls, *fields: Any) -> VarLenTensor:
         values, offsets, lengths, bound, dims = fields
-        return _build(values, RowLayout(offsets, lengths, bound, values.shape[dims[1]]), dims)
+        return _build(values, Layout(offsets, lengths, bound, values.shape[dims[1]]), dims)
 
     @classmethod
     def __tensor_unflatten__(
         cls, inner: dict[str, Tensor], constants: tuple[Any, ...], size: Any, stride: Any
     ) -> VarLenTensor:
         x = super().__tensor_unflatten__(inner, constants, size, stride)
-        layout, rows = x._layout, size[x.batch_dim]
-        if not isinstance(rows, torch.SymInt) or provably(rows == layout.rows):
+        layout, batch = x._layout, size[x.batch_dim]
+        if not isinstance(batch, torch.SymInt) or provably(batch == layout.batch):
             return x
-        # A graph's input must show its row count as a plain symbol. Inductor takes the symbols from
-        # the inputs, and cannot solve "len(offsets) - 1" for one.
-        subclasses.assume(rows == layout.rows)
-        layout.rows = rows  # type: ignore[assignment]
+        # A graph's input must show its batch size as a plain symbol. Inductor takes the symbols
+        # from the inputs, and cannot solve "len(offsets) - 1" for one.
+        subclasses.assume(batch == layout.batch)
+        layout.batch = batch  # type: ignore[assignment]
         return _build(x._values, layout, x._dims)
 
     def _to_stored(self) -> dict[str, Any]:
@@ -256,7 +256,7 @@ class VarLenTensor(WrapperTensor):
     @classmethod
     def _from_stored(cls, **fields: Any) -> VarLenTensor:
         values, offsets, lengths = fields["values"], fields["offsets"], fields["lengths"]
-        layout = packing.checked_layout(values, offsets, lengths, fields["max_length"])
+        layout = convert.checked_layout(values, offsets, lengths, fields["max_length"])
         dims = tuple(fields["dims"])
         if len(dims) != 2 or len({*dims} & {*range(values.dim() + 1)}) != 2:
             raise ValueError(f"the stored batch and ragged dimensions, {dims}, are not valid")
@@ -265,9 +265,9 @@ class VarLenTensor(WrapperTensor):
         return tensor
 
 
-def _build(values: Tensor, layout: RowLayout, dims: Dims) -> VarLenTensor:
+def _build(values: Tensor, layout: Layout, dims: Dims) -> VarLenTensor:
     size = list(values.shape)
-    size[dims[0]], size[dims[1]] = layout.rows, layout.max_length
+    size[dims[0]], size[dims[1]] = layout.batch, layout.max_length
     x = subclasses.new_ragged_wrapper(VarLenTensor, size, values)
     x._values, x._layout, x._dims = values, layout, dims
     x._offsets, x._lengths, x._bound = layout.offsets, layout.lengths, layout.bound
@@ -278,7 +278,7 @@ def _build(values: Tensor, layout: RowLayout, dims: Dims) -> VarLenTensor:
 
 class _Wrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, layout: RowLayout, dims: Dims) -> VarLenTensor:
+    def forward(ctx: Any, values: Tensor, layout: Layout, dims: Dims) -> VarLenTensor:
         ctx.layout = layout
         return _build(values.detach(), layout, dims)
 
@@ -299,7 +299,7 @@ class _Unwrap(torch.autograd.Function):
         return wrap(grad, ctx.layout, ctx.dims)
 
 
-def wrap(values: Tensor, layout: RowLayout, dims: Dims) -> VarLenTensor:
+def wrap(values: Tensor, layout: Layout, dims: Dims) -> VarLenTensor:
     """Make a tensor from values of full rank."""
     if values.requires_grad and torch.is_grad_enabled():
         return _Wrap.apply(values, layout, dims)
@@ -313,34 +313,34 @@ def unwrap(x: VarLenTensor) -> Tensor:
     return _Unwrap.apply(x) if is_recorded else x._values
 
 
-def view_of(x: VarLenTensor, values: Tensor, layout: RowLayout, dims: Dims) -> VarLenTensor:
+def view_of(x: VarLenTensor, values: Tensor, layout: Layout, dims: Dims) -> VarLenTensor:
     """Like ``wrap``, for values that are a view of those of ``x``."""
     view = wrap(values, layout, dims)
     x._shares_values = view._shares_values = True
     return view
 
 
-def from_slots(slots: Tensor, layout: RowLayout, dims: Dims = ROWS_FIRST) -> VarLenTensor:
+def from_slots(slots: Tensor, layout: Layout, dims: Dims = BATCH_FIRST) -> VarLenTensor:
     """Make a tensor from values of shape ``[slots, ...]``."""
-    return wrap(slots.unsqueeze(0).movedim(ROWS_FIRST, dims), layout, dims)
+    return wrap(slots.unsqueeze(0).movedim(BATCH_FIRST, dims), layout, dims)
 
 
 def slots_of(x: VarLenTensor) -> Tensor:
     """Return the values as ``[slots, ...]``."""
-    return unwrap(x).movedim(x._dims, ROWS_FIRST).squeeze(0)
+    return unwrap(x).movedim(x._dims, BATCH_FIRST).squeeze(0)
 
 
-def _sharing(slots: Tensor, layout: RowLayout, dims: Dims = ROWS_FIRST) -> VarLenTensor:
+def _sharing(slots: Tensor, layout: Layout, dims: Dims = BATCH_FIRST) -> VarLenTensor:
     x = from_slots(slots, layout, dims)
     x._shares_values = True
     return x
 
 
-def values_in(x: VarLenTensor, layout: RowLayout) -> Tensor:
-    """Return the values of full rank, moved to another layout with the same row lengths."""
+def values_in(x: VarLenTensor, layout: Layout) -> Tensor:
+    """Return the values of full rank, moved to another layout with the same sequence lengths."""
     if x._layout is layout:
         return unwrap(x)
-    return layout.rearrange(slots_of(x), x._layout).unsqueeze(0).movedim(ROWS_FIRST, x._dims)
+    return layout.rearrange(slots_of(x), x._layout).unsqueeze(0).movedim(BATCH_FIRST, x._dims)
 
 
 def along_dim(table: Tensor, dim: int, rank: int) -> Tensor:
@@ -348,7 +348,7 @@ def along_dim(table: Tensor, dim: int, rank: int) -> Tensor:
     return table[(None,) * dim + (...,) + (None,) * (rank - dim - 1)]
 
 
-def fill_holes(values: Tensor, layout: RowLayout, dims: Dims, fill: Any) -> Tensor:
+def fill_holes(values: Tensor, layout: Layout, dims: Dims, fill: Any) -> Tensor:
     """Replace what lies in the holes, which also stops any gradient that would reach them."""
     if layout.lengths is None:
         return values
@@ -356,8 +356,8 @@ def fill_holes(values: Tensor, layout: RowLayout, dims: Dims, fill: Any) -> Tens
     return torch.where(real, values, values.new_full((), fill))
 
 
-def pick_rows(x: VarLenTensor, starts: Tensor, lengths: Tensor) -> VarLenTensor:
+def copy_spans(x: VarLenTensor, starts: Tensor, lengths: Tensor) -> VarLenTensor:
     """Copy any runs of slots into a new tensor without holes."""
     slots = slots_of(x).index_select(0, list_slots(starts, lengths))
-    layout = RowLayout.end_to_end(lengths, x._layout.max_length, slots.shape[0], holes=False)
+    layout = Layout.end_to_end(lengths, x._layout.max_length, slots.shape[0], holes=False)
     return from_slots(slots, layout, x._dims)

@@ -1,6 +1,6 @@
 """The ops of ``VarLenTensor``, by family. Importing a module adds its handlers to the table."""
 
-from ragged_compile.tensors.varlen.handlers import (
+from ragged_compile.tensors.varlen.handlers import (  # noqa: F401
     attention,
     copies,
     features,
@@ -13,17 +13,3 @@ from ragged_compile.tensors.varlen.handlers import (
     transformer,
     views,
 )
-
-__all__ = [
-    "attention",
-    "copies",
-    "features",
-    "indexing",
-    "joining",
-    "losses",
-    "pointwise",
-    "products",
-    "reductions",
-    "transformer",
-    "views",
-]

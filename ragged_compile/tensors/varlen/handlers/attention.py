@@ -12,14 +12,14 @@ from ragged_compile._torch.subclasses import guard_or_false
 from ragged_compile.tensors.varlen.convert import same_size
 from ragged_compile.tensors.varlen.handlers.joining import as_var_len
 from ragged_compile.tensors.varlen.handlers.pointwise import implements
-from ragged_compile.tensors.varlen.layout import RowLayout
+from ragged_compile.tensors.varlen.layout import Layout
 from ragged_compile.tensors.varlen.tensor import VarLenTensor, from_slots, slots_of
 from ragged_compile.tensors.wrapper import UnsupportedOp
 
-HEADS_FIRST = (0, 2)  # [rows, heads, length, width]
+HEADS_FIRST = (0, 2)  # [batch, heads, length, width]
 
 
-def _end_to_end(x: VarLenTensor, layout: RowLayout) -> Tensor:
+def _end_to_end(x: VarLenTensor, layout: Layout) -> Tensor:
     slots = layout.rearrange(slots_of(x), x._layout)
     device = slots.device.type
     if slots.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
@@ -39,7 +39,7 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Any of the three may be dense. A dense mask is read at each item's position in its row."""
+    """Any of the three may be dense. A dense mask is read at each row's place in its sequence."""
     if isinstance(attn_mask, VarLenTensor):
         attn_mask = attn_mask.to_padded()
     if query.dim() == key.dim() == value.dim() == 3:
@@ -52,9 +52,9 @@ def attend(
     if any(t.dim() != 4 or getattr(t, "_dims", HEADS_FIRST) != HEADS_FIRST for t in tensors):
         raise UnsupportedOp("except on [rows, heads, length, width] or [rows, length, width]")
 
-    rows = next((t.shape[0] for t in tensors if isinstance(t, VarLenTensor)), query.shape[0])
+    batch = next((t.shape[0] for t in tensors if isinstance(t, VarLenTensor)), query.shape[0])
     q, k, v = (
-        t if isinstance(t, VarLenTensor) else as_var_len(t.expand(rows, -1, -1, -1), HEADS_FIRST)
+        t if isinstance(t, VarLenTensor) else as_var_len(t.expand(batch, -1, -1, -1), HEADS_FIRST)
         for t in tensors
     )
     if not same_size(q.shape[0], k.shape[0]):
@@ -90,5 +90,5 @@ def attend(
         **scores,
     )
     if not isinstance(query, VarLenTensor):
-        return output.view(rows, query.shape[2], *output.shape[1:]).transpose(1, 2)
+        return output.view(batch, query.shape[2], *output.shape[1:]).transpose(1, 2)
     return from_slots(q._layout.rearrange(output, queries), q._layout, HEADS_FIRST)

@@ -106,7 +106,7 @@ def _zero(op: Any, x: VarLenTensor) -> VarLenTensor:
 def _write(op: Any, x: VarLenTensor, source: VarLenTensor, non_blocking: bool = False) -> Tensor:
     new = _matching_values(x, source)
     if x.has_holes:
-        # A hole may be another tensor's row.
+        # A hole may be another tensor's sequence.
         real = along_dim(x._layout.is_real(), x.ragged_dim, new.dim())
         new = torch.where(real, new, x._values)
     x._values.copy_(new)

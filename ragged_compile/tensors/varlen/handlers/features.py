@@ -52,7 +52,7 @@ def _signature(name: str) -> tuple[Any, dict[str, Any]] | None:
 def run_on_slots(
     func: Any, x: VarLenTensor, args: Any, kwargs: dict[str, Any], dims: Dims, rows: Any = ()
 ) -> Any:
-    """Call ``func`` with values in place of ``x`` and of the other ``rows``."""
+    """Call ``func`` with values in place of ``x`` and of the other ``sequences``."""
     layout = x._layout
     training = layout.has_holes and records_gradient([*args, *kwargs.values()])
 

@@ -1,4 +1,4 @@
-"""Selecting, slicing and splitting, along the rows, within each row, or along the features."""
+"""Selecting, slicing and splitting, along the batch, within each sequence, or along features."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ragged_compile.tensors.varlen.handlers.features import after_dropping, cano
 from ragged_compile.tensors.varlen.handlers.pointwise import implements
 from ragged_compile.tensors.varlen.tensor import (
     VarLenTensor,
-    pick_rows,
+    copy_spans,
     slots_of,
     unwrap,
     view_of,
@@ -25,12 +25,12 @@ from ragged_compile.tensors.varlen.tensor import (
 from ragged_compile.tensors.wrapper import UnsupportedOp
 
 
-def _row_dim(x: VarLenTensor) -> int:
+def _sequence_dim(x: VarLenTensor) -> int:
     """Where the ragged dimension is once the batch dimension is gone."""
     return x.ragged_dim - (x.batch_dim < x.ragged_dim)
 
 
-def _row(values: Tensor, dim: int, start: int, length: int) -> Tensor:
+def _sequence(values: Tensor, dim: int, start: int, length: int) -> Tensor:
     if isinstance(start, torch.SymInt):
         assume(start >= 0)
         assume(length >= 0)
@@ -47,12 +47,12 @@ def _row(values: Tensor, dim: int, start: int, length: int) -> Tensor:
 def select(func: Any, x: VarLenTensor, dim: int, index: int) -> Tensor:
     dim, layout = canonical(dim, x._values.dim()), x._layout
     if dim == x.batch_dim:
-        if guard_or_false(index < -layout.rows) or guard_or_false(index >= layout.rows):
-            raise IndexError(f"row {index} is out of range for {layout.rows} rows")
-        start, length = layout.starts[index].item(), layout.row_lengths()[index].item()
-        return _row(x.values(), _row_dim(x), start, length)  # type: ignore[arg-type]
+        if guard_or_false(index < -layout.batch) or guard_or_false(index >= layout.batch):
+            raise IndexError(f"row {index} is out of range for {layout.batch} rows")
+        start, length = layout.starts[index].item(), layout.sequence_lengths()[index].item()
+        return _sequence(x.values(), _sequence_dim(x), start, length)  # type: ignore[arg-type]
     if dim == x.ragged_dim:
-        slots = layout.starts + checks.checked_position(layout.row_lengths(), index)
+        slots = layout.starts + checks.checked_position(layout.sequence_lengths(), index)
         return slots_of(x).index_select(0, slots).movedim(0, x.batch_dim - (dim < x.batch_dim))
     return view_of(x, unwrap(x).select(dim, index), layout, after_dropping(x._dims, [dim]))
 
@@ -65,16 +65,16 @@ def unbind(func: Any, x: VarLenTensor, dim: int = 0) -> tuple[Tensor, ...]:
     if dim != x.batch_dim:
         dims = after_dropping(x._dims, [dim])
         return tuple(view_of(x, part, layout, dims) for part in unwrap(x).unbind(dim))
-    values, lengths = x.values(), layout.row_lengths().tolist()
+    values, lengths = x.values(), layout.sequence_lengths().tolist()
     if not has_data(values):
         runs = zip(layout.starts.tolist(), lengths)
-        return tuple(_row(values, _row_dim(x), start, length) for start, length in runs)
-    # One split has one backward, where a slice for each row would take quadratic time.
+        return tuple(_sequence(values, _sequence_dim(x), start, length) for start, length in runs)
+    # One split has one backward, where a slice for each sequence would take quadratic time.
     edges = [
         edge for start, n in zip(layout.starts.tolist(), lengths) for edge in (start, start + n)
     ]
     sizes = [stop - start for start, stop in itertools.pairwise([0, *edges, layout.slots])]
-    return values.split_with_sizes(sizes, _row_dim(x))[1::2]
+    return values.split_with_sizes(sizes, _sequence_dim(x))[1::2]
 
 
 def _clamp_edge(edge: int | None, default: Any, size: Any) -> Any:
@@ -93,21 +93,21 @@ def slice_dim(
     dim, layout = canonical(dim, x._values.dim()), x._layout
     if dim not in x._dims:
         return view_of(x, torch.ops.aten.slice(unwrap(x), dim, start, end, step), layout, x._dims)
-    lengths, bound = layout.row_lengths(), layout.max_length
+    lengths, bound = layout.sequence_lengths(), layout.max_length
     if dim == x.batch_dim:
-        rows = slice(start, end, step)
+        picked = slice(start, end, step)
         return view_of(
-            x, unwrap(x), layout.with_rows(layout.starts[rows], lengths[rows], bound), x._dims
+            x, unwrap(x), layout.with_spans(layout.starts[picked], lengths[picked], bound), x._dims
         )
     if step != 1:
         raise UnsupportedOp("with a step along the ragged dimension")
     first, last = _clamp_edge(start, 0, lengths), _clamp_edge(end, lengths, lengths)
     if start is not None and end is not None and start < 0 <= end:
-        # This slice is longest in a short row.
+        # This slice is longest in a short sequence.
         bound = torch.sym_min(bound, torch.sym_min(-start, end))
     else:
         bound = torch.sym_max(_clamp_edge(end, bound, bound) - _clamp_edge(start, 0, bound), 0)
-    sliced = layout.with_rows(layout.starts + first, (last - first).clamp(min=0), bound)
+    sliced = layout.with_spans(layout.starts + first, (last - first).clamp(min=0), bound)
     return view_of(x, unwrap(x), sliced, x._dims)
 
 
@@ -166,8 +166,10 @@ def index_select(func: Any, x: Tensor, dim: int, index: Tensor) -> VarLenTensor:
         raise UnsupportedOp("by a tensor along the ragged dimension")
     if dim != x.batch_dim:
         return run_on_slots(torch.index_select, x, (x, dim, index), {}, x._dims)
-    rows = checks.checked_index(checks.as_indices("index", index, x.device).view(-1), layout.rows)
-    return pick_rows(x, layout.starts[rows], layout.row_lengths()[rows])
+    picked = checks.checked_index(
+        checks.as_indices("index", index, x.device).view(-1), layout.batch
+    )
+    return copy_spans(x, layout.starts[picked], layout.sequence_lengths()[picked])
 
 
 def _pick(x: VarLenTensor, dim: int, key: Any) -> VarLenTensor:
@@ -224,9 +226,9 @@ def _slice_items_first(x: VarLenTensor, keys: list[Any]) -> tuple[VarLenTensor, 
     places = [number for number, part in enumerate(keys) if part is not None]
     if has_data(x._values) or len(places) <= max(x._dims):
         return x, keys
-    row, items = (keys[places[dim]] for dim in x._dims)
-    is_one_row = isinstance(row, (int, torch.SymInt))
-    if not (is_one_row and isinstance(items, slice) and items.step is None):
+    sequence, items = (keys[places[dim]] for dim in x._dims)
+    is_one_sequence = isinstance(sequence, (int, torch.SymInt))
+    if not (is_one_sequence and isinstance(items, slice) and items.step is None):
         return x, keys
     if items.start is None and items.stop is None:
         return x, keys

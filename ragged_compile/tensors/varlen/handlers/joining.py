@@ -1,4 +1,4 @@
-"""``cat`` and ``stack``: more rows, longer rows, or more features."""
+"""``cat`` and ``stack``: more sequences, longer sequences, or more features."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch import Tensor
 from ragged_compile.tensors.varlen.convert import same_size
 from ragged_compile.tensors.varlen.handlers.features import canonical
 from ragged_compile.tensors.varlen.handlers.pointwise import implements, spread
-from ragged_compile.tensors.varlen.layout import RowLayout, take
+from ragged_compile.tensors.varlen.layout import Layout, take
 from ragged_compile.tensors.varlen.tensor import (
-    ROWS_FIRST,
+    BATCH_FIRST,
     Dims,
     VarLenTensor,
     from_slots,
@@ -27,15 +27,15 @@ from ragged_compile.tensors.wrapper import UnsupportedOp
 
 
 def as_var_len(x: Tensor, dims: Dims) -> VarLenTensor:
-    """Read a dense tensor as rows of one length."""
+    """Read a dense tensor as sequences of one length."""
     if isinstance(x, VarLenTensor):
         return x
-    padded = x.movedim(dims, ROWS_FIRST)
-    layout = RowLayout.uniform(padded.shape[0], padded.shape[1], x.device)
+    padded = x.movedim(dims, BATCH_FIRST)
+    layout = Layout.uniform(padded.shape[0], padded.shape[1], x.device)
     return from_slots(padded.flatten(0, 1), layout, dims)
 
 
-def _more_rows(parts: list[VarLenTensor]) -> tuple[Tensor, RowLayout]:
+def _more_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
     layouts = [part._layout for part in parts]
     starts, slots = [], 0
     for layout in layouts:
@@ -43,29 +43,29 @@ def _more_rows(parts: list[VarLenTensor]) -> tuple[Tensor, RowLayout]:
         slots = slots + layout.slots
     offsets = torch.cat([*starts, starts[0].new_full((1,), slots)])
     holes = any(layout.has_holes for layout in layouts)
-    lengths = torch.cat([layout.row_lengths() for layout in layouts]) if holes else None
+    lengths = torch.cat([layout.sequence_lengths() for layout in layouts]) if holes else None
     bound = functools.reduce(torch.sym_max, [layout.max_length for layout in layouts])
     values = torch.cat([slots_of(part) for part in parts])
-    return values, RowLayout.of(offsets, lengths, bound, values.shape[0])
+    return values, Layout.of(offsets, lengths, bound, values.shape[0])
 
 
-def _longer_rows(parts: list[VarLenTensor]) -> tuple[Tensor, RowLayout]:
+def _longer_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
     layouts = [part._layout for part in parts]
-    if not all(same_size(layout.rows, layouts[0].rows) for layout in layouts):
-        raise ValueError(f"cannot join the rows of tensors with {[y.rows for y in layouts]} rows")
+    if not all(same_size(layout.batch, layouts[0].batch) for layout in layouts):
+        raise ValueError(f"cannot join the rows of tensors with {[y.batch for y in layouts]} rows")
     source = torch.cat([slots_of(part) for part in parts])
-    joined = RowLayout.end_to_end(
-        torch.stack([layout.row_lengths() for layout in layouts]).sum(0),
+    joined = Layout.end_to_end(
+        torch.stack([layout.sequence_lengths() for layout in layouts]).sum(0),
         sum(layout.max_length for layout in layouts),
         source.shape[0],
         holes=any(layout.has_holes for layout in layouts),
     )
-    rows, position = joined.slot_rows(), joined.positions()
+    owners, position = joined.owners(), joined.positions()
     index, base = torch.zeros_like(position), 0
     for layout in layouts:
         # Each part claims every position from its first on, until a later part takes over.
-        index = torch.where(position >= 0, base + layout.offsets[rows] + position, index)
-        position = position - F.pad(layout.row_lengths(), (0, 1))[rows]
+        index = torch.where(position >= 0, base + layout.offsets[owners] + position, index)
+        position = position - F.pad(layout.sequence_lengths(), (0, 1))[owners]
         base = base + layout.slots
     return take(source, index, joined.is_real() if joined.has_holes else None), joined
 
@@ -82,7 +82,7 @@ def cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> VarLenTensor:
     if any(getattr(tensor, "_dims", dims) != dims for tensor in tensors):
         raise UnsupportedOp("on tensors whose batch or ragged dimensions differ")
     if dim in dims:
-        join = _more_rows if dim == first.batch_dim else _longer_rows
+        join = _more_sequences if dim == first.batch_dim else _longer_sequences
         return from_slots(*join([as_var_len(tensor, dims) for tensor in tensors]), dims)
 
     def values_of(tensor: Tensor) -> Tensor:

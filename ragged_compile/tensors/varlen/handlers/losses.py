@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ragged_compile.tensors.varlen.handlers.pointwise import implements, pointwise
 from ragged_compile.tensors.varlen.tensor import (
-    ROWS_FIRST,
+    BATCH_FIRST,
     VarLenTensor,
     fill_holes,
     values_in,
@@ -39,15 +39,15 @@ def binary_cross_entropy(func: Any, *args: Any) -> Tensor:
 def classify(
     func: Any, x: Tensor, target: Tensor, weight: Any, reduction: int, ignore_index: int, *rest: Any
 ) -> Tensor:
-    """Score ``[rows, classes, length]`` against class indices ``[rows, length]``."""
+    """Score ``[batch, classes, length]`` against class indices ``[batch, length]``."""
     is_usual = isinstance(x, VarLenTensor) and x._dims == (0, 2) and x.dim() == 3
-    if not is_usual or getattr(target, "_dims", ROWS_FIRST) != ROWS_FIRST or target.dim() != 2:
+    if not is_usual or getattr(target, "_dims", BATCH_FIRST) != BATCH_FIRST or target.dim() != 2:
         raise UnsupportedOp("except for scores [rows, classes, length] and targets [rows, length]")
     assert isinstance(x, VarLenTensor)
     layout = x._layout
     if not isinstance(target, VarLenTensor):
         target = VarLenTensor.from_padded(target, like=x.transpose(1, 2))  # type: ignore[arg-type]
     scores = fill_holes(values_in(x, layout), layout, x._dims, 0).squeeze(0).t()
-    classes = fill_holes(values_in(target, layout), layout, ROWS_FIRST, ignore_index).squeeze(0)
+    classes = fill_holes(values_in(target, layout), layout, BATCH_FIRST, ignore_index).squeeze(0)
     losses = func(scores, classes, weight, reduction, ignore_index, *rest)
-    return wrap(losses.unsqueeze(0), layout, ROWS_FIRST) if reduction == NO_REDUCTION else losses
+    return wrap(losses.unsqueeze(0), layout, BATCH_FIRST) if reduction == NO_REDUCTION else losses

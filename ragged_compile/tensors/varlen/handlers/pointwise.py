@@ -11,9 +11,9 @@ from torch import Tensor
 from ragged_compile._torch.subclasses import guard_or_false, schemas, without_torch_function
 from ragged_compile.aten import rowwise
 from ragged_compile.tensors.varlen.convert import same_size
-from ragged_compile.tensors.varlen.layout import RowLayout, take
+from ragged_compile.tensors.varlen.layout import Layout, take
 from ragged_compile.tensors.varlen.tensor import (
-    ROWS_FIRST,
+    BATCH_FIRST,
     Dims,
     VarLenTensor,
     fill_holes,
@@ -44,35 +44,35 @@ def holes_matter(values: Tensor, training: bool) -> bool:
     return training or not (values.is_floating_point() or values.dtype == torch.bool)
 
 
-def spread(dense: Tensor, layout: RowLayout, dims: Dims, rank: int) -> Tensor:
-    """Give each slot its element of a dense operand, which may vary by row and by position."""
+def spread(dense: Tensor, layout: Layout, dims: Dims, rank: int) -> Tensor:
+    """Give each slot its element of a dense operand, which may vary by sequence and by position."""
     if dense.dim() < rank - max(dims):
         return dense
     dense = dense[(None,) * (rank - dense.dim())]
-    rows, width = (dense.shape[dim] for dim in dims)
-    by_row, by_position = not guard_or_false(rows == 1), not guard_or_false(width == 1)
-    if not by_row and not by_position:
+    batch, width = (dense.shape[dim] for dim in dims)
+    by_sequence, by_position = not guard_or_false(batch == 1), not guard_or_false(width == 1)
+    if not by_sequence and not by_position:
         return dense
-    if (by_row and not same_size(rows, layout.rows)) or (
+    if (by_sequence and not same_size(batch, layout.batch)) or (
         by_position and not same_size(width, layout.max_length)
     ):
         raise ValueError(
             f"a dense operand of shape {list(dense.shape)} does not broadcast against "
-            f"{layout.rows} rows in dimension {dims[0]} and a ragged size of {layout.max_length} "
+            f"{layout.batch} rows in dimension {dims[0]} and a ragged size of {layout.max_length} "
             f"in dimension {dims[1]}"
         )
-    if by_row and by_position:
-        index = layout.slot_rows() * width + layout.positions()
+    if by_sequence and by_position:
+        index = layout.owners() * width + layout.positions()
     else:
-        index = layout.slot_rows() if by_row else layout.positions()
-    source = dense.movedim(dims, ROWS_FIRST).flatten(0, 1)
+        index = layout.owners() if by_sequence else layout.positions()
+    source = dense.movedim(dims, BATCH_FIRST).flatten(0, 1)
     slots = take(source, index, layout.is_real() if layout.has_holes else None, HOLE_FILL)
-    return slots.unsqueeze(0).movedim(ROWS_FIRST, dims)
+    return slots.unsqueeze(0).movedim(BATCH_FIRST, dims)
 
 
 def lower(
     operands: list[Any], *, expands: bool = True, fills: bool = False
-) -> tuple[list[Any], RowLayout, Dims]:
+) -> tuple[list[Any], Layout, Dims]:
     """Turn operands into dense tensors that broadcast slot by slot, in the first one's layout."""
     ragged = [operand for operand in operands if isinstance(operand, VarLenTensor)]
     dense = [o for o in operands if isinstance(o, Tensor) and not isinstance(o, VarLenTensor)]
@@ -107,7 +107,7 @@ def lower(
 
 def _lower_call(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[list[Any], dict[str, Any], RowLayout, Dims]:
+) -> tuple[list[Any], dict[str, Any], Layout, Dims]:
     name = function_name(func)
     # masked_fill's value has to stay a scalar.
     expands = not name.startswith(("masked_fill", "fill"))
@@ -193,7 +193,7 @@ def broadcast_tensors(func: Any, tensors: Any) -> tuple[VarLenTensor, ...]:
 
 @implements("equal allclose")
 def compare_whole(func: Any, x: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
-    """Tensors whose rows differ in length are unequal, whatever their ragged sizes."""
+    """Tensors whose sequences differ in length are unequal, whatever their ragged sizes."""
     if not (isinstance(x, VarLenTensor) and isinstance(other, VarLenTensor)):
         raise UnsupportedOp("against a dense tensor")
     if x._dims != other._dims or not torch.equal(x.lengths(), other.lengths()):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ragged_compile import ops
 from ragged_compile._torch.subclasses import guard_or_false, has_data
+from ragged_compile.ops import support
 from ragged_compile.tensors.varlen.handlers.features import require_features, run_on_slots
 from ragged_compile.tensors.varlen.handlers.pointwise import implements, lower
 from ragged_compile.tensors.varlen.tensor import VarLenTensor, values_in, wrap
@@ -21,9 +22,9 @@ SMALL_PRODUCT = 1 << 21
 
 def _linear(values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_usual = (
-        values.device.type == "cpu"
-        and values.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        support.LINEAR.is_tuned_for(values)
+        and values.dtype == weight.dtype
+        and not torch.is_autocast_enabled(values.device.type)
         and weight.dim() == 2
         and (bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype))
         and type(weight) in (type(values), torch.nn.Parameter)
@@ -82,12 +83,12 @@ def _times_dense(x: VarLenTensor, dense: Tensor) -> Tensor:
     batch = x.batch_dim - x.dim()
     if dense.dim() < -batch or guard_or_false(dense.shape[batch] == 1):
         return run_on_slots(torch.matmul, x, (x, dense), {}, x._dims)
-    # A matrix for each row: padding costs less than a copy of the matrix for each slot.
+    # A matrix for each sequence: padding costs less than a copy of the matrix for each slot.
     return VarLenTensor.from_padded(x.to_padded() @ dense, like=x)
 
 
 def _contract_ragged(left: Tensor, right: Tensor) -> Tensor:
-    """Sum over each row's items, by padding both sides with zeros."""
+    """Sum over each sequence's items, by padding both sides with zeros."""
     if isinstance(left, VarLenTensor) and isinstance(right, VarLenTensor):
         if left.batch_dim - left.dim() != right.batch_dim - right.dim():
             raise UnsupportedOp("on operands whose batch dimensions do not line up")
@@ -96,7 +97,7 @@ def _contract_ragged(left: Tensor, right: Tensor) -> Tensor:
     if isinstance(right, VarLenTensor):
         return _contract_ragged(right.mT, left.mT).mT.contiguous()
     assert isinstance(left, VarLenTensor)
-    # The dense side may hold anything beyond a row's end, and 0 * NaN is NaN.
+    # The dense side may hold anything beyond a sequence's end, and 0 * NaN is NaN.
     steps = torch.arange(left.shape[-1], device=left.device)
     lengths = left.lengths()[(..., *[None] * (left.dim() - left.batch_dim - 1))]
     return left.to_padded() @ torch.where(steps[:, None] < lengths, right, 0)

@@ -199,7 +199,7 @@ def linalg_norm(
 
 
 def _extreme(kind: str, x: Any, dims: list[int]) -> tuple[Tensor, Tensor]:
-    """Find each row's first extreme value and its position, which is -1 in an empty row."""
+    """Find each sequence's first extreme value and its position, which is -1 in an empty one."""
     if dims != [x.ragged_dim]:
         raise UnsupportedOp("over all dimensions")
     best = fold(x.detach(), dims, kind)
@@ -249,12 +249,12 @@ def _softmax(apply: Formula, x: VarLenTensor, *, log: bool) -> Tensor:
     """Work on the slots themselves: in eager, each op on a wrapper costs more than its sums."""
     layout, values = x._layout, unwrap(x)
     _require_inexact(values)
-    rows = layout.slot_rows()
+    owners = layout.owners()
     slots = widened(fill_holes(values, layout, x._dims, 0)).movedim(x.ragged_dim, 0)
-    top = fold_slots(slots.detach(), rows, layout.rows, "amax")
-    shifted = slots - top.index_select(0, rows)
+    top = fold_slots(slots.detach(), owners, layout.batch, "amax")
+    shifted = slots - top.index_select(0, owners)
     weights = shifted.exp()
-    totals = fold_slots(weights, rows, layout.rows, "sum").index_select(0, rows)
+    totals = fold_slots(weights, owners, layout.batch, "sum").index_select(0, owners)
     result = shifted - totals.log() if log else weights / totals
     return wrap(result.movedim(0, x.ragged_dim).to(values.dtype), layout, x._dims)
 

@@ -15,17 +15,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ragged_compile.aten.encoder_layer import encoder_layer
 from ragged_compile.tensors.varlen.handlers.attention import HEADS_FIRST, attend
 from ragged_compile.tensors.varlen.handlers.joining import as_var_len
 from ragged_compile.tensors.varlen.handlers.pointwise import implements
-from ragged_compile.tensors.varlen.tensor import ROWS_FIRST, VarLenTensor
+from ragged_compile.tensors.varlen.tensor import BATCH_FIRST, VarLenTensor
 from ragged_compile.tensors.wrapper import UnsupportedOp
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 
 def _padded_weights(query: Tensor, key: Tensor, bias: Tensor | None, causal: bool) -> Tensor:
-    """Return ``[rows, heads, queries, keys]``, with zeros beyond the ends of each row."""
+    """Return ``[batch, heads, queries, keys]``, with zeros beyond the ends of each sequence."""
     q, k = as_var_len(query, HEADS_FIRST), as_var_len(key, HEADS_FIRST)
     real_queries, real_keys = (torch.ones_like(t[:, :1, :, :1], dtype=torch.bool) for t in (q, k))
     visible = real_queries.to_padded() & real_keys.to_padded().mT  # type: ignore[attr-defined]
@@ -43,11 +44,17 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
 
 
+def _fused_bias(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    """The fused ops get a mask of the keys, ``[batch, keys]``, or one with all four dimensions."""
+    bias = None if mask is None else _as_bias(mask, query.dtype)
+    return bias[:, None, None] if bias is not None and bias.dim() == 2 else bias
+
+
 def _project_heads(
     inputs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None, heads: int
 ) -> list[Tensor]:
-    """Turn three ``[rows, length, width]`` inputs into queries, keys and values."""
-    if any(getattr(x, "_dims", ROWS_FIRST) != ROWS_FIRST or x.dim() != 3 for x in inputs):
+    """Turn three ``[batch, length, width]`` inputs into queries, keys and values."""
+    if any(getattr(x, "_dims", BATCH_FIRST) != BATCH_FIRST or x.dim() != 3 for x in inputs):
         raise UnsupportedOp("on [rows, length, width] unless the module has batch_first=True")
     biases = [None] * 3 if bias is None else bias.chunk(3)
     return [
@@ -58,7 +65,7 @@ def _project_heads(
 
 @implements(F.multi_head_attention_forward)
 def multi_head(func: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-    """Inputs are ``[length, rows, width]``."""
+    """Inputs are ``[length, batch, width]``."""
     bound = _MULTI_HEAD.bind(*args, **kwargs)
     bound.apply_defaults()
     call = bound.arguments
@@ -111,11 +118,8 @@ def fused_attention(
     average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """The modules pass a mask of the keys, ``[rows, keys]``, or one with all four dimensions."""
     q, k, v = _project_heads((query, key, value), in_weight.chunk(3), in_bias, heads)
-    bias = None if mask is None else _as_bias(mask, q.dtype)
-    if bias is not None and bias.dim() == 2:
-        bias = bias[:, None, None]
+    bias = _fused_bias(mask, q)
     mixed = attend(func, q, k, v, bias).transpose(1, 2).flatten(2)
     output = F.linear(mixed, out_weight, out_bias)
     if not need_weights:
@@ -125,22 +129,7 @@ def fused_attention(
 
 
 @implements("_transformer_encoder_layer_fwd")
-def fused_encoder_layer(func: Any, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
-    norm1, norm2, up, down = (rest[start : start + 2] for start in range(7, 15, 2))
-    mask = rest[15] if len(rest) > 15 else None
-
-    def attention(x: Tensor) -> Tensor:
-        operands = (x, x, x, width, heads, *projections, mask)
-        return fused_attention(func, *operands, need_weights=False)[0]
-
-    def feed_forward(x: Tensor) -> Tensor:
-        hidden = F.linear(x, *up)
-        return F.linear(F.gelu(hidden) if use_gelu else F.relu(hidden), *down)
-
-    for layer, (weight, bias) in ((attention, norm1), (feed_forward, norm2)):
-        if norm_first:
-            x = x + layer(F.layer_norm(x, (width,), weight, bias, eps))
-        else:
-            x = F.layer_norm(x + layer(x), (width,), weight, bias, eps)
-    return x
+def fused_encoder_layer(func: Any, *args: Any) -> Tensor:
+    return encoder_layer(
+        lambda q, k, v, mask, _: attend(func, q, k, v, _fused_bias(mask, q)), *args
+    )

@@ -170,7 +170,7 @@ def expand(func: Any, x: VarLenTensor, *args: Any, implicit: bool = False, **kwa
     if len(sizes) < x.dim():
         raise ValueError(f"cannot expand {list(x.shape)} to {sizes}, which has fewer dimensions")
     dims = _shifted(x._dims, 0, len(sizes) - x.dim())
-    for dim, size in zip(dims, (x._layout.rows, x._layout.max_length)):
+    for dim, size in zip(dims, (x._layout.batch, x._layout.max_length)):
         if not provably(sizes[dim] == -1) and not same_size(sizes[dim], size):
             raise UnsupportedOp("along the batch or ragged dimension")
         sizes[dim] = -1
