@@ -26,22 +26,31 @@ from torch import Tensor
 
 import ragged_compile
 from ragged_compile import ops
-from ragged_compile._text import read_lines
-from ragged_compile.cli.checkpoint import Reader
+from ragged_compile._text import ENCODING_HELP, read_lines
 
 Batch = tuple[Tensor, Tensor]
 WORKLOADS = ("shuffled", "sorted", "single")
 OURS = ("ragged", "ragged, freeze")
 
 
-def draw(path: str, count: int) -> list[str]:
-    lines = read_lines(path)
-    return random.Random(0).sample(lines, min(count, len(lines)))
+def mean_pool(hidden: Tensor, mask: Tensor) -> Tensor:
+    weights = mask.unsqueeze(-1).to(hidden.dtype)
+    return (hidden * weights).sum(1) / weights.sum(1).clamp(min=1)
 
 
-def make_batches(name: str, path: str, workload: str, lines: int) -> list[Batch]:
+class MeanPooled(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        output = self.model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True)
+        return mean_pool(output.last_hidden_state, attention_mask)
+
+
+def make_batches(name: str, texts: list[str], workload: str, lines: int) -> list[Batch]:
     """Batch the whole file, then take batches from all over it that hold about so many lines."""
-    texts = read_lines(path)
+    texts = list(texts)
     random.Random(0).shuffle(texts)
     if workload == "sorted":
         texts.sort(key=len)  # by characters, as sentence-transformers sorts
@@ -56,7 +65,7 @@ def make_batches(name: str, path: str, workload: str, lines: int) -> list[Batch]
     return [(batch["input_ids"], batch["attention_mask"]) for batch in encoded]
 
 
-def floors(model: Reader, batches: list[Batch]) -> dict[str, Callable[[], None]]:
+def floors(model: MeanPooled, batches: list[Batch]) -> dict[str, Callable[[], None]]:
     modules = model.model.encoder.modules()
     layers = [(m.weight, m.bias) for m in modules if isinstance(m, torch.nn.Linear)]
     counts = [int(mask.sum()) for _, mask in batches]
@@ -90,7 +99,7 @@ def embed(runner: peers.Runner, batches: list[Batch]) -> Tensor:
 
 
 def measure(
-    model: Reader, runners: dict[str, peers.Runner], batches: list[Batch], rounds: int
+    model: MeanPooled, runners: dict[str, peers.Runner], batches: list[Batch], rounds: int
 ) -> dict[str, float]:
     contenders = {name: functools.partial(embed, run, batches) for name, run in runners.items()}
     floor = floors(model, batches)
@@ -114,6 +123,7 @@ def cold_compile(arguments: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as empty:
             folders = {"TORCHINDUCTOR_CACHE_DIR": empty, "RAGGED_COMPILE_KERNEL_DIR": empty}
             command = [__file__, arguments.texts[0], "--model", arguments.model]
+            command += ["--encoding", arguments.encoding] if arguments.encoding else []
             printed = subprocess.check_output(
                 [sys.executable, *command, "--first-call", backend],
                 env=os.environ | folders | {"TMPDIR": empty},
@@ -126,6 +136,7 @@ def cold_compile(arguments: argparse.Namespace) -> None:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+", help="files with one text a line")
+    parser.add_argument("--encoding", help=ENCODING_HELP)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--lines", type=int, default=320, help="how many to draw from each file")
@@ -142,8 +153,9 @@ def main() -> None:
     if arguments.cold:
         cold_compile(arguments)
         return
-    model = Reader(transformers.AutoModel.from_pretrained(arguments.model), "mean").eval()
-    example = make_batches(arguments.model, arguments.texts[0], "shuffled", 32)[0]
+    texts = {path: read_lines(path, arguments.encoding) for path in arguments.texts}
+    model = MeanPooled(transformers.AutoModel.from_pretrained(arguments.model)).eval()
+    example = make_batches(arguments.model, texts[arguments.texts[0]], "shuffled", 32)[0]
     if arguments.first_call:
         start = time.perf_counter()
         ours = arguments.first_call == "ragged"
@@ -162,7 +174,7 @@ def main() -> None:
     print(machine())
     results = {}
     for path, workload in itertools.product(arguments.texts, arguments.workloads):
-        batches = make_batches(arguments.model, path, workload, arguments.lines)
+        batches = make_batches(arguments.model, texts[path], workload, arguments.lines)
         real = sum(int(mask.sum()) for _, mask in batches) / sum(m.numel() for _, m in batches)
         title = f"{Path(path).stem}, {workload}"
         print(f"\n{title}: {len(batches)} batches, {real:.0%} real tokens", flush=True)

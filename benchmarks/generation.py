@@ -28,6 +28,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ragged_compile
 from ragged_compile import PagedCache, hf, ops
+from ragged_compile._text import ENCODING_HELP, read_lines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 32
@@ -46,9 +47,11 @@ def load() -> tuple[Any, Any]:
     return model, AutoTokenizer.from_pretrained(MODEL, padding_side="left")
 
 
-def prompts_of(tokenizer: Any, path: Path, lengths: list[int]) -> list[list[int]]:
+def prompts_of(
+    tokenizer: Any, arguments: argparse.Namespace, lengths: list[int]
+) -> list[list[int]]:
     """Join lines until each prompt is long enough, and cut it to its length."""
-    lines, prompts = iter(path.read_text(encoding="utf-8").splitlines()), []
+    lines, prompts = iter(read_lines(arguments.questions, arguments.encoding)), []
     for length in lengths:
         ids: list[int] = []
         while len(ids) < length:
@@ -123,7 +126,7 @@ def speed(arguments: argparse.Namespace) -> None:
         generator = ctranslate2_generator(folder) if "ctranslate2" in arguments.peers else None
     for workload in arguments.workloads:
         beams, lengths = WORKLOADS[workload]
-        prompts = prompts_of(tokenizer, arguments.questions, lengths)
+        prompts = prompts_of(tokenizer, arguments, lengths)
         runs = {name: generating(each, tokenizer, prompts, beams) for name, each in models.items()}
         if generator is not None:
             runs["ctranslate2"] = partial(ctranslate2_run, generator, tokenizer, prompts, beams)
@@ -139,7 +142,7 @@ def memory(arguments: argparse.Namespace) -> None:
     """The pool never shrinks, so its size at the end is its largest."""
     model, tokenizer = load()
     beams, lengths = WORKLOADS["long"]
-    prompts = prompts_of(tokenizer, arguments.questions, lengths)
+    prompts = prompts_of(tokenizer, arguments, lengths)
     run = generating(hf.accelerate(model), tokenizer, prompts, beams)
     layers = run(return_dict_in_generate=True).cache.layers
     held = {id(part): part for layer in layers for state in layer.states for part in state}
@@ -208,7 +211,7 @@ def step(arguments: argparse.Namespace) -> None:
 def first_call(arguments: argparse.Namespace) -> None:
     model, tokenizer = load()
     beams, lengths = WORKLOADS["short"]
-    prompts = prompts_of(tokenizer, arguments.questions, lengths)
+    prompts = prompts_of(tokenizer, arguments, lengths)
     model = variant(model, "inductor" if arguments.compiler == "inductor" else "ragged, frozen")
     start, used = time.perf_counter(), sum(os.times()[:4])
     generating(model, tokenizer, prompts, beams)()
@@ -225,6 +228,7 @@ def main() -> None:
         parsers[run].set_defaults(run=run)
         if run not in (reorder, step):
             parsers[run].add_argument("questions", type=Path)
+            parsers[run].add_argument("--encoding", help=ENCODING_HELP)
     parsers[speed].add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parsers[speed].add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parsers[speed].add_argument("--rounds", type=int, default=3)

@@ -18,7 +18,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from torch import Tensor
 
 from ragged_compile import hf
-from ragged_compile._text import read_lines
+from ragged_compile._text import ENCODING_HELP, read_lines
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 # The class, its checkpoint, and the output that the call reads.
@@ -64,13 +64,14 @@ def measure(call: str, inputs: list[Any], arguments: argparse.Namespace) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="a file with one text a line")
+    parser.add_argument("--encoding", help=ENCODING_HELP)
     parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
     parser.add_argument("--lines", type=int, help="use only the first lines")
     parser.add_argument("--unfrozen", action="store_true", help="also race without freeze=True")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
-    lines = read_lines(arguments.text)[: arguments.lines]
+    lines = read_lines(arguments.text, arguments.encoding)[: arguments.lines]
     half = len(lines) // 2
     print(machine())
     for call in arguments.calls:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import peers
 import torch
 import transformers as hf
-from encoder import draw
+from encoder import mean_pool
 from race import machine, race
 from torch import Tensor, nn
 
 import ragged_compile
+from ragged_compile._text import ENCODING_HELP, read_lines
 from ragged_compile.report import recording
 from ragged_compile.testing import record_graphs
 
@@ -26,13 +28,8 @@ LLAMA, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 Batch = tuple[Tensor, Tensor]
 
 
-def mean(hidden: Tensor, mask: Tensor) -> Tensor:
-    weights = mask.unsqueeze(-1).to(hidden.dtype)
-    return (hidden * weights).sum(1) / weights.sum(1).clamp(min=1)
-
-
 def pooled(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
-    return mean(model(input_ids=ids, attention_mask=mask).last_hidden_state, mask)
+    return mean_pool(model(input_ids=ids, attention_mask=mask).last_hidden_state, mask)
 
 
 def logits(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
@@ -55,12 +52,12 @@ def loss(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
 def two_masks(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
     target, target_mask = ids[:, :-1].flip(0), mask[:, :-1].flip(0)
     output = model(ids, mask, decoder_input_ids=target, decoder_attention_mask=target_mask)
-    return mean(output.last_hidden_state, target_mask)
+    return mean_pool(output.last_hidden_state, target_mask)
 
 
 def torch_pooled(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
     embed, layers = model
-    return mean(layers(embed(ids), src_key_padding_mask=mask == 0), mask)
+    return mean_pool(layers(embed(ids), src_key_padding_mask=mask == 0), mask)
 
 
 def torch_encoder(layers: int | None) -> nn.Module:
@@ -187,6 +184,7 @@ def measure(case: Case, lines: list[str], arguments: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="a file with one text a line")
+    parser.add_argument("--encoding", help=ENCODING_HELP)
     parser.add_argument("--models", nargs="+", choices=CASES, default=CASES, metavar="NAME")
     parser.add_argument("--layers", type=int, help="keep only the first layers of each model")
     parser.add_argument("--batch-size", type=int, default=16)
@@ -196,7 +194,8 @@ def main() -> None:
     hf.logging.set_verbosity_error()
     hf.logging.disable_progress_bar()
 
-    lines = draw(arguments.text, 100 * arguments.batch_size)
+    lines = read_lines(arguments.text, arguments.encoding)
+    lines = random.Random(0).sample(lines, min(100 * arguments.batch_size, len(lines)))
     print(machine(), end="\n\n")
     print("| Model | Real tokens | FLOPs left | Graphs | Error | ms | Over eager | Over Inductor |")
     print("|---" * 8 + "|")

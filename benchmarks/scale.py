@@ -18,16 +18,15 @@ from pathlib import Path
 
 import torch
 import transformers
-from encoder import peak_bytes
+from encoder import MeanPooled, peak_bytes
 from race import machine, race
 from torch import Tensor, nn
 
 import ragged_compile
 from ragged_compile import StringTensor, VarLenTensor, backend
-from ragged_compile.cli.checkpoint import Reader
 
 
-def encoder(layers: int, width: int = 128) -> Reader:
+def encoder(layers: int, width: int = 128) -> MeanPooled:
     config = transformers.BertConfig(
         vocab_size=100,
         hidden_size=width,
@@ -35,7 +34,7 @@ def encoder(layers: int, width: int = 128) -> Reader:
         num_attention_heads=4,
         num_hidden_layers=layers,
     )
-    return Reader(transformers.BertModel(config), "mean").eval()
+    return MeanPooled(transformers.BertModel(config)).eval()
 
 
 def batch(size: int, length: int) -> tuple[Tensor, Tensor]:

@@ -13,12 +13,12 @@ import functools
 import torch
 import torch.nn.functional as F
 import transformers
-from encoder import draw, make_batches, peak_bytes
+from encoder import MeanPooled, make_batches, peak_bytes
 from race import machine, race, show
 from torch import Tensor, nn
 
 import ragged_compile
-from ragged_compile.cli.checkpoint import Reader
+from ragged_compile._text import ENCODING_HELP, read_lines
 
 CLASSES = 77
 
@@ -29,7 +29,7 @@ class Classifier(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         encoder = transformers.AutoModel.from_pretrained(name)
-        self.encoder = Reader(encoder, "mean")
+        self.encoder = MeanPooled(encoder)
         self.head = nn.Linear(encoder.config.hidden_size, CLASSES)
 
     def forward(self, ids: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
@@ -57,14 +57,15 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[Batc
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="a file with one text a line")
+    parser.add_argument("--encoding", help=ENCODING_HELP)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--batches", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
-    lines = draw(arguments.text, 32 * arguments.batches)
-    texts = make_batches(arguments.model, lines, "shuffled")
+    lines = read_lines(arguments.text, arguments.encoding)
+    texts = make_batches(arguments.model, lines, "shuffled", 32 * arguments.batches)
     batches = [(ids, mask, torch.randint(CLASSES, (len(ids),))) for ids, mask in texts]
     eager = Classifier(arguments.model).eval()
     models = {

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 import ragged_compile
-from ragged_compile._text import read_lines
+from ragged_compile._text import ENCODING_HELP, read_lines
 from ragged_compile.testing import record_graphs
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -42,8 +42,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sample = Path(__file__).with_name("sentences.txt")
     parser.add_argument("file", nargs="?", default=sample, help="one text a line")
+    parser.add_argument("--encoding", help=ENCODING_HELP)
+    arguments = parser.parse_args()
     try:
-        lines = read_lines(parser.parse_args().file)
+        lines = read_lines(arguments.file, arguments.encoding)
     except ValueError as error:
         parser.error(str(error))
 

@@ -16,7 +16,7 @@ hf.accelerate(model)
 
 # The question marks are taken away, so the model has to go by the words.
 sentences = Path(__file__).with_name("sentences.txt").read_text("utf-8").splitlines()
-rows = [{**tokenizer(text.rstrip("?.!")), "label": int(text.endswith("?"))} for text in sentences]
+data = [{**tokenizer(text.rstrip("?.!")), "label": int(text.endswith("?"))} for text in sentences]
 
 with tempfile.TemporaryDirectory() as folder:
     arguments = transformers.TrainingArguments(
@@ -29,4 +29,4 @@ with tempfile.TemporaryDirectory() as folder:
         save_strategy="no",
         disable_tqdm=True,
     )
-    transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer).train()
+    transformers.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer).train()

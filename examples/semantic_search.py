@@ -6,12 +6,17 @@ from pathlib import Path
 from sentence_transformers import SentenceTransformer
 
 from ragged_compile import hf
+from ragged_compile._text import ENCODING_HELP, read_lines
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("query", nargs="?", default="My delivery is late")
 parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).with_name("sentences.txt"))
+parser.add_argument("--encoding", help=ENCODING_HELP)
 arguments = parser.parse_args()
-sentences = [line for line in arguments.file.read_text("utf-8-sig").splitlines() if line.strip()]
+try:
+    sentences = read_lines(arguments.file, arguments.encoding)
+except ValueError as error:
+    parser.error(str(error))
 
 model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
 hf.accelerate(model, freeze=True)

@@ -1,4 +1,4 @@
-"""Train a plain transformer block on rows of different lengths: no padding, no mask, one graph.
+"""Train a plain transformer block on sequences of any length: no padding, no mask, one graph.
 
 The task is to tell whether a sequence holds the token 0.
 """
@@ -15,7 +15,7 @@ TOKENS, WIDTH, HEADS = 16, 32, 4
 
 
 class Classifier(nn.Module):
-    """Nothing here knows about ragged data: it runs on a dense [rows, length] tensor too."""
+    """Nothing here knows about ragged data: it runs on a dense [batch, length] tensor too."""
 
     def __init__(self):
         super().__init__()
@@ -33,8 +33,8 @@ class Classifier(nn.Module):
         return self.head(x.mean(1))
 
 
-def random_batch(rows):
-    lengths = torch.randint(2, 20, (rows,)).tolist()
+def random_batch(size):
+    lengths = torch.randint(2, 20, (size,)).tolist()
     ids = VarLenTensor.from_list([torch.randint(TOKENS, (length,)) for length in lengths])
     return ids, (ids == 0).any(1).long()
 
@@ -48,18 +48,18 @@ def main():
 
     with assert_max_graphs(1):
         for step in range(61):
-            ids, labels = random_batch(rows=24 + step % 17)
+            ids, labels = random_batch(size=24 + step % 17)
             loss = F.cross_entropy(compiled(ids), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             if step % 20 == 0:
-                print(f"step {step:2}: {len(ids)} rows, loss {loss.item():.3f}")
+                print(f"step {step:2}: {len(ids)} sequences, loss {loss.item():.3f}")
 
-    ids, labels = random_batch(rows=200)
+    ids, labels = random_batch(size=200)
     scores = model(ids)
     torch.testing.assert_close(scores[0], model(ids[0][None])[0], rtol=1e-4, atol=1e-4)
-    print(f"accuracy on new rows: {(scores.argmax(1) == labels).float().mean():.0%}")
+    print(f"accuracy on new sequences: {(scores.argmax(1) == labels).float().mean():.0%}")
 
 
 if __name__ == "__main__":
