@@ -19,12 +19,12 @@ from torch.fx import Node
 
 from ragged_compile.aten import CASTS, MATMULS, overloads
 from ragged_compile.ops.paged import ATTEND, KEEP, READ, WRITE, attend_to_pages
-from ragged_compile.report.render.graph import input_name
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply
 from ragged_compile.rewrite.match import (
     calls,
     data_users,
     fake_value,
+    input_name,
     is_one,
     is_tensor,
     needs_grad,

@@ -1,36 +1,31 @@
-"""Watch Dynamo decide, for each call, between a cached graph and a new one."""
+"""What Dynamo has compiled, and for which function and call."""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
+import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any
+from typing import NamedTuple
 
-from torch._C._dynamo.eval_frame import set_guard_complete_hook
-from torch._dynamo import convert_frame, eval_frame
-from torch._dynamo.cache_size import exceeds_recompile_limit
+from torch._dynamo import eval_frame
 from torch._dynamo.exc import FailOnRecompileLimitHit as FailOnRecompileLimitHit
-from torch._dynamo.guards import get_guard_fail_reason
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.utils import counters
 
-RESUME_PREFIX = TORCH_DYNAMO_RESUME_IN_PREFIX + "_"
+_RESUMED = re.compile(rf"{TORCH_DYNAMO_RESUME_IN_PREFIX}_(.+)_at_(\d+)")
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """Dynamo is about to trace one Python frame."""
+class Origin(NamedTuple):
+    function: str
+    file: str
+    line: int
 
-    code: CodeType
-    variables: Mapping[str, Any]
-    global_variables: Mapping[str, Any]
-    compile_id: str
-    failed_guards: Mapping[str, str]  # by the compile id of each cached graph, newest first
-    over_limit: bool
+
+def origin_of(code: CodeType) -> Origin:
+    """The user's own function and line, also for the rest of a function after a graph break."""
+    if resumed := _RESUMED.fullmatch(code.co_name):
+        return Origin(resumed[1], code.co_filename, int(resumed[2]))
+    return Origin(code.co_name, code.co_filename, code.co_firstlineno)
 
 
 def graphs_compiled() -> int:
@@ -48,60 +43,3 @@ def outermost_compiled_call() -> FrameType | None:
             found = frame
         frame = frame.f_back
     return found
-
-
-def _failed_guards(arguments: Mapping[str, Any]) -> dict[str, str]:
-    backend = eval_frame.innermost_backend(arguments["compiler_fn"])
-    entries = arguments["cache_entries_for_reasons"]
-    failed = {}
-    for entry in sorted(entries, key=lambda entry: -entry.compile_id.frame_compile_id):
-        reason = get_guard_fail_reason(
-            entry.guard_manager,
-            entry.code,
-            arguments["locals"],
-            entry.compile_id,
-            backend,
-            skip_logging=True,
-        )
-        failed[str(entry.compile_id)] = reason.removeprefix(f"{entry.compile_id}: ")
-    return failed
-
-
-@contextlib.contextmanager
-def watch(
-    on_lookup: Callable[[bool], None],
-    around_attempt: Callable[[Attempt], contextlib.AbstractContextManager[None]],
-) -> Iterator[None]:
-    """Report whether each cache lookup hit, and enter a context around each trace.
-
-    Dynamo's own callbacks see neither the frame nor the recompile limit, and ``reset`` clears
-    them, so its entry point is wrapped for as long as the block lasts.
-    """
-    trace = convert_frame._compile
-    signature = inspect.signature(trace)
-
-    def watched_trace(*args: Any, **kwargs: Any) -> Any:
-        arguments = signature.bind(*args, **kwargs).arguments
-        attempt = Attempt(
-            code=arguments["code"],
-            variables=arguments["locals"],
-            global_variables=arguments["globals"],
-            compile_id=str(arguments["compile_id"]),
-            failed_guards=_failed_guards(arguments),
-            over_limit=exceeds_recompile_limit(arguments["cache_size"], arguments["compile_id"])[0],
-        )
-        with around_attempt(attempt):
-            return trace(*args, **kwargs)
-
-    def watched_lookup(hit: bool) -> bool:
-        on_lookup(hit)
-        return hit if outer_hook is None else outer_hook(hit)
-
-    watched_trace.__signature__ = signature  # type: ignore[attr-defined]
-    outer_hook = set_guard_complete_hook(watched_lookup)  # type: ignore[arg-type]
-    convert_frame._compile = watched_trace
-    try:
-        yield
-    finally:
-        convert_frame._compile = trace
-        set_guard_complete_hook(outer_hook)

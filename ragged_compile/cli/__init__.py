@@ -1,4 +1,4 @@
-"""The ``ragged-compile`` command. Torch is imported only once the arguments have been checked."""
+"""The ``ragged-compile`` command. Torch is imported only once the input has been checked."""
 
 from __future__ import annotations
 
@@ -6,24 +6,41 @@ import contextlib
 import importlib
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
 from .arguments import parse
 from .console import CommandError, Console
+from .extras import naming_missing_extras, require
+from .target import SavedReport, Target, load_function
 
 __all__ = ["main"]
 
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 
 
+def load_target(arguments: Namespace, console: Console) -> Target | SavedReport:
+    if arguments.hf is not None:
+        require("transformers", "--hf")
+        from .checkpoint import load_checkpoint
+
+        return load_checkpoint(arguments, console)
+    if arguments.command == "dump" and arguments.target.lower().endswith(".json"):
+        return SavedReport.read(arguments.target)
+    return load_function(arguments.target)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     console = Console()
     try:
         arguments = parse(argv)
-        command = importlib.import_module(f".{arguments.command}", __name__)
         # What the user's code prints must not end up inside a JSON or HTML result.
-        with contextlib.redirect_stdout(sys.stderr):
-            return command.run(arguments, console)
+        with contextlib.redirect_stdout(sys.stderr), naming_missing_extras():
+            if arguments.format == "html":
+                require("pygraphviz", "HTML")
+            target = load_target(arguments, console)
+            command = importlib.import_module(f".{arguments.command}", __name__)
+            return command.run(target, arguments, console)
     except CommandError as error:
         console.note(f"ragged-compile: error: {' '.join(str(error).split())}")
         return BAD_INPUT

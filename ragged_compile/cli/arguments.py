@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ragged_compile._text import read_lines
+from ragged_compile._text import ENCODING_HELP, read_lines
 
 from ..options import CHOICES, PASS_NAMES, Options
 from .console import CommandError
@@ -58,6 +58,7 @@ def _add_target(parser: argparse.ArgumentParser) -> None:
     add("target", nargs="?", help="file.py:function or module:function")
     add("--hf", metavar="NAME_OR_FOLDER", help="a Hugging Face text model, in place of a target")
     add("--text", metavar="FILE", help="with --hf: one text a line (default: random tokens)")
+    add("--encoding", metavar="NAME", help=f"with --text: {ENCODING_HELP}")
     add(
         "--read",
         choices=("auto", "mean", "first", "hidden"),
@@ -163,7 +164,7 @@ def build_parser() -> argparse.ArgumentParser:
         add_own(add)
         if name != "bench":
             add("--grad", action="store_true", help="run with gradients on, as in training")
-        command.set_defaults(formats=formats, grad=False)
+        command.set_defaults(formats=formats, grad=False, lines=None)
         _add_target(command)
         # The passes decide the same under either, and aten spares a dump the wait for Inductor.
         _add_options(command, "aten" if name == "dump" else Options.codegen)
@@ -173,11 +174,19 @@ def build_parser() -> argparse.ArgumentParser:
 def _check_target(arguments: argparse.Namespace) -> None:
     if (arguments.target is None) == (arguments.hf is None):
         raise CommandError("give one of file.py:function, module:function or --hf NAME_OR_FOLDER")
+    if arguments.encoding is not None and arguments.text is None:
+        raise CommandError("--encoding goes with --text")
     for name, default in _HF_DEFAULTS.items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
         elif arguments.hf is None:
             raise CommandError(f"--{name.replace('_', '-')} goes with --hf, not with a target")
+    name = arguments.hf
+    if name and (Path(name).is_absolute() or name.startswith(".") or Path(name).exists()):
+        if not Path(name).is_dir():
+            raise CommandError(f"there is no folder {name}")
+        if not Path(name, "config.json").is_file():
+            raise CommandError(f"{name} has no config.json, so it is not a saved model")
 
 
 def _check_output(arguments: argparse.Namespace) -> None:
@@ -200,10 +209,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = build_parser().parse_args(argv)
     _check_target(arguments)
     _check_output(arguments)
+    if getattr(arguments, "tolerance", None) is not None and not arguments.tolerance >= 0:
+        raise CommandError(f"--tolerance must be 0 or more, but got {arguments.tolerance}")
     given = {name: getattr(arguments, name) for name in (*CHOICES, "skip_passes")}
     try:
         arguments.options = Options.parse({**given, "inductor": dict(arguments.inductor)})
-        arguments.lines = None if arguments.text is None else read_lines(arguments.text)
+        if arguments.text is not None:
+            arguments.lines = read_lines(arguments.text, arguments.encoding)
     except ValueError as error:
         raise CommandError(str(error)) from None
     return arguments

@@ -10,10 +10,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from .._torch import compiler
+from .._torch.trees import map_tensors
+from ..report.render.graph import inert
+from ..report.render.text import count
+from ..testing import record_graphs
+from ..testing.compare import TOLERANCES, Tolerance, first_difference, values_in
+from ..testing.timing import machine, median_seconds
 from .console import CHECK_FAILED, CommandError, Console
-from .target import Target, call, load_target
+from .running import DYNAMIC, call_compiled, compile_target
+from .target import Target, call
 
 VERSION = 1
+# Enough for the tensors of a KV cache, and little enough to end on a cycle.
+OBJECT_DEPTH = 4
 
 
 @dataclass
@@ -27,10 +39,6 @@ class Result:
 
 
 def _contenders(target: Target, arguments: Namespace) -> dict[str, Callable[..., Any]]:
-    import torch
-
-    from .._torch import compiler
-    from .running import DYNAMIC, compile_target
 
     ragged = compile_target(target, arguments)
     options, model = arguments.options, compiler.uncompiled(target.model)
@@ -49,12 +57,6 @@ def _contenders(target: Target, arguments: Namespace) -> dict[str, Callable[...,
 def _first_pass(
     name: str, model: Callable[..., Any], target: Target, console: Console
 ) -> tuple[Result, dict[str, Any]]:
-    import torch
-
-    from .._torch.reporting import map_tensors
-    from ..testing import record_graphs
-    from .agreement import values_in
-    from .running import call_compiled
 
     result = Result(name)
     outputs: dict[str, Any] = {}
@@ -70,22 +72,36 @@ def _first_pass(
                 else:
                     output = call_compiled(model, target, example)
                 result.first_seconds += time.perf_counter() - start
-            outputs |= values_in(output, f"example {number}, output")
+            values = values_in(output, f"example {number}, output", OBJECT_DEPTH)
+            outputs |= map_tensors(torch.clone, values)
     result.graphs, result.fell_back = log.graphs, log.fell_back
     return result, outputs
 
 
-def _race(target: Target, arguments: Namespace, console: Console) -> list[Result]:
-    from ragged_compile.testing.timing import median_seconds
+def _tolerance(given: float | None, dtype: torch.dtype) -> Tolerance:
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return Tolerance(0, 0)
+    default = max(TOLERANCES.get(dtype, 0), TOLERANCES[torch.float32])
+    return Tolerance(default, default) if given is None else Tolerance(given, given)
 
-    from .agreement import difference
+
+def _with_zeros_of(found: Any, expected: Any) -> Any:
+    """What `padding="ignore"` may return. An output of nothing but zeros is not excused."""
+    are_tensors = isinstance(found, torch.Tensor) and isinstance(expected, torch.Tensor)
+    if are_tensors and found.shape == expected.shape and found.any():
+        return expected.masked_fill(found == 0, 0)
+    return expected
+
+
+def _race(target: Target, arguments: Namespace, console: Console) -> list[Result]:
 
     models = _contenders(target, arguments)
     eager, expected = _first_pass("eager", models["eager"], target, console)
     _, again = _first_pass("eager", models["eager"], target, console)
     if not any(value is not None for value in expected.values()):
         raise CommandError("the model returns no tensor or number, so nothing can be compared")
-    if difference(again, expected, arguments.tolerance):
+    tolerance = functools.partial(_tolerance, arguments.tolerance)
+    if first_difference(again, expected, tolerance):
         raise CommandError(
             "two eager runs give different outputs, so nothing can be compared. "
             "If the model has dropout, return model.eval()."
@@ -93,10 +109,11 @@ def _race(target: Target, arguments: Namespace, console: Console) -> list[Result
     results = [eager]
     for name in ("inductor", "ragged"):
         result, found = _first_pass(name, models[name], target, console)
-        ignored = name == "ragged" and arguments.options.padding == "ignore"
-        result.difference = difference(
-            found, expected, arguments.tolerance, zeros_are_padding=ignored
-        )
+        wanted = expected
+        if name == "ragged" and arguments.options.padding == "ignore":
+            wanted = {path: _with_zeros_of(found.get(path), expected[path]) for path in expected}
+        if difference := first_difference(found, wanted, tolerance):
+            result.difference = "; ".join(filter(None, difference.splitlines()[:4]))
         results.append(result)
 
     def one_pass(model: Callable[..., Any]) -> None:
@@ -133,17 +150,7 @@ def _table(results: list[Result], arguments: Namespace) -> list[str]:
     return lines + (faults or [f"The outputs agree with eager's{unread}."])
 
 
-def run(arguments: Namespace, console: Console) -> int:
-    if arguments.tolerance is not None and not arguments.tolerance >= 0:
-        raise CommandError(f"--tolerance must be 0 or more, but got {arguments.tolerance}")
-    target = load_target(arguments, console)
-
-    import torch
-
-    from ragged_compile.report.render.graph import inert
-    from ragged_compile.report.render.text import count
-    from ragged_compile.testing.timing import machine
-
+def run(target: Target, arguments: Namespace, console: Console) -> int:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     with torch.no_grad():

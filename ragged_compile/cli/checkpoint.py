@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..hf.libraries import length_limit
+from ..hf.samples import LONGEST, padding_mask, random_ids
 from .console import CommandError, Console
 from .target import Example, Target
 
@@ -28,11 +31,10 @@ _READINGS = {
     "first": "first token's embedding",
     "hidden": "every hidden state",
 }
-# The longest random sequence, and the limit for a model that states none.
-RANDOM_LENGTH, DEFAULT_LIMIT = 48, 512
+RANDOM_LENGTH = 48  # the longest random sequence
 
 
-class Reader(torch.nn.Module):
+class Task(torch.nn.Module):
     """Returns only what the user would read, since that decides which padding may go."""
 
     def __init__(self, model: Any, read: str) -> None:
@@ -60,7 +62,7 @@ def _loading(what: str) -> Iterator[None]:
         raise CommandError(f"cannot load {what}: {reason}") from None
 
 
-def _load_model(transformers: Any, name: str, read: str) -> Reader:
+def _load_model(name: str, read: str) -> Task:
     with _loading(f"the model {name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = (config.architectures or [""])[0]
@@ -76,10 +78,10 @@ def _load_model(transformers: Any, name: str, read: str) -> Reader:
             "Write a file.py:function target for it."
         )
     model.config.use_cache = False
-    return Reader(model.eval(), "mean" if read == "auto" else read)
+    return Task(model.eval(), "mean" if read == "auto" else read)
 
 
-def _tokenize(transformers: Any, arguments: Namespace, model: Any, console: Console) -> list[Any]:
+def _text_batches(model: Any, arguments: Namespace, console: Console) -> list[Example]:
     with _loading(f"the tokenizer of {arguments.hf}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             arguments.hf, trust_remote_code=False
@@ -90,7 +92,7 @@ def _tokenize(transformers: Any, arguments: Namespace, model: Any, console: Cons
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
     stated = tokenizer.model_max_length
-    limit = min(stated, length_limit(model) or (stated if stated < 2**31 else DEFAULT_LIMIT))
+    limit = min(stated, length_limit(model) or (stated if stated < 2**31 else LONGEST))
 
     lines = arguments.lines[: arguments.batch_size * arguments.batches]
     if len(lines) < len(arguments.lines):
@@ -98,23 +100,22 @@ def _tokenize(transformers: Any, arguments: Namespace, model: Any, console: Cons
     uncut = tokenizer(lines, truncation=True, max_length=limit + 1)["input_ids"]
     if cut := sum(len(ids) > limit for ids in uncut):
         console.note(f"cut {cut} of {len(lines)} lines to the model's limit of {limit} tokens")
-    rows = [row for row in tokenizer(lines, truncation=True, max_length=limit)["input_ids"] if row]
-    if not rows:
+    tokens = list(filter(None, tokenizer(lines, truncation=True, max_length=limit)["input_ids"]))
+    if not tokens:
         raise CommandError(f"the tokenizer of {arguments.hf} finds no tokens in {arguments.text}")
-    return rows
+    pad_id, size = _choose_pad_id(model), arguments.batch_size
+    return [_batch(tokens[start : start + size], pad_id) for start in range(0, len(tokens), size)]
 
 
-def _random_tokens(model: Any, count: int) -> list[Any]:
-    generator = torch.Generator().manual_seed(0)
+def _random_batches(model: Any, arguments: Namespace) -> list[Example]:
+    _choose_pad_id(model)
     longest = min(RANDOM_LENGTH, length_limit(model) or RANDOM_LENGTH)
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    ids = torch.randint(vocabulary, (count, longest), generator=generator)
-    ids[ids == _pad_id(model)] = (_pad_id(model) + 1) % vocabulary
-    lengths = torch.randint(1 + longest // 8, longest + 1, (count,), generator=generator)
-    return [row[:length] for row, length in zip(ids.tolist(), lengths.tolist())]
+    shape, generator = (arguments.batches, arguments.batch_size), torch.Generator().manual_seed(0)
+    lengths = torch.randint(1 + longest // 8, longest + 1, shape, generator=generator)
+    return [(random_ids(model, mask), mask) for mask in map(padding_mask, lengths.tolist())]
 
 
-def _pad_id(model: Any) -> int:
+def _choose_pad_id(model: Any) -> int:
     """A decoder without a padding token pads with its end token, and must be told so."""
     config, known = model.config, range(model.get_input_embeddings().weight.shape[0])
     choices = [getattr(config, name, None) for name in ("pad_token_id", "eos_token_id")]
@@ -123,37 +124,21 @@ def _pad_id(model: Any) -> int:
     return config.pad_token_id
 
 
-def _batch(rows: list[list[int]], pad_id: int) -> Example:
-    lengths = torch.tensor([len(row) for row in rows])
-    longest = int(lengths.max())
-    ids = torch.tensor([row + [pad_id] * (longest - len(row)) for row in rows])
-    return ids, (torch.arange(longest) < lengths[:, None]).long()
+def _batch(sequences: list[list[int]], pad_id: int) -> Example:
+    ids = pad_sequence(list(map(torch.tensor, sequences)), batch_first=True, padding_value=pad_id)
+    return ids, padding_mask(list(map(len, sequences)))
 
 
 def load_checkpoint(arguments: Namespace, console: Console) -> Target:
-    name, size = arguments.hf, arguments.batch_size
-    if Path(name).is_absolute() or name.startswith(".") or Path(name).exists():
-        if not Path(name).is_dir():
-            raise CommandError(f"there is no folder {name}")
-        if not Path(name, "config.json").is_file():
-            raise CommandError(f"{name} has no config.json, so it is not a saved model")
-    try:
-        import transformers
-    except ImportError:
-        raise CommandError("--hf needs transformers: pip install 'ragged-compile[hf]'") from None
     # Its table of unused heads would bury the result, and its bars belong on a terminal.
     transformers.logging.set_verbosity_error()
     if not console.stderr.isatty():
         transformers.logging.disable_progress_bar()
 
-    reader = _load_model(transformers, name, arguments.read)
+    task = _load_model(arguments.hf, arguments.read)
     if arguments.lines is None:
-        rows, origin = _random_tokens(reader.model, size * arguments.batches), "random tokens"
+        batches, origin = _random_batches(task.model, arguments), "random tokens"
     else:
-        rows = _tokenize(transformers, arguments, reader.model, console)
-        origin = Path(arguments.text).name
-    pad_id = _pad_id(reader.model)
-    batches = [_batch(rows[start : start + size], pad_id) for start in range(0, len(rows), size)]
-    return Target(
-        f"{name} ({_READINGS.get(reader.read, reader.read)}) on {origin}", reader, batches
-    )
+        batches, origin = _text_batches(task.model, arguments, console), Path(arguments.text).name
+    reading = _READINGS.get(task.read, task.read)
+    return Target(f"{arguments.hf} ({reading}) on {origin}", task, batches)

@@ -5,21 +5,19 @@ from __future__ import annotations
 import itertools
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
 
+import torch
+
+from ..report import Report, recording
+from ..report.render.files import write_files
+from ..report.render.graph import format_diff, format_stage, inert
+from ..report.render.text import format_report, format_size, wants_color
 from .console import CommandError, Console
-from .target import Target, load_target
-
-if TYPE_CHECKING:
-    from ..report import Report
+from .running import call_compiled, compile_target
+from .target import SavedReport, Target
 
 
 def _trace(target: Target, arguments: Namespace, console: Console) -> Report:
-    import torch
-
-    from ..report import Report, recording
-    from .running import call_compiled, compile_target
 
     total = len(target.examples)
     if arguments.example > total:
@@ -35,31 +33,22 @@ def _trace(target: Target, arguments: Namespace, console: Console) -> Report:
     return report
 
 
-def _open(path: Path) -> Report:
+def _open(saved: SavedReport) -> Report:
     try:
-        data = path.read_bytes()
-        from ..report import Report
-
-        return Report.from_json(data)
-    except (OSError, ValueError) as error:
-        raise CommandError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        return Report.from_json(saved.data)
+    except ValueError as error:
+        raise CommandError(f"cannot read {saved.path}: {error}") from None
 
 
 def _listings(report: Report, arguments: Namespace) -> Iterator[str]:
-    from ragged_compile.report.render.graph import format_diff, format_stage, inert
-    from ragged_compile.report.render.text import format_size
 
     for number, graph in enumerate(report.graphs, 1):
         stages = graph.details.stages
         if not stages:
             yield f"# graph {number} was left as it is, so the passes never saw it"
             continue
-        yield "\n".join(
-            [
-                f"# graph {number}",
-                *(inert(f"# {format_size(size)}") for size in graph.details.sizes),
-            ]
-        )
+        sizes = [inert(f"# {format_size(size)}") for size in graph.details.sizes]
+        yield "\n".join([f"# graph {number}", *sizes])
         if arguments.before:
             yield f"# before the passes\n{format_stage(stages[0])}"
         if arguments.diff:
@@ -70,32 +59,19 @@ def _listings(report: Report, arguments: Namespace) -> Iterator[str]:
 
 
 def _as_text(report: Report, arguments: Namespace, console: Console) -> str:
-    from ragged_compile.report.render.text import format_report, wants_color
 
     color = arguments.output is None and wants_color(console.stdout)
-    parts = [format_report(report, everything=arguments.all, color=color)]
+    parts = [format_report(report.record, everything=arguments.all, color=color)]
     if arguments.before or arguments.after or arguments.diff:
         parts += _listings(report, arguments)
     return "\n\n".join(parts)
 
 
-def run(arguments: Namespace, console: Console) -> int:
-    is_saved = (arguments.target or "").lower().endswith(".json")
-    source = _open(Path(arguments.target)) if is_saved else load_target(arguments, console)
-
-    from ragged_compile.report.render.files import write_files
-    from ragged_compile.report.render.html.picture import require_graphviz
-
-    if arguments.format == "html":
-        try:
-            require_graphviz()
-        except ImportError as error:
-            raise CommandError(str(error)) from None
-    report = _trace(source, arguments, console) if isinstance(source, Target) else source
-
+def run(target: Target | SavedReport, arguments: Namespace, console: Console) -> int:
+    report = _trace(target, arguments, console) if isinstance(target, Target) else _open(target)
     if arguments.folder is not None:
         try:
-            write_files(report, arguments.folder)
+            write_files(report.record, arguments.folder)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
             raise CommandError(f"cannot write into {arguments.folder}: {reason}") from None

@@ -8,21 +8,23 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
+import torch
+
+from .._torch.recompiles import FailOnRecompileLimitHit
+from ..report import recording
+from ..report.record import GraphBreak
+from ..report.render.graph import inert
+from ..report.render.text import break_message, count, one_line
+from ..testing import Compilation, record_graphs
 from .console import CHECK_FAILED, Console
-from .target import load_target
-
-if TYPE_CHECKING:
-    from ragged_compile.report.record import GraphBreak
-
-    from ..testing import Compilation
+from .running import call_compiled, compile_target
+from .target import Target
 
 VERSION = 1
 
 
 def _explain(entries: list[Compilation], breaks: list[GraphBreak]) -> Iterator[str]:
-    from ragged_compile.report.render.text import break_message, one_line
 
     graphs = 0
     for entry in entries:
@@ -41,18 +43,7 @@ def _explain(entries: list[Compilation], breaks: list[GraphBreak]) -> Iterator[s
         yield f"graph break: {one_line(break_message(found), found)}"
 
 
-def run(arguments: Namespace, console: Console) -> int:
-    target = load_target(arguments, console)
-
-    import torch
-
-    from ragged_compile.report.render.graph import inert
-    from ragged_compile.report.render.text import count
-
-    from .._torch.recompiles import FailOnRecompileLimitHit
-    from ..report import recording
-    from ..testing import record_graphs
-    from .running import call_compiled, compile_target
+def run(target: Target, arguments: Namespace, console: Console) -> int:
 
     compiled, total = compile_target(target, arguments), len(target.examples)
     entries: list[Compilation] = []

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from ragged_compile.report.record import GraphBreak
-from ragged_compile.report.render.text import one_line
-
 from .._torch import compiler, reporting
 from ..api import compile_with
+from ..report.record import GraphBreak
+from ..report.render.text import one_line
 from .console import CommandError
 from .target import Example, Target, call
 

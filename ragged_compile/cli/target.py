@@ -7,14 +7,13 @@ import importlib.util
 import inspect
 import os
 import sys
-from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .console import CommandError, Console
+from .console import CommandError
 
 Example = tuple[Any, ...] | dict[str, Any]
 
@@ -28,16 +27,21 @@ class Target:
     examples: list[Example]
 
 
+@dataclass(frozen=True)
+class SavedReport:
+    path: str
+    data: bytes
+
+    @classmethod
+    def read(cls, path: str) -> SavedReport:
+        try:
+            return cls(path, Path(path).read_bytes())
+        except OSError as error:
+            raise CommandError(f"cannot read {path}: {error.strerror}") from None
+
+
 def call(model: Callable[..., Any], example: Example) -> Any:
     return model(**example) if isinstance(example, dict) else model(*example)
-
-
-def load_target(arguments: Namespace, console: Console) -> Target:
-    if arguments.hf is None:
-        return _load_function(arguments.target)
-    from .checkpoint import load_checkpoint
-
-    return load_checkpoint(arguments, console)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -109,7 +113,7 @@ def _fault_in(result: Any) -> str | None:
     return None if examples else "the list is empty"
 
 
-def _load_function(text: str) -> Target:
+def load_function(text: str) -> Target:
     result = _find_function(text)()
     if fault := _fault_in(result):
         raise CommandError(f"{text} {_EXPECTED}, but {fault}")

@@ -76,15 +76,10 @@ class TensorCall:
         self, lengths: Sequence[int], keywords: Mapping[str, Any], target_length: int | None = None
     ) -> Any:
         model, batch, width = self.model, len(lengths), max(lengths)
-        mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).long()
+        mask = padding_mask(lengths)
         if self.generates and not model.config.is_encoder_decoder:
             mask = mask.flip(1)
-        vocabulary = model.get_input_embeddings().num_embeddings
-        generator = torch.Generator().manual_seed(0)
-        ids = torch.randint(vocabulary // 2, vocabulary, mask.shape, generator=generator)
-        ids = ids.masked_fill(mask == 0, getattr(model.config, "pad_token_id", None) or 0)
-
-        made_up = {"input_ids": ids, "attention_mask": mask}
+        made_up = {"input_ids": random_ids(model, mask), "attention_mask": mask}
         is_example = any(name in keywords for name in ("input_ids", "inputs_embeds"))
         inputs = dict(keywords) if is_example else {**made_up, **keywords}
         for name, given in inputs.items():
@@ -97,6 +92,17 @@ class TensorCall:
         if self.generates:
             inputs |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         return self.call(**inputs)
+
+
+def padding_mask(lengths: Sequence[int]) -> Tensor:
+    return (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+
+
+def random_ids(model: Any, mask: Tensor) -> Tensor:
+    vocabulary = model.get_input_embeddings().num_embeddings
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(vocabulary // 2, vocabulary, mask.shape, generator=generator)
+    return ids.masked_fill(mask == 0, getattr(model.config, "pad_token_id", None) or 0)
 
 
 def usual_call(target: Any, method: str | None) -> TextCall | TensorCall:

@@ -1,6 +1,11 @@
-"""The record of what the passes did, and its printed forms."""
+"""What the passes did to each graph.
 
-from .render.graph import format_graph
-from .report import GraphReport, Report, is_wanted, publish, recording
+`record` is a report as plain data, `analysis` works it out from FX graphs, and `render` writes it
+in each format. `Report` joins the three, and `listeners` hands it to whoever asked.
+"""
+
+from .analysis.listing import format_graph
+from .listeners import is_wanted, publish, recording
+from .report import GraphReport, Report
 
 __all__ = ["GraphReport", "Report", "format_graph", "is_wanted", "publish", "recording"]

@@ -1,23 +1,30 @@
-"""Reports from a program that never asks for one: standard logging, and RAGGED_COMPILE_DUMP."""
+"""Hand each graph and graph break to `recording`, standard logging and RAGGED_COMPILE_DUMP."""
 
 from __future__ import annotations
 
+import linecache
 import logging
 import os
 import sys
 import threading
 import warnings
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING
+from traceback import FrameSummary
+from typing import Any
 
+from .._torch.patches.graph_breaks import listen_for_breaks
+from .._torch.reporting import traced_function
+from ..options import Options, is_strict
+from ..rewrite.remarks import Source
 from .analysis.folding import fold
-from .record import GraphBreak
-from .render import text as screen
+from .analysis.measure import measure
+from .record import Details, GraphBreak, GraphRecord, ReportRecord
 from .render.files import write_files
-
-if TYPE_CHECKING:
-    from .report import GraphReport, Report
+from .render.text import format_report, one_line, wants_color
+from .report import GraphReport, Report
 
 VARIABLE = "RAGGED_COMPILE_DUMP"
 _OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")
@@ -25,50 +32,91 @@ _OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")
 logger = logging.getLogger("ragged_compile")
 
 
-def is_logging() -> bool:
-    return logger.isEnabledFor(logging.INFO)
+class Dump:
+    """What this process has dumped so far. It holds no FX graph, and so no fake tensor."""
 
-
-def is_dumping() -> bool:
-    return os.environ.get(VARIABLE, "").lower() not in _OFF
-
-
-class Listeners:
-    """Holds what this process has dumped so far."""
-
-    def __init__(self, report: Report) -> None:
-        self.report = report
+    def __init__(self) -> None:
+        self.graphs: list[GraphRecord] = []
+        self.seen = Report()
         self.breaks_shown = 0
         self.lock = threading.RLock()
 
-    def note_break(self, found: GraphBreak) -> None:
-        with self.lock:
-            if (is_logging() or is_dumping()) and self.report.add_break(found):
-                logger.info("graph break: %s", screen.one_line(found.reason, found))
-
-    def note_graph(self, graph: GraphReport) -> None:
-        for group in fold(graph.remarks) if is_logging() else ():
-            remark = group.first
-            verdict = f"{remark.pass_name} {group.verdict} x{len(group.remarks)}"
-            text = screen.one_line(remark.message, remark)
-            logger.info("%s: %s", verdict, text, extra={"remark": remark})
-        if is_dumping():
-            try:
-                with self.lock:
-                    self._dump(graph, os.environ[VARIABLE])
-            except Exception as error:
-                # A dump must never stop the program that it describes.
-                warnings.warn(f"ragged_compile: {VARIABLE} gave no dump: {error}", stacklevel=2)
-
-    def _dump(self, graph: GraphReport, where: str) -> None:
-        report = self.report
-        # Without its FX graphs, which would keep every fake tensor alive.
-        graph = replace(graph, before=None, steps={}, origin=graph.details)
+    def add(self, graph: GraphRecord, where: str) -> None:
+        breaks = tuple(self.seen.breaks)
         if where.lower() in _ON:
-            breaks, self.breaks_shown = report.breaks[self.breaks_shown :], len(report.breaks)
-            latest = replace(report, graphs=[graph], breaks=breaks)
-            text = screen.format_report(latest, color=screen.wants_color(sys.stderr))
+            latest = ReportRecord("", breaks[self.breaks_shown :], (graph,))
+            self.breaks_shown = len(breaks)
+            text = format_report(latest, color=wants_color(sys.stderr))
             print(text, end="\n\n", file=sys.stderr, flush=True)
         else:
-            report.graphs.append(graph)
-            write_files(report, Path(where).expanduser() / f"process-{os.getpid()}")
+            self.graphs.append(graph)
+            folder = Path(where).expanduser() / f"process-{os.getpid()}"
+            write_files(ReportRecord("", breaks, tuple(self.graphs)), folder)
+
+
+_open_reports: ContextVar[tuple[Report, ...]] = ContextVar("open_reports", default=())
+_dump = Dump()
+
+
+def _is_logging() -> bool:
+    return logger.isEnabledFor(logging.INFO)
+
+
+def _is_dumping() -> bool:
+    return os.environ.get(VARIABLE, "").lower() not in _OFF
+
+
+def is_wanted() -> bool:
+    return bool(_open_reports.get()) or _is_logging() or _is_dumping()
+
+
+@contextmanager
+def recording(report: Report | None = None) -> Iterator[Report]:
+    """Collect the graph breaks in this thread, and each graph that it compiles, cached or not."""
+    report = Report() if report is None else report
+    listen_for_breaks(_note_break)
+    token = _open_reports.set((*_open_reports.get(), report))
+    try:
+        yield report
+    finally:
+        _open_reports.reset(token)
+
+
+def _note_break(message: str, frames: Sequence[FrameSummary], skips_function: bool) -> None:
+    found = GraphBreak.parse(message, frames, skips_function)
+    for report in _open_reports.get():
+        report.add_break(found)
+    with _dump.lock:
+        if (_is_logging() or _is_dumping()) and _dump.seen.add_break(found):
+            logger.info("graph break: %s", one_line(found.reason, found))
+
+
+def publish(
+    graph: GraphReport,
+    constants: object = None,
+    inputs: Sequence[Any] = (),
+    options: Options | None = None,
+) -> None:
+    """Hand a graph to every listener. The backend calls this before the graph first runs."""
+    function, file, line = traced_function()
+    source = Source(file, line, linecache.getline(file, line).strip())
+    graph.origin = Details(function, source, options.skip_passes if options else (), (), ())
+    if graph.before is not None and (_open_reports.get() or _is_dumping()):
+        graph.measured = measure([graph.before, *graph.steps.values()], constants, inputs)
+    for report in _open_reports.get():
+        report.graphs.append(graph)
+
+    listen_for_breaks(_note_break)
+    for group in fold(graph.remarks) if _is_logging() else ():
+        remark = group.first
+        verdict = f"{remark.pass_name} {group.verdict} x{len(group.remarks)}"
+        logger.info("%s: %s", verdict, one_line(remark.message, remark), extra={"remark": remark})
+    if _is_dumping():
+        try:
+            with _dump.lock:
+                _dump.add(graph.record, os.environ[VARIABLE])
+        except Exception as error:
+            # A dump must never stop the program that it describes.
+            if is_strict() and not isinstance(error, OSError):
+                raise
+            warnings.warn(f"ragged_compile: {VARIABLE} gave no dump: {error}", stacklevel=2)

@@ -1,4 +1,7 @@
-"""A report's contents as plain data, from which every format is written."""
+"""A report's contents as plain data, from which every format is written.
+
+The fields' names are the keys of the JSON format, so a change to them needs a new version of it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from traceback import FrameSummary
 
 import torch
 
-from ..rewrite.remarks import Source
+from ..rewrite.remarks import Remark, Source
 
 INPUT, WEIGHT, OUTPUT = "input", "weight", "return"
 BEFORE = "before"
@@ -93,3 +96,20 @@ class GraphBreak:
         last = own[-1] if own else None
         source = None if last is None else Source(last.filename, last.lineno or 0, last.line or "")
         return cls(message.strip().partition("\n")[0], hint[1] if hint else "", source, skips)
+
+
+@dataclass(frozen=True)
+class GraphRecord:
+    remarks: tuple[Remark, ...]
+    details: Details
+
+
+@dataclass(frozen=True)
+class ReportRecord:
+    title: str
+    breaks: tuple[GraphBreak, ...]
+    graphs: tuple[GraphRecord, ...]
+
+    @property
+    def remarks(self) -> list[Remark]:
+        return [remark for graph in self.graphs for remark in graph.remarks]

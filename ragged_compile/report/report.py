@@ -1,27 +1,19 @@
-"""What happened to each graph, and how to listen for it."""
+"""The report that users hold."""
 
 from __future__ import annotations
 
 import functools
-import linecache
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from traceback import FrameSummary
-from typing import Any
 
 from torch.fx import Graph
 
-from .._torch import reporting
-from ..options import Options
-from ..rewrite.remarks import Remark, Source
-from . import listeners as ambient
+from ..rewrite.remarks import Remark
 from .analysis.describe import describe
-from .analysis.measure import Unknown, measure
-from .record import BEFORE, Details, GraphBreak
-from .render import json as stored
-from .render import text as screen
+from .analysis.measure import Unknown
+from .record import BEFORE, Details, GraphBreak, GraphRecord, ReportRecord
+from .render import json
+from .render.html.page import format_page
+from .render.text import format_report
 
 
 @dataclass(repr=False)
@@ -46,6 +38,10 @@ class GraphReport:
         sizes, stages = describe({BEFORE: self.before, **self.steps}, self.measured)
         return replace(self.origin, sizes=sizes, stages=stages)
 
+    @property
+    def record(self) -> GraphRecord:
+        return GraphRecord(tuple(self.remarks), self.details)
+
 
 @dataclass(repr=False)
 class Report:
@@ -64,6 +60,10 @@ class Report:
         """The first graph, as rewritten."""
         return self.graphs[0].after if self.graphs else None
 
+    @property
+    def record(self) -> ReportRecord:
+        return ReportRecord(self.title, tuple(self.breaks), tuple(g.record for g in self.graphs))
+
     def fired(self, pass_name: str) -> list[str]:
         return [r.message for r in self.remarks if r.pass_name == pass_name and r.fired]
 
@@ -81,70 +81,21 @@ class Report:
 
     def to_text(self, *, everything: bool = False) -> str:
         """One screen, or with ``everything`` also what one screen has no room for."""
-        return screen.format_report(self, everything=everything)
+        return format_report(self.record, everything=everything)
 
     def to_json(self) -> str:
-        graphs = tuple(stored.StoredGraph(tuple(g.remarks), g.details) for g in self.graphs)
-        return stored.dumps(stored.StoredReport(self.title, tuple(self.breaks), graphs))
+        return json.dumps(self.record)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Report:
         """Open what ``to_json`` wrote. Anything else is a ValueError that says what is wrong."""
-        found = stored.loads(text)
+        found = json.loads(text)
         graphs = [GraphReport(remarks=list(g.remarks), origin=g.details) for g in found.graphs]
         return cls(graphs, list(found.breaks), found.title)
 
     def to_html(self) -> str:
         """One page with pictures of the graphs. Needs the ``html`` extra."""
-        from .render.html.page import format_page
-
-        return format_page(self)
+        return format_page(self.record)
 
     def __repr__(self) -> str:
         return self.to_text()
-
-
-_open_reports: ContextVar[tuple[Report, ...]] = ContextVar("open_reports", default=())
-_listeners = ambient.Listeners(Report())
-
-
-def _note_break(message: str, frames: Sequence[FrameSummary], skips_function: bool) -> None:
-    found = GraphBreak.parse(message, frames, skips_function)
-    for report in _open_reports.get():
-        report.add_break(found)
-    _listeners.note_break(found)
-
-
-@contextmanager
-def recording(report: Report | None = None) -> Iterator[Report]:
-    """Collect the graph breaks in this thread, and each graph that it compiles, cached or not."""
-    report = Report() if report is None else report
-    reporting.listen_for_breaks(_note_break)
-    token = _open_reports.set((*_open_reports.get(), report))
-    try:
-        yield report
-    finally:
-        _open_reports.reset(token)
-
-
-def is_wanted() -> bool:
-    return bool(_open_reports.get()) or ambient.is_logging() or ambient.is_dumping()
-
-
-def publish(
-    graph: GraphReport,
-    constants: object = None,
-    inputs: Sequence[Any] = (),
-    options: Options | None = None,
-) -> None:
-    """Hand a graph to every listener. The backend calls this before the graph first runs."""
-    function, file, line = reporting.traced_function()
-    source = Source(file, line, linecache.getline(file, line).strip())
-    graph.origin = Details(function, source, options.skip_passes if options else (), (), ())
-    if graph.before is not None and (_open_reports.get() or ambient.is_dumping()):
-        graph.measured = measure([graph.before, *graph.steps.values()], constants, inputs)
-    for report in _open_reports.get():
-        report.graphs.append(graph)
-
-    reporting.listen_for_breaks(_note_break)
-    _listeners.note_graph(graph)

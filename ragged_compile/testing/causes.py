@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-# Enough for arguments in nested containers, and little enough to stay out of a model's weights.
-MAX_DEPTH = 4
-MAX_ITEMS = 64
+from .._torch.trees import named_leaves
+
+# Enough for a KV cache's layers, and little enough that a large model is not walked in full.
+OBJECT_DEPTH = 3
+MAX_LEAVES = 4096
 
 MAKE_DYNAMIC = (
     "compile with ragged_compile.compile or dynamic=True, so that the first graph serves all sizes"
@@ -30,9 +33,10 @@ EQUAL_SIZES = (
     "ragged_compile.compile, or make them differ in the first call"
 )
 SAME_KIND = "convert the input before the call, or allow for one graph for each kind of input"
-PYTHON_VALUE = (
-    "pass a value that changes as a tensor; ragged_compile.compile also keeps ints symbolic, "
-    "those on modules included"
+PYTHON_VALUE = "pass a value that changes as a tensor, or allow for one graph for each value"
+PYTHON_NUMBER = (
+    "pass a number that changes as a tensor; under ragged_compile.compile it may start as a "
+    "constant, and becomes a symbol once it is seen to change, which costs one more graph"
 )
 SAME_OBJECT = "create the object once and reuse it, or keep it outside the compiled function"
 SAME_MODE = "make every call in the same mode, or allow for one graph for each mode"
@@ -61,33 +65,27 @@ class Layout:
 Snapshot = dict[str, Layout]
 
 
-def _tensors(path: str, value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
+def _tensors(path: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the tensors inside ``value`` under the names that guards use for them."""
-    children: Any = ()
-    if isinstance(value, torch.Tensor):
-        if value.layout == torch.strided and not value.is_nested:
-            yield path, value
-        if hasattr(value, "__tensor_flatten__"):
-            names = value.__tensor_flatten__()[0]
-            children = ((f"{path}.{name}", getattr(value, name)) for name in names)
-    elif isinstance(value, (list, tuple)):
-        children = ((f"{path}[{index}]", item) for index, item in enumerate(value))
-    elif isinstance(value, dict):
-        children = ((f"{path}[{key!r}]", item) for key, item in value.items())
-    elif isinstance(getattr(value, "__dict__", None), dict):
-        children = ((f"{path}.{name}", item) for name, item in vars(value).items())
-    if depth:
-        for name, child in itertools.islice(children, MAX_ITEMS):
-            yield from _tensors(name, child, depth - 1)
+    leaves = named_leaves(value, path, OBJECT_DEPTH, mapping=dict)
+    for name, leaf in itertools.islice(leaves, MAX_LEAVES):
+        if isinstance(leaf, torch.Tensor):
+            if leaf.layout == torch.strided and not leaf.is_nested:
+                yield name, leaf
+            if hasattr(leaf, "__tensor_flatten__"):
+                for inner in leaf.__tensor_flatten__()[0]:
+                    yield from _tensors(f"{name}.{inner}", getattr(leaf, inner))
 
 
 def take_snapshot(variables: Mapping[str, Any]) -> Snapshot:
     """Record the layout of every tensor that a frame received."""
-    return {
-        path: Layout(tuple(t.shape), t.stride(), t.dtype, t.device, t.requires_grad)
-        for name, value in variables.items()
-        for path, t in _tensors(name, value, MAX_DEPTH)
-    }
+    snapshot = {}
+    for name, value in variables.items():
+        # Pytree cannot walk a container that holds itself.
+        with contextlib.suppress(RecursionError):
+            for path, t in _tensors(name, value):
+                snapshot[path] = Layout(t.shape, t.stride(), t.dtype, t.device, t.requires_grad)
+    return snapshot
 
 
 def _size_change(path: str, dim: int, old: int, new: int, advice: str) -> Cause:
@@ -157,6 +155,8 @@ def _explain_python(guard: str, evaluate: Callable[[str], Any]) -> Cause | None:
         if isinstance(value, torch.Tensor):
             return Cause(f"{constant[1]}: went from {constant[2]} to a tensor", SAME_KIND)
         advice = SAME_MODE if constant[1].endswith(".training") else PYTHON_VALUE
+        if type(value) in (int, float):
+            advice = PYTHON_NUMBER
         return Cause(f"{constant[1]}: went from {constant[2]} to {value!r}", advice)
     return None
 

@@ -4,87 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ragged_compile._torch.trees import named_leaves
+from ragged_compile.testing.compare import (
+    TOLERANCES,
+    Tolerance,
+    first_difference,
+    is_ragged,
+    values_in,
+)
 from ragged_compile.testing.graphs import GraphLog, assert_max_graphs, record_graphs
 
-# Relative and absolute; wide enough for sums taken in another order. Other dtypes are exact.
-TOLERANCES = {
-    torch.float64: 1e-9,
-    torch.complex128: 1e-9,
-    torch.float32: 1e-4,
-    torch.complex64: 1e-4,
-    torch.float16: 1e-2,
-    torch.bfloat16: 5e-2,
-}
+
+class _Observation(NamedTuple):
+    values: dict[str, Any]  # the outputs, the inputs after the call, and the gradients
+    dense_outputs: dict[str, Tensor]
 
 
-class Item(NamedTuple):
-    value: Any
-    is_row: bool = False  # of a ragged tensor, whose strides say nothing about a dense one's
+def _tensors(tree: Any, path: str) -> dict[str, Tensor]:
+    return {name: leaf for name, leaf in named_leaves(tree, path) if isinstance(leaf, Tensor)}
 
 
-Record = dict[str, Item]
-
-
-def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield every tensor and plain value inside ``value``, with the path to it."""
-    if isinstance(value, (Tensor, bool, int, float, complex, str, type(None))):
-        yield path, value
-    elif isinstance(value, (list, tuple)):
-        for index, item in enumerate(value):
-            yield from _leaves(f"{path}[{index}]", item)
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _leaves(f"{path}[{key!r}]", item)
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from _leaves(f"{path}.{field.name}", getattr(value, field.name))
-
-
-def _is_ragged(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_nested or hasattr(value, "to_padded"))
-
-
-def _contents(path: str, value: Any) -> Iterator[tuple[str, Item]]:
-    """Like ``_leaves``, but ragged tensors give their rows and text tensors their strings."""
-    for name, leaf in _leaves(path, value):
-        if _is_ragged(leaf):
-            rows = _leaves(name, leaf.unbind(getattr(leaf, "batch_dim", 0)))
-            yield from ((row_name, Item(row, is_row=True)) for row_name, row in rows)
-        elif hasattr(leaf, "to_strings"):
-            yield name, Item((leaf.tolist(), tuple(leaf.shape), _strides(leaf)))
-        else:
-            yield name, Item(leaf)
-
-
-def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """List the strides that locate some element; the others are arbitrary."""
-    if tensor.layout != torch.strided or tensor.numel() == 0:
-        return ()
-    return tuple(stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1)
-
-
-def _trainable(path: str, value: Any) -> dict[str, Tensor]:
-    leaves = _leaves(path, value)
-    return {name: leaf for name, leaf in leaves if getattr(leaf, "requires_grad", False)}
+def _trainable(tree: Any, path: str) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in _tensors(tree, path).items() if tensor.requires_grad}
 
 
 def _copy_inputs(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Copy the arguments, keeping strides and shared storage; modules are not copied."""
     memo: dict[int, Any] = {id(arg): arg for arg in args if callable(arg)}
-    for tensor in _trainable("", args).values():
-        if not tensor.is_leaf:
+    for tensor in _tensors(args, "").values():
+        if tensor.is_nested:
+            memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        elif not tensor.is_leaf:
             # deepcopy refuses these. The clone lets the function write to it, as it may here.
             memo[id(tensor)] = copy.deepcopy(tensor.detach()).requires_grad_().clone()
-    for _, tensor in _leaves("", args):
-        if getattr(tensor, "is_nested", False):
-            memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
     return copy.deepcopy(args, memo)
 
 
@@ -92,7 +50,7 @@ def _gradients(output: Any, sources: dict[str, Tensor]) -> dict[str, Tensor]:
     """Differentiate a fixed random weighting of the outputs; unused sources get zeros."""
     generator = torch.Generator().manual_seed(0)
     terms = []
-    for _, (value, _) in _contents("", output):
+    for value in values_in(output, "").values():
         if isinstance(value, Tensor):
             weight = torch.randn(value.shape, generator=generator).to(value.device)
             if value.requires_grad:
@@ -108,39 +66,31 @@ def _gradients(output: Any, sources: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _observe(
     fn: Callable[..., Any], args: tuple[Any, ...], weights: dict[str, Tensor], gradients: bool
-) -> Record:
+) -> _Observation:
     args = _copy_inputs(args)
-    sources = _trainable("input", args) | weights
+    sources = _trainable(args, "input") | weights
     with torch.random.fork_rng(devices=[]):
         output = fn(*args)
-    record = dict(_contents("output", output)) | dict(_contents("input", args))
+    values = values_in(output, "output") | values_in(args, "input")
     if gradients and torch.is_grad_enabled():
         for path, gradient in _gradients(output, sources).items():
-            record.update(_contents(path, gradient))
-    return record
+            values |= values_in(gradient, path)
+    outputs = _tensors(output, "output").items()
+    return _Observation(values, {path: t for path, t in outputs if not is_ragged(t)})
 
 
-def _difference(
-    actual: Any, expected: Any, rtol: float | None, atol: float | None, strides: bool
-) -> str | None:
-    if isinstance(expected, Tensor) or isinstance(actual, Tensor):
-        if not (isinstance(expected, Tensor) and isinstance(actual, Tensor)):
-            return f"got {type(actual).__name__}, but eager gives {type(expected).__name__}"
-    elif not isinstance(expected, (float, complex)):
-        return None if actual == expected else f"got {actual!r}, but eager gives {expected!r}"
-    default = TOLERANCES.get(getattr(expected, "dtype", torch.float32), 0.0)
-    try:
-        torch.testing.assert_close(
-            actual,
-            expected,
-            rtol=default if rtol is None else rtol,
-            atol=default if atol is None else atol,
-            equal_nan=True,
-        )
-    except (AssertionError, TypeError) as error:
-        return str(error)
-    if strides and isinstance(expected, Tensor) and _strides(actual) != _strides(expected):
-        return f"strides are {actual.stride()}, but eager's are {expected.stride()}"
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    """List the strides that locate some element; the others are arbitrary."""
+    if tensor.layout != torch.strided or tensor.numel() == 0:
+        return ()
+    return tuple(stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1)
+
+
+def _stride_difference(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> str | None:
+    for path, got in actual.items():
+        if path in expected and _strides(got) != _strides(expected[path]):
+            strides = f"strides are {got.stride()}, but eager's are {expected[path].stride()}"
+            return f"{path} differs from eager: {strides}"
     return None
 
 
@@ -168,7 +118,7 @@ def assert_matches_eager(
         compiler: Used in place of ``torch.compile`` and ``backend``, such as
             ``ragged_compile.compile``.
         reference: The oracle, if it is not ``fn`` itself. It may return a ragged tensor as a list
-            of rows. A function that keeps state between calls needs a second instance here.
+            of sequences. A function that keeps state between calls needs a second instance here.
         max_graphs: Also fail if the calls compile more graphs than this.
         compile_options: Passed to the compiler: ``fullgraph``, ``dynamic``, ``options`` and so on.
     """
@@ -185,6 +135,10 @@ def assert_matches_eager(
     else:
         compiled = compiler(fn, **compile_options)
 
+    def tolerance(dtype: torch.dtype) -> Tolerance:
+        default = TOLERANCES.get(dtype, 0.0)
+        return Tolerance(default if rtol is None else rtol, default if atol is None else atol)
+
     weights = _parameters(fn)
     oracle_weights = _parameters(oracle) if isinstance(oracle, torch.nn.Module) else weights
     if not weights:
@@ -195,15 +149,11 @@ def assert_matches_eager(
         for number, args in enumerate(calls, 1):
             expected = _observe(oracle, args, oracle_weights, check_gradients)
             actual = _observe(compiled, args, weights, check_gradients)
-            for path in expected | actual:
-                if path not in actual or path not in expected:
-                    difference = "is missing" if path in expected else "is absent in eager"
-                    raise AssertionError(f"call {number}: {path} {difference}")
-                got, wanted = actual[path], expected[path]
-                is_dense_output = path.startswith("output") and not (got.is_row or wanted.is_row)
-                strides = check_strides and is_dense_output
-                if found := _difference(got.value, wanted.value, rtol, atol, strides):
-                    raise AssertionError(f"call {number}: {path} differs from eager: {found}")
+            difference = first_difference(actual.values, expected.values, tolerance)
+            if check_strides and not difference:
+                difference = _stride_difference(actual.dense_outputs, expected.dense_outputs)
+            if difference:
+                raise AssertionError(f"call {number}: {difference}")
     if log.fell_back:
         raise AssertionError(f"some calls ran in eager, and so were not checked:\n{log}")
     if log.graphs == 0:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Literal
 
 from ragged_compile._torch import recompiles
+from ragged_compile._torch.patches.compile_events import Attempt, watch
 from ragged_compile.testing import causes
 
 Kind = Literal["first", "graph break", "recompile", "fallback"]
@@ -79,7 +79,7 @@ class _Recorder:
         self.log.cache_hits += hit
 
     @contextlib.contextmanager
-    def around_attempt(self, attempt: recompiles.Attempt) -> Iterator[None]:
+    def around_attempt(self, attempt: Attempt) -> Iterator[None]:
         self.notice_call()
         snapshot = causes.take_snapshot(attempt.variables)
         entry = self.describe(attempt, snapshot)
@@ -92,12 +92,10 @@ class _Recorder:
             if attempt.over_limit or recompiles.graphs_compiled() > before:
                 self.log.compilations.append(entry)
 
-    def describe(self, attempt: recompiles.Attempt, snapshot: causes.Snapshot) -> Compilation:
+    def describe(self, attempt: Attempt, snapshot: causes.Snapshot) -> Compilation:
         code, log = attempt.code, self.log
-        name, line = code.co_name, code.co_firstlineno
-        if resumed := re.fullmatch(rf"{recompiles.RESUME_PREFIX}(.+)_at_(\d+)", name):
-            name, line = resumed[1], int(resumed[2])
-        where = (log.calls, name, f"{code.co_filename}:{line}")
+        function, file, line = recompiles.origin_of(code)
+        where = (log.calls, function, f"{file}:{line}")
 
         if attempt.failed_guards:
             compile_id, guard = next(iter(attempt.failed_guards.items()))
@@ -109,7 +107,8 @@ class _Recorder:
             )
         if attempt.over_limit:
             return Compilation("fallback", *where)
-        if resumed or any(entry.call == log.calls for entry in log.compilations):
+        is_resumed = function != code.co_name
+        if is_resumed or any(entry.call == log.calls for entry in log.compilations):
             advice = "compile with fullgraph=True to see what breaks the graph, and remove it"
             return Compilation("graph break", *where, "a graph break split the call", advice)
         return Compilation("first", *where)
@@ -119,7 +118,7 @@ class _Recorder:
 def record_graphs() -> Iterator[GraphLog]:
     """Log every graph that any backend compiles inside the block."""
     recorder = _Recorder()
-    with recompiles.watch(recorder.on_lookup, recorder.around_attempt):
+    with watch(recorder.on_lookup, recorder.around_attempt):
         yield recorder.log
 
 

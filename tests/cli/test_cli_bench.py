@@ -1,11 +1,10 @@
-import dataclasses
 import io
 import json
 
 import pytest
 import torch
 
-from ragged_compile.cli.agreement import difference, values_in
+from ragged_compile.cli.bench import _with_zeros_of
 from ragged_compile.cli.console import Console
 
 MODEL = """
@@ -54,23 +53,12 @@ def test_a_packed_encoder_agrees(cli, line):
     assert status == 0 and "The outputs agree" in out
 
 
-def test_tensors_inside_objects_are_compared():
-    @dataclasses.dataclass(slots=True)
-    class Output:
-        layers: list
-
-    ones, twos = (values_in(Output([torch.full((2,), n)])) for n in (1.0, 2.0))
-    assert difference(ones, ones, None) is None
-    assert "layers" in difference(ones, twos, None)
-
-
-def test_only_zeros_are_excused_as_padding():
-    expected = values_in(torch.tensor([1.0, 2.0]))
-    agrees = [
-        difference(values_in(torch.tensor(found)), expected, None, zeros_are_padding=True) is None
-        for found in ([1.0, 0.0], [3.0, 0.0], [0.0, 0.0])
-    ]
-    assert agrees == [True, False, False]
+@pytest.mark.parametrize(
+    ("found", "agrees"), [([1.0, 0.0], True), ([3.0, 0.0], False), ([0.0, 0.0], False)]
+)
+def test_only_zeros_are_excused_as_padding(found, agrees):
+    found = torch.tensor(found)
+    assert torch.equal(found, _with_zeros_of(found, torch.tensor([1.0, 2.0]))) == agrees
 
 
 def test_progress_on_a_terminal_counts_seconds_and_clears_itself():

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from ragged_compile.cli import load_target
 from ragged_compile.cli.arguments import parse
 from ragged_compile.cli.console import Console
-from ragged_compile.cli.target import load_target
 
 transformers = pytest.importorskip("transformers")
 

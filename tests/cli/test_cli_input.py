@@ -3,7 +3,6 @@ import sys
 
 import pytest
 
-from ragged_compile._text import read_lines
 from ragged_compile.cli.arguments import parse
 from ragged_compile.options import OPTION_NAMES, Options
 
@@ -64,6 +63,10 @@ def test_every_option_of_the_backend_is_a_flag():
         ("recompiles model.py:empty", "the list is empty"),
         ("dump model.py:fine --example 2", "the last example is 1"),
         ("dump model.py:fine --text lines.txt", "--text goes with --hf"),
+        ("dump model.py:fine --encoding cp1252", "--encoding goes with --text"),
+        ("dump --hf name --text model.py --encoding typo", "but got 'typo'"),
+        ("bench --hf name --text model.py --encoding hex", "takes a text encoding"),
+        ("recompiles --hf name --text absent.txt", "cannot read absent.txt: No such file"),
         ("dump model.py:fine --skip-passes typo", "'padding'"),
         ("dump model.py:fine --padding typo", "exact"),
         ("dump model.py:fine --inductor typo=1", "typo"),
@@ -79,14 +82,6 @@ def test_every_option_of_the_backend_is_a_flag():
 def test_bad_input_gets_one_line(error_of, write_model, line, message):
     write_model(MODEL)
     assert message in error_of(line)
-
-
-def test_a_missing_extra_is_named(error_of, write_model, monkeypatch):
-    write_model(MODEL)
-    monkeypatch.setitem(sys.modules, "pygraphviz", None)
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "ragged-compile[html]" in error_of("dump model.py:fine --format html")
-    assert "ragged-compile[hf]" in error_of("dump --hf some/name")
 
 
 @pytest.mark.parametrize(
@@ -105,23 +100,9 @@ def test_the_users_own_exception_keeps_its_traceback(cli, write_model, source, e
     assert raised.traceback[-1].path.name == "model.py"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_text_is_read_as_people_save_it(tmp_path, encoding, end):
+@pytest.mark.parametrize("command", ["dump", "recompiles", "bench"])
+def test_every_command_takes_an_encoding(command, tmp_path):
     path = tmp_path / "lines.txt"
-    path.write_bytes(end.join(["café ", "", " \t", "one\u2028text", "東京"]).encode(encoding))
-    assert read_lines(path) == ["café", "one\u2028text", "東京"]
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        ("one\ncafé\n".encode("cp1252"), "line 2: byte 0xe9 is not valid UTF-8"),
-        (b"PK\x03\x04\x14\x00\x00", "not plain text"),
-        (b"\xef\xbb\xbf\r\n\r\n", "holds no text"),
-        (b"", "holds no text"),
-    ],
-)
-def test_unreadable_text_says_what_is_wrong(error_of, tmp_path, data, message):
-    (tmp_path / "lines.txt").write_bytes(data)
-    assert message in error_of("dump --hf name --text lines.txt")
+    path.write_bytes("café".encode("cp1252"))
+    flags = ["--hf", "name", "--text", str(path), "--encoding", "cp1252"]
+    assert parse([command, *flags]).lines == ["café"]

@@ -7,15 +7,13 @@ from report_models import Encoder, batch
 from torch._dynamo.utils import counters
 
 import ragged_compile
-from ragged_compile.report import Report, recording
-from ragged_compile.report import listeners as ambient
-from ragged_compile.report import report as record
+from ragged_compile.report import Report, is_wanted, listeners, recording
 
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
-    monkeypatch.setattr(record, "_listeners", ambient.Listeners(Report()))
-    monkeypatch.delenv(ambient.VARIABLE, raising=False)
+    monkeypatch.setattr(listeners, "_dump", listeners.Dump())
+    monkeypatch.delenv(listeners.VARIABLE, raising=False)
 
 
 @torch.no_grad()
@@ -25,8 +23,8 @@ def run_program(model=None):
 
 
 def test_nothing_is_said_unless_asked(capsys, caplog, monkeypatch):
-    monkeypatch.setenv(ambient.VARIABLE, "0")
-    assert not record.is_wanted()
+    monkeypatch.setenv(listeners.VARIABLE, "0")
+    assert not is_wanted()
     run_program()
     assert capsys.readouterr() == ("", "")
     assert "ragged_compile" not in {entry.name for entry in caplog.records}
@@ -54,13 +52,13 @@ def test_the_variable_prints_the_screen_of_explain_on_stderr(capsys, monkeypatch
     with torch.no_grad():
         expected = str(ragged_compile.explain(Encoder(2), *batch(7, 2, 3)))
     torch.compiler.reset()
-    monkeypatch.setenv(ambient.VARIABLE, "1")
+    monkeypatch.setenv(listeners.VARIABLE, "1")
     run_program()
     assert capsys.readouterr() == ("", expected + "\n\n")
 
 
 def test_the_variable_may_name_a_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv(ambient.VARIABLE, str(tmp_path))
+    monkeypatch.setenv(listeners.VARIABLE, str(tmp_path))
     run_program()
     run_program(lambda ids, mask: ids + mask)
     folder = tmp_path / f"process-{os.getpid()}"
@@ -71,7 +69,7 @@ def test_the_variable_may_name_a_folder(tmp_path, monkeypatch):
 
 def test_a_dump_that_fails_does_not_stop_the_program(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.setenv(ambient.VARIABLE, str(tmp_path / "file"))
+    monkeypatch.setenv(listeners.VARIABLE, str(tmp_path / "file"))
     with pytest.warns(UserWarning, match="RAGGED_COMPILE_DUMP gave no dump"):
         assert run_program(lambda ids, mask: ids + mask).shape == (3, 7)
 

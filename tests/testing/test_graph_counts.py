@@ -1,12 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+import ragged_compile
 from ragged_compile.testing import assert_max_graphs, record_graphs
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
 
 
 def double(x, *rest):
@@ -145,3 +143,28 @@ def test_blocks_nest_and_leave_torch_as_it_was():
 def test_bad_limit(n, error):
     with pytest.raises(error, match="n must be"), assert_max_graphs(n):
         pass
+
+
+def test_tensors_are_found_inside_objects_and_beside_cycles():
+    def state(dtype):
+        cycle = []
+        cycle.append(cycle)
+        return SimpleNamespace(layers=[SimpleNamespace(keys=ones(2, dtype=dtype))]), cycle
+
+    calls = [state(torch.float32), state(torch.float64)]
+    message = failure(lambda cache, cycle: cache.layers[0].keys * 2, calls)
+    assert "cache.layers[0].keys: dtype went from torch.float32 to torch.float64" in message
+
+
+def test_the_advice_about_an_int_on_a_module_is_what_happens():
+    class Shift(torch.nn.Module):
+        def forward(self, x):
+            return x + self.by
+
+    model = Shift()
+    compiled = ragged_compile.compile(model, codegen="aten")
+    with record_graphs() as log:
+        for model.by in (2, 3, 4, 5):
+            assert compiled(ones(2)).tolist() == [1 + model.by] * 2
+    assert log.graphs == 2
+    assert "once it is seen to change, which costs one more graph" in log.compilations[1].advice

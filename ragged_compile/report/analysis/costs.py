@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 from ragged_compile._torch.graphs import arguments, schema, storages_in, tensors_in
 from ragged_compile._torch.reporting import faking_without_guards
+from ragged_compile.aten import SHAPE_ONLY
 from ragged_compile.ops.chain_order import cheapest_plan, cost_of
 from ragged_compile.ops.paged import PageView
 from ragged_compile.rewrite import expression, hint
@@ -26,6 +27,8 @@ PairCount = Callable[[Node], sympy.Expr]
 _GATHERS = frozenset({"embedding", "gather", "index", "index_select", "take", "take_along_dim"})
 # These write only as many elements as they are given.
 _SCATTERS = frozenset({"index_add_", "index_copy_", "index_put_", "scatter_", "scatter_add_"})
+_CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d")
+_TRANSPOSED_CONVOLUTIONS = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 
 
 def _name(node: Node) -> str:
@@ -65,14 +68,14 @@ def _convolution(node: Node) -> Any:
     x, weight, result = _shape(named["input"]), _shape(named["weight"]), _shape(node)
     if len(x) < len(weight):
         x, result = [1, *x], [1, *result]
-    transposed = named.get("transposed") or "transpose" in _name(node)
+    transposed = named.get("transposed") or _name(node) in _TRANSPOSED_CONVOLUTIONS
     return conv_flop_count(x, weight, result, transposed)
 
 
 def _dense_attention(node: Node) -> Any:
-    *rows, value_width = _shape(node)
+    *queries, value_width = _shape(node)
     keys, key_width = _shape(arguments(node)["key"])[-2:]
-    return 2 * math.prod(rows) * keys * (key_width + value_width)
+    return 2 * math.prod(queries) * keys * (key_width + value_width)
 
 
 def _page_view(node: Node, name: str) -> PageView:
@@ -80,9 +83,9 @@ def _page_view(node: Node, name: str) -> PageView:
 
 
 def _paged_attention(node: Node) -> Any:
-    *rows, value_width = _shape(node)
+    *queries, value_width = _shape(node)
     keys = _page_view(node, "key_view")
-    return 2 * math.prod(rows) * keys.sizes[-1] * (keys.width + value_width)
+    return 2 * math.prod(queries) * keys.sizes[-1] * (keys.width + value_width)
 
 
 def _counted_by_torch(node: Node) -> Any:
@@ -105,8 +108,7 @@ _FLOPS: dict[str, Callable[[Node], Any]] = {
     "scaled_dot_product_attention": _dense_attention,
     "ragged::dense_attention": _dense_attention,
     "ragged::paged_attention": _paged_attention,
-    "convolution": _convolution,
-    **{f"conv{kind}{rank}d": _convolution for kind in ("", "_transpose") for rank in (1, 2, 3)},
+    **dict.fromkeys(_CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS, _convolution),
     **dict.fromkeys(
         ("einsum", "tensordot", "inner", "linalg_multi_dot", "chain_matmul"), _counted_by_torch
     ),
@@ -141,12 +143,12 @@ def bytes_of(node: Node) -> Any:
     if not name or written == 0 or (shares_memory and not _copies(node)):
         return 0
     reads = [_stored_bytes(fake_value(read)) for read in node.all_input_nodes]
-    if name.startswith("new_") or name.endswith("_like"):
+    if node.target in SHAPE_ONLY:
         return written
     if name in _GATHERS:
         return 2 * written + sum(reads[1:])
     if name == "ragged::paged_read":
-        return 2 * written + reads[-1]
+        return 2 * written + _stored_bytes(fake_value(arguments(node)["table"]))
     if name == "ragged::paged_attention":
         views = _page_view(node, "key_view"), _page_view(node, "value_view")
         elements = sum(math.prod(view.sizes) * view.heads * view.width for view in views)

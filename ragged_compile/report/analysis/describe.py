@@ -14,13 +14,13 @@ from torch.fx import Graph, Node
 
 from ragged_compile._torch.reporting import example_value
 from ragged_compile.report.record import INPUT, WEIGHT, Amount, Op, Size, Stage
-from ragged_compile.report.render.graph import format_call, format_type, input_name
 from ragged_compile.rewrite import expression
-from ragged_compile.rewrite.match import fake_value, is_tensor
+from ragged_compile.rewrite.match import fake_value, input_name, is_tensor
 from ragged_compile.rewrite.remarks import source_of
 
 from .costs import bytes_of, flops_of
-from .measure import Unknown, counted_sizes, offsets_of
+from .listing import format_call, format_type
+from .measure import Unknown, counted_sizes, pairs_of
 
 # A rounded formula leaves out the terms below this share of the whole, and those past this count.
 MIN_TERM_SHARE = 0.001
@@ -114,8 +114,7 @@ class _Symbols:
                     self._add(symbol, "U", f"a size that %{node.name} finds in the data", known)
 
     def pairs(self, node: Node) -> sympy.Expr:
-        queries, keys = offsets_of(node)  # type: ignore[misc]
-        key = queries.name, keys.name
+        key = pairs_of(node)
         self._add(key, "P", "query-key pairs", self.measured.get(key))
         return self.letters[key]
 

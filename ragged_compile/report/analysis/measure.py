@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 import torch
@@ -12,13 +12,24 @@ from torch.fx.node import map_arg
 
 from ragged_compile._torch import reporting
 from ragged_compile._torch.graphs import arguments, tensors_in
+from ragged_compile.ops import paged
+from ragged_compile.options import is_strict
 from ragged_compile.rewrite import expression
 from ragged_compile.rewrite.effects import Effects, is_pure, is_random, written_by
 from ragged_compile.rewrite.match import fake_value
 
-# A data-dependent symbol, or the names of the two offsets that decide an attention's pairs.
-Unknown: TypeAlias = sympy.Symbol | tuple[str, str]
 
+class Pairs(NamedTuple):
+    """An attention's count of query-key pairs, known by the names of the offsets that decide it."""
+
+    query_offsets: str
+    key_offsets: str
+
+
+Unknown: TypeAlias = sympy.Symbol | Pairs
+
+# These take pages from a pool, or read pages that the graph has yet to write.
+_USE_A_POOL = frozenset({paged.WRITE, paged.KEEP, paged.READ, paged.ATTEND})
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -36,11 +47,16 @@ def counted_sizes(node: Node) -> Iterator[tuple[int, sympy.Symbol]]:
             yield place, expression(size)
 
 
-def offsets_of(node: Node) -> tuple[Node, Node] | None:
-    if node.target is not torch.ops.ragged.attention.default:
-        return None
-    named = arguments(node)
-    return named["query_offsets"], named["key_offsets"]
+def _offsets_of(attention: Node) -> list[Node]:
+    return [arguments(attention)[name] for name in Pairs._fields]
+
+
+def pairs_of(attention: Node) -> Pairs:
+    return Pairs(*(offsets.name for offsets in _offsets_of(attention)))
+
+
+class _NotRepeatable(Exception):
+    """Running a node before the graph does would change what the graph gives."""
 
 
 class _Runner:
@@ -66,9 +82,9 @@ class _Runner:
 
     def _evaluate(self, node: Node, values: dict[Node, Any]) -> Any:
         if node.op == "call_function":
-            takes_pages = str(node.target).startswith("ragged.paged")
-            if takes_pages or is_random(node) or not (is_pure(node) or written_by(node)):
-                raise NotImplementedError(f"{node.name} cannot be run a second time")
+            is_known = is_pure(node) or written_by(node)
+            if not is_known or is_random(node) or node.target in _USE_A_POOL:
+                raise _NotRepeatable
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             return node.target(*args, **kwargs)  # type: ignore[operator]
         is_input = node.op == "placeholder"
@@ -79,16 +95,16 @@ class _Runner:
 
 
 def _measure_node(node: Node, runner: _Runner) -> dict[Unknown, int]:
-    if offsets := offsets_of(node):
-        queries, keys = runner.run(offsets)
-        return {(offsets[0].name, offsets[1].name): int((queries.diff() * keys.diff()).sum())}
+    if node.target is torch.ops.ragged.attention.default:
+        queries, keys = runner.run(_offsets_of(node))
+        return {pairs_of(node): int((queries.diff() * keys.diff()).sum())}
     sizes = sizes_in(runner.run([node])[0])
     return {symbol: sizes[place] for place, symbol in counted_sizes(node)}
 
 
 def _unknowns(node: Node) -> set[Unknown]:
-    if offsets := offsets_of(node):
-        return {(offsets[0].name, offsets[1].name)}
+    if node.target is torch.ops.ragged.attention.default:
+        return {pairs_of(node)}
     return {symbol for _, symbol in counted_sizes(node)}
 
 
@@ -106,7 +122,8 @@ def measure(
                 runner = runner or _Runner(graph, constants, inputs)
                 try:
                     measured |= _measure_node(node, runner)
-                except Exception:
+                except Exception as error:
                     # The size is shown as unknown. A bad input is for the call itself to report.
-                    continue
+                    if is_strict() and not isinstance(error, _NotRepeatable):
+                        raise
     return measured

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-# A fold that hides fewer items than this costs the reader more than it saves.
+# A fold that hides fewer items than this is more of a distraction than a help.
 MIN_HIDDEN = 24
 # How often one op may occur within a block. Bounds the search on graphs without repeats.
 MAX_OCCURRENCES = 64

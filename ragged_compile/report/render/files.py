@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from ragged_compile.report.record import ReportRecord
 
 from .graph import format_stage
-
-if TYPE_CHECKING:
-    from ragged_compile.report.report import Report
+from .json import dumps
+from .text import format_report
 
 _LISTING = re.compile(r"graph\d+-\d+-[a-z]+\.txt")
 
 
-def write_files(report: Report, folder: Path) -> None:
+def write_files(report: ReportRecord, folder: Path) -> None:
     """Write the report, and each graph before the passes and after each one that changed it."""
     files = {
-        "report.txt": report.to_text(everything=True),
-        "report.json": report.to_json(),
+        "report.txt": format_report(report, everything=True),
+        "report.json": dumps(report),
     }
     for number, graph in enumerate(report.graphs, 1):
         for step, stage in enumerate(graph.details.stages):

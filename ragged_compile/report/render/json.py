@@ -7,36 +7,21 @@ import functools
 import json
 import types
 import typing
-from dataclasses import dataclass
 from typing import Any
 
-from ragged_compile.report.record import Details, GraphBreak
-from ragged_compile.rewrite.remarks import Remark
+from ragged_compile.report.record import ReportRecord
 
 FORMAT = "ragged-compile-report"
 VERSION = 1
 
 
-@dataclass(frozen=True)
-class StoredGraph:
-    remarks: tuple[Remark, ...]
-    details: Details
-
-
-@dataclass(frozen=True)
-class StoredReport:
-    title: str
-    breaks: tuple[GraphBreak, ...]
-    graphs: tuple[StoredGraph, ...]
-
-
-def dumps(report: StoredReport) -> str:
+def dumps(report: ReportRecord) -> str:
     return json.dumps(
         {"format": FORMAT, "version": VERSION, **vars(report)}, default=vars, indent=1
     )
 
 
-def loads(text: str | bytes) -> StoredReport:
+def loads(text: str | bytes) -> ReportRecord:
     try:
         data = json.loads(text)
     except ValueError as error:
@@ -48,7 +33,7 @@ def loads(text: str | bytes) -> StoredReport:
             f"the report has version {data.get('version')!r}, but this release of ragged_compile "
             f"reads version {VERSION}"
         )
-    return _build(StoredReport, data, "report")
+    return _build(ReportRecord, data, "report")
 
 
 _field_types = functools.cache(typing.get_type_hints)

@@ -6,19 +6,23 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple, TextIO
 
 from ragged_compile.options import PASS_NAMES
 from ragged_compile.report.analysis.describe import abbreviate
 from ragged_compile.report.analysis.folding import Group, fold
-from ragged_compile.report.record import Amount, Details, GraphBreak, Size
+from ragged_compile.report.record import (
+    Amount,
+    Details,
+    GraphBreak,
+    ReportRecord,
+    Size,
+)
 from ragged_compile.rewrite.remarks import Remark, Source
 
 from .graph import inert
-
-if TYPE_CHECKING:
-    from ragged_compile.report.report import Report
 
 # What one screen has room for. Each is lifted by ``everything``.
 MAX_GROUPS = 3  # for each pass and verdict
@@ -31,7 +35,7 @@ _INDENT = " " * 24
 _SEE_ALL = "see dump --all, or report.to_text(everything=True)"
 
 
-def wants_color(stream: Any) -> bool:
+def wants_color(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
@@ -52,7 +56,7 @@ def break_message(found: GraphBreak) -> str:
     return found.reason + ("; a function around it runs in eager" if found.skips_function else "")
 
 
-def headline(report: Report) -> str:
+def headline(report: ReportRecord) -> str:
     if not report.graphs:
         cause = "it ran in eager" if report.breaks else "the call did no tensor work"
         return f"Nothing was compiled: {cause}."
@@ -66,7 +70,7 @@ def headline(report: Report) -> str:
     return f"{graphs}. Nothing was rewritten ({cause}), so expect Inductor's own speed."
 
 
-def quiet_passes(report: Report) -> list[str]:
+def quiet_passes(report: ReportRecord) -> list[str]:
     """A line for the passes that found nothing, and one for those that were skipped."""
     origins = [graph.details for graph in report.graphs if graph.details.stages]
     heard = {remark.pass_name for remark in report.remarks}
@@ -84,21 +88,27 @@ def format_size(size: Size) -> str:
     return f"{size.symbol} = {size.meaning} = {value}"
 
 
-def cost_rows(details: Details) -> list[tuple[str, str, str, str]]:
-    """What is counted, when, its value at the example, and its formula."""
+class CostLine(NamedTuple):
+    counted: str
+    when: str
+    value: str  # at the example's sizes
+    formula: str
+
+
+def cost_table(details: Details) -> list[CostLine]:
     before, after = details.stages[0], details.stages[-1]
-    rows = []
+    table = []
     for label, old, new in (
         ("FLOPs", before.flops, after.flops),
         ("bytes", before.bytes, after.bytes),
     ):
         if old == new:
-            rows.append((label, "", _value(old), _formula(old)))
+            table.append(CostLine(label, "", _value(old), _formula(old)))
             continue
         share = f" ({new.value / old.value:.0%})" if old.value and new.value is not None else ""
-        rows.append((label, "before", _value(old), _formula(old)))
-        rows.append(("", "after", _value(new) + share, _formula(new)))
-    return rows
+        table.append(CostLine(label, "before", _value(old), _formula(old)))
+        table.append(CostLine("", "after", _value(new) + share, _formula(new)))
+    return table
 
 
 def graph_heading(number: int, details: Details) -> str:
@@ -109,6 +119,10 @@ def graph_heading(number: int, details: Details) -> str:
     before, after = (len(details.stages[end].calls) for end in (0, -1))
     ending = f" before, {after} after" if len(details.stages) > 1 else ", unchanged"
     return f"{heading}, {count(before, 'op')}{ending}"
+
+
+def _flops(details: Details) -> int:
+    return (details.stages[0].flops.value or 0) if details.stages else 0
 
 
 def _value(amount: Amount) -> str:
@@ -147,7 +161,7 @@ def _remark_lines(groups: list[Group], everything: bool) -> Iterator[str]:
             )
 
 
-def _break_lines(breaks: list[GraphBreak], everything: bool) -> Iterator[str]:
+def _break_lines(breaks: Sequence[GraphBreak], everything: bool) -> Iterator[str]:
     for found in breaks if everything else breaks[:MAX_BREAKS]:
         sources = [found.source] if found.source else []
         yield from _entry("graph     break", break_message(found), sources, everything)
@@ -163,10 +177,10 @@ def _graph_lines(number: int, details: Details, everything: bool) -> Iterator[st
     yield graph_heading(number, details)
     if not details.stages:
         return
-    rows = cost_rows(details)
-    for label, when, value, formula in rows:
+    table = cost_table(details)
+    for label, when, value, formula in table:
         yield f"  {label:<5} {when:<6} {value:<14} {formula}".rstrip()
-    used = set(re.findall(r"\b[A-Za-z]\d*\b", " ".join(row[-1] for row in rows)))
+    used = set(re.findall(r"\b[A-Za-z]\d*\b", " ".join(line.formula for line in table)))
     sizes = [format_size(size) for size in details.sizes if everything or size.symbol in used]
     for start in range(0, len(sizes), 2):
         yield f"  {'' if start else 'where':<5} {', '.join(sizes[start : start + 2])}"
@@ -180,12 +194,12 @@ def _paint(line: str) -> str:
     return line.replace(word, f"\x1b[{_COLORS[word]}m{word}\x1b[0m", 1)
 
 
-def format_report(report: Report, *, everything: bool = False, color: bool = False) -> str:
+def format_report(report: ReportRecord, *, everything: bool = False, color: bool = False) -> str:
     """``everything`` lists what one screen has no room for."""
     groups = fold(report.remarks)
     numbered = [(number, graph.details) for number, graph in enumerate(report.graphs, 1)]
-    costliest = sorted(numbered, key=lambda g: -((g[1].stages and g[1].stages[0].flops.value) or 0))
-    shown = numbered if everything else sorted(costliest[:MAX_GRAPHS], key=lambda g: g[0])
+    costliest = sorted(numbered, key=lambda pair: -_flops(pair[1]))
+    shown = numbered if everything else sorted(costliest[:MAX_GRAPHS], key=itemgetter(0))
 
     remarks = [*_remark_lines(groups, everything), *_break_lines(report.breaks, everything)]
     parts = [

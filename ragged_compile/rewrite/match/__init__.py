@@ -161,6 +161,10 @@ def data_users(node: Node) -> list[Node]:
     return [user for user in node.users if user.target not in SHAPE_ONLY]
 
 
+def input_name(node: Node) -> str:
+    return str(node.target).removeprefix("l_").rstrip("_")
+
+
 def is_weight(node: Node) -> bool:
     """Whether the node is a parameter, which ``freeze=True`` promises not to change."""
     return node.op == "placeholder" and node.meta.get("is_weight", False)

@@ -6,8 +6,9 @@ from report_models import WIDTH, Encoder, batch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from ragged_compile import explain, matprod, multi_dot
+from ragged_compile import PagedCache, explain, matprod, multi_dot
 from ragged_compile.options import PASS_NAMES
+from ragged_compile.report.analysis import measure
 from ragged_compile.report.analysis.describe import abbreviate
 
 
@@ -122,3 +123,27 @@ def test_a_random_size_is_unknown_and_draws_nothing():
 def test_numbers_are_abbreviated_to_three_digits():
     numbers = 0, 999, 1000, 999_600, 12_345_678_900
     assert [abbreviate(n) for n in numbers] == ["0", "999", "1k", "1M", "12.3G"]
+
+
+def test_a_failed_measurement_raises_only_in_strict_mode(monkeypatch):
+    def fail(*_):
+        raise KeyError("a fault of ours")
+
+    monkeypatch.setattr(measure, "_measure_node", fail)
+    with pytest.raises(Exception, match="a fault of ours"):
+        explain(lambda x: x.nonzero(), torch.ones(3), fullgraph=True)
+    monkeypatch.delenv("RAGGED_COMPILE_STRICT")
+    details = details_of(lambda x: x.nonzero(), torch.ones(3), fullgraph=True)
+    assert [size.value for size in details.sizes] == [None]
+
+
+@torch.no_grad()
+def test_measuring_takes_no_pages_from_a_pool():
+    def step(past, token):
+        keys = torch.cat([past, token], dim=2)
+        return F.scaled_dot_product_attention(token, keys, keys).nonzero(), keys
+
+    past = PagedCache.from_dense(torch.ones(1, 2, 3, 4))
+    report = explain(step, past, torch.ones(1, 2, 1, 4), fullgraph=True)
+    assert report.fired("paging")
+    assert None in [size.value for size in report.graphs[0].details.sizes]

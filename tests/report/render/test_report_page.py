@@ -20,8 +20,8 @@ pytest.importorskip("pygraphviz", reason="needs the html extra")
 MARKUP = '</title></text><img src=x onerror="document.title=1"> &lt; \\N'
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 
-# Opens the page in a frame, clicks as a reader would, and writes down what it sees.
-READER = """<iframe src="page.html" width="1400" height="900"></iframe><pre></pre><script>
+# Opens the page in a frame, clicks as a person would, and writes down what it sees.
+VISITOR = """<iframe src="page.html" width="1400" height="900"></iframe><pre></pre><script>
 onload = () => {
   const page = frames[0].document;
   const all = (selector) => [...page.querySelectorAll(selector)];
@@ -118,7 +118,7 @@ def test_a_graph_that_the_passes_never_saw_still_gets_its_remark():
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium")
 def test_the_page_works_in_a_browser(report, tmp_path):
     (tmp_path / "page.html").write_text(report.to_html())
-    (tmp_path / "reader.html").write_text(READER)
+    (tmp_path / "visitor.html").write_text(VISITOR)
     flags = "--headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom"
     command = [
         BROWSER,
@@ -126,7 +126,7 @@ def test_the_page_works_in_a_browser(report, tmp_path):
         "--allow-file-access-from-files",
         "--host-resolver-rules=MAP * ~NOTFOUND",
         f"--user-data-dir={tmp_path / 'profile'}",
-        (tmp_path / "reader.html").as_uri(),
+        (tmp_path / "visitor.html").as_uri(),
     ]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=180, check=True).stdout
     assert json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom)[1])) == {

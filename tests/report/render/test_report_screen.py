@@ -87,6 +87,6 @@ def test_a_crowded_screen_keeps_the_refusals_that_have_a_way_out():
 @pytest.mark.parametrize("color", [False, True])
 def test_source_text_cannot_drive_the_terminal(color):
     source = Source("a\nb.py", 1, "x  # \x1b]0;title\x07 größe")
-    text = format_report(report_of(Remark("heads", True, "done", "", source)), color=color)
+    text = format_report(report_of(Remark("heads", True, "done", "", source)).record, color=color)
     assert r"a\nb.py:1: x  # \x1b]0;title\x07 größe" in text
     assert ("\x1b" in text) == color

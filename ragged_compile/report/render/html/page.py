@@ -7,18 +7,14 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
-from typing import TYPE_CHECKING
 
 from ragged_compile.options import PASS_NAMES
 from ragged_compile.report.analysis.folding import Group, fold
-from ragged_compile.report.record import Details, Stage
-from ragged_compile.report.render import text as screen
+from ragged_compile.report.record import Details, GraphRecord, ReportRecord, Stage
+from ragged_compile.report.render import text
 from ragged_compile.rewrite.remarks import Source
 
 from .picture import Picture, escape
-
-if TYPE_CHECKING:
-    from ragged_compile.report.report import GraphReport, Report
 
 _ARROW = (
     '<svg width="0" height="0" style="position:absolute"><marker id="arrow" viewBox="0 0 6 6" '
@@ -81,10 +77,10 @@ def _pictures(
     return pictures, targets
 
 
-def _card(attributes: str, head: str, text: str, sources: Iterable[Source], way_out: str) -> str:
-    lines = [f"<code>{escape(f'{screen.location(s)}: {s.code}')}</code>" for s in sources]
+def _card(attributes: str, head: str, body: str, sources: Iterable[Source], way_out: str) -> str:
+    lines = [f"<code>{escape(f'{text.location(s)}: {s.code}')}</code>" for s in sources]
     advice = f'<p class="way-out">Way out: {escape(way_out)}</p>' if way_out else ""
-    return f"<li {attributes}>{head}<p>{escape(text)}</p>{''.join(lines)}{advice}</li>"
+    return f"<li {attributes}>{head}<p>{escape(body)}</p>{''.join(lines)}{advice}</li>"
 
 
 def _remark(key: str, group: Group, target: str | None) -> str:
@@ -96,19 +92,19 @@ def _remark(key: str, group: Group, target: str | None) -> str:
 
 
 def _costs(details: Details) -> str:
-    rows = "".join(
-        "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>"
-        for row in screen.cost_rows(details)
+    lines = "".join(
+        "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in line) + "</tr>"
+        for line in text.cost_table(details)
     )
-    sizes = "<br>".join(escape(screen.format_size(size)) for size in details.sizes)
-    return f'<table>{rows}</table><p class="sizes">{sizes}</p>'
+    sizes = "<br>".join(escape(text.format_size(size)) for size in details.sizes)
+    return f'<table>{lines}</table><p class="sizes">{sizes}</p>'
 
 
-def _section(number: int, graph: GraphReport) -> Iterator[str]:
+def _section(number: int, graph: GraphRecord) -> Iterator[str]:
     key, details = f"graph{number}", graph.details
     groups = {f"{key}-remark{place}": group for place, group in enumerate(fold(graph.remarks))}
     pictures, targets = _pictures(key, details.stages, groups) if details.stages else ({}, {})
-    yield f'<h2>{escape(screen.graph_heading(number, details))}</h2><section id="{key}"><aside>'
+    yield f'<h2>{escape(text.graph_heading(number, details))}</h2><section id="{key}"><aside>'
     yield _costs(details) if details.stages else ""
     yield "<ul>"
     yield from (_remark(remark, group, targets.get(remark)) for remark, group in groups.items())
@@ -119,14 +115,14 @@ def _section(number: int, graph: GraphReport) -> Iterator[str]:
     yield "</section>"
 
 
-def _breaks(report: Report) -> Iterator[str]:
+def _breaks(report: ReportRecord) -> Iterator[str]:
     for found in report.breaks:
         sources = [found.source] if found.source else []
-        message = screen.break_message(found)
+        message = text.break_message(found)
         yield _card('class="break"', "<b>graph break</b>", message, sources, found.way_out)
 
 
-def format_page(report: Report) -> str:
+def format_page(report: ReportRecord) -> str:
     style, script = (
         resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
         for name in ("page.css", "page.js")
@@ -134,7 +130,7 @@ def format_page(report: Report) -> str:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     title = escape(report.title or "ragged_compile report")
-    summary = " ".join([screen.headline(report), *(f"{s}." for s in screen.quiet_passes(report))])
+    summary = " ".join([text.headline(report), *(f"{s}." for s in text.quiet_passes(report))])
     lines = [
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">',

@@ -28,7 +28,7 @@ def escape(text: str) -> str:
     return html.escape(inert(text))
 
 
-def require_graphviz() -> Any:
+def _graphviz() -> Any:
     try:
         import pygraphviz
     except ImportError:
@@ -95,7 +95,7 @@ class Picture:
         return f"{self.key}-{self.twin[name]}"
 
     def _lay_out(self) -> Any:
-        graph = require_graphviz().AGraph(directed=True, ranksep=0.22, nodesep=0.16)
+        graph = _graphviz().AGraph(directed=True, ranksep=0.22, nodesep=0.16)
         if len(self.boxes) > MAX_CAREFUL_LAYOUT:
             graph.graph_attr.update(nslimit=1, nslimit1=1, mclimit=0.1, splines="line")
         graph.node_attr.update(shape="box", fixedsize="true", label="")
