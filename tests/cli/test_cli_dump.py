@@ -93,6 +93,7 @@ def test_colour_only_on_a_terminal(cli, monkeypatch):
     assert "\x1b" not in cli(f"dump {saved}").out
 
 
+@pytest.mark.slow
 def test_another_process_prints_the_same_text(cli):
     line = f"dump {report_models.__file__}:pooled --before --after"
     command = [sys.executable, "-m", "ragged_compile", *line.split()]
