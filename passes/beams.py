@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.ops.gather_op import gather_cat
-from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
+from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, provably
 from ragged_compile.rewrite.match import (
     calls,
     data_users,
@@ -27,21 +27,24 @@ from ragged_compile.rewrite.match import (
 )
 from ragged_compile.rewrite.match.attention import match_attention
 from ragged_compile.rewrite.match.grouped_attention import (
+    Groups,
     attend_to_stored,
-    batch_and_heads,
     in_four_dims,
     is_readable,
     readable,
 )
 from ragged_compile.rewrite.match.index_map import (
-    Indexed,
-    Runs,
+    Factors,
+    IndexMap,
+    full_size,
+    is_copies,
     is_gathered,
     is_plain,
     is_view_of,
     match_gather,
     match_gathered,
-    table_of,
+    provably_equal,
+    stored_places,
 )
 from ragged_compile.rewrite.match.lazy_view import View
 
@@ -56,22 +59,22 @@ def read_through_gathers(editor: Editor) -> None:
 
 
 def _is_avoidable(node: Node) -> bool:
-    """Whether all that reads this copy could read through its index instead."""
-    for reader in data_users(node):
-        if is_view_of(reader, node):
-            can_do_without = _is_avoidable(reader)
-        elif call := match_attention(reader):
+    """Whether every user of this copy could read through its index instead."""
+    for user in data_users(node):
+        if is_view_of(user, node):
+            can_do_without = _is_avoidable(user)
+        elif call := match_attention(user):
             can_do_without = node not in (call.query, call.mask, call.bias, call.key_batch)
-        elif gather := match_gather(reader):
+        elif gather := match_gather(user):
             can_do_without = gather.source is node
         else:
-            can_do_without = reader.target is aten.cat.default
+            can_do_without = user.target is aten.cat.default
         if not can_do_without:
             return False
     return True
 
 
-def _match_avoidable(operands: Sequence[Node]) -> list[Indexed] | None:
+def _match_avoidable(operands: Sequence[Node]) -> list[IndexMap] | None:
     """Each operand by what it gathers, unless none of them is gathered."""
     found = [match_gathered(given, _is_avoidable) for given in operands]
     if any(side.gathers for side in found):
@@ -92,7 +95,7 @@ def _attend_through_index(node: Node) -> Replacement | None:
     if call.key_batch is not None:
         found = [side.gather(0, View(call.key_batch), wraps=False) for side in found]
 
-    groups = batch_and_heads(node)
+    groups = Groups.of(node)
     sides = [in_four_dims(side, node, groups) for side in found]
     if any(is_gathered(side.dims[1]) for side in sides):
         groups = _with_heads_in_batch(groups, sides)
@@ -101,16 +104,17 @@ def _attend_through_index(node: Node) -> Replacement | None:
         call.key_batch is not None or not any(is_readable(s) and s.gathers for s in sides)
     ):
         raise Refusal("attention reads only whole keys and values through an index")
-    key, values = (readable(side, given, node, groups) for side, given in zip(sides, operands))
+    key, value = (readable(side, given, node, groups) for side, given in zip(sides, operands))
     message = "attention reads the cache through the index"
-    return attend_to_stored(node, call, groups, key, values, message)
+    return attend_to_stored(node, call, groups, key, value, message)
 
 
-def _with_heads_in_batch(groups: Sequence[Size], sides: Sequence[Indexed]) -> tuple[Size, Size]:
+def _with_heads_in_batch(groups: Groups, sides: Sequence[IndexMap]) -> Groups:
     """The kernel indexes batches, so each stored head becomes one, with the queries it serves."""
-    key, values = (math.prod(r.size for r in side.dims[1][-1:] if r.is_copies) for side in sides)
-    heads = quotient(groups[1], key) if provably(key == values) else None
-    return (math.prod(groups), 1) if heads is None else (groups[0] * heads, key)
+    innermost = [side.dims[1][-1:] for side in sides]
+    key, value = (full_size(factors) if is_copies(factors) else 1 for factors in innermost)
+    heads = quotient(groups.heads, key) if provably(key == value) else None
+    return Groups(math.prod(groups), 1) if heads is None else Groups(groups.batch * heads, key)
 
 
 def _match_append(node: Node) -> tuple[list[Node], int] | None:
@@ -126,8 +130,8 @@ def _match_append(node: Node) -> tuple[list[Node], int] | None:
     return list(parts), dim % rank(node)
 
 
-def _only_gathered_dim(found: Indexed) -> int | None:
-    dims = [dim for dim, runs in enumerate(found.dims) if not is_plain(runs)]
+def _only_gathered_dim(found: IndexMap) -> int | None:
+    dims = [dim for dim, factors in enumerate(found.dims) if not is_plain(factors)]
     return dims[0] if len(dims) == 1 and found.gathers else None
 
 
@@ -142,9 +146,8 @@ def _gather_into_append(node: Node) -> Replacement | None:
     indexes = [(dim, part.dims[dim]) for dim, part in candidates if dim not in (None, cat_dim)]
     if not indexes:
         return None
-    # Runs hold symbolic sizes, on which == would add a guard.
     chosen = [
-        dim is not None and repr((dim, part.dims[dim])) == repr(indexes[0])
+        dim is not None and provably_equal((dim, part.dims[dim]), indexes[0])
         for dim, part in candidates
     ]
     views = [part.stored if on else View(given) for part, on, given in zip(found, chosen, parts)]
@@ -161,21 +164,21 @@ def _gather_before_append(node: Node) -> Replacement | None:
     if len(data_users(joined)) > 1 or len(data_users(gather.source)) > 1:
         raise Refusal("the appended value is also read elsewhere, so it is copied anyway")
     parts, cat_dim = append
-    runs = (
-        Indexed.of(View(joined)).gather(gather.dim, gather.entries, gather.wraps).dims[gather.dim]
-    )
+    found = IndexMap.of(View(joined)).gather(gather.dim, gather.entries, gather.wraps)
+    factors = found.dims[gather.dim]
     views, message = [View(part) for part in parts], "the append and the gather are one copy"
-    return _one_copy(views, [True] * len(parts), gather.dim, runs, cat_dim, message)
+    return _one_copy(views, [True] * len(parts), gather.dim, factors, cat_dim, message)
 
 
 def _one_copy(
-    parts: list[View], gathered: list[bool], dim: int, runs: Runs, cat_dim: int, message: str
+    parts: list[View], gathered: list[bool], dim: int, factors: Factors, cat_dim: int, message: str
 ) -> Replacement:
-    def copy(parts: list[View], runs: Runs) -> Tensor:
+    def copy(parts: list[View], factors: Factors) -> Tensor:
         tensors = [part.build() for part in parts]
-        return gather_cat(table_of(runs, tensors[0].device), tensors, gathered, dim, cat_dim)
+        index = stored_places(factors, tensors[0].device)
+        return gather_cat(index, tensors, gathered, dim, cat_dim)
 
-    return Replacement(copy, (parts, runs), message)
+    return Replacement(copy, (parts, factors), message)
 
 
 def _merge_gathers(node: Node) -> Replacement | None:
@@ -185,16 +188,16 @@ def _merge_gathers(node: Node) -> Replacement | None:
     if (earlier := _match_avoidable([gather.source])) is None:
         return None
     found = earlier[0].gather(gather.dim, gather.entries, gather.wraps)
-    indexed = [dim for dim, runs in enumerate(found.dims) if not is_plain(runs)]
+    indexed = [dim for dim, factors in enumerate(found.dims) if not is_plain(factors)]
     first, last = indexed[0], indexed[-1]
 
-    def gather_once(stored: View, dims: Sequence[Runs]) -> Tensor:
+    def gather_once(stored: View, dims: Sequence[Factors]) -> Tensor:
         source = stored.build()
-        tables = [table_of(runs, source.device) for runs in dims]
-        if len(tables) == 1:
-            return source.index_select(first, tables[0])
+        places = [stored_places(factors, source.device) for factors in dims]
+        if len(places) == 1:
+            return source.index_select(first, places[0])
         # Indexing keeps its dimensions in place only when they are adjacent.
-        grid = [table.reshape(-1, *[1] * after) for after, table in enumerate(reversed(tables))]
+        grid = [index.reshape(-1, *[1] * after) for after, index in enumerate(reversed(places))]
         return aten.index.Tensor(source, [*[None] * first, *reversed(grid)])
 
     message = f"{len(found.gathers) + 1} gathers in a row are one"

@@ -12,33 +12,29 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ragged_compile.ops.support import ATTENTION
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, hint
 from ragged_compile.rewrite.match import fake_value, is_empty, is_one, rank, same_sizes, shape
 from ragged_compile.rewrite.match.attention import SDPA, match_attention
 from ragged_compile.rewrite.match.grouped_attention import (
-    KERNEL_DTYPES,
+    TILED_HEADS,
+    Groups,
     attend_to_stored,
-    batch_and_heads,
     in_four_dims,
     is_grouped,
     is_readable,
-    needs_table,
+    needs_index,
     readable,
 )
 from ragged_compile.rewrite.match.index_map import (
-    Indexed,
-    Runs,
+    Factors,
+    IndexMap,
+    full_size,
     is_plain,
     match_repeat,
-    size_of_runs,
 )
 from ragged_compile.rewrite.match.lazy_view import View
 from ragged_compile.rewrite.match.products import Epilogue, Product, broadcast, match_product
-
-_TILED = (
-    "heads are tiled (0 1 0 1), not repeated in place (0 0 1 1)",
-    "Order the query heads so that those which share a key head are adjacent.",
-)
 
 
 def group_heads(editor: Editor) -> None:
@@ -56,26 +52,26 @@ def _attend_to_stored_heads(node: Node) -> Replacement | None:
     if all(found.is_plain for found in repeats) and not _widens_by_itself(node, operands):
         return None
 
-    groups = batch_and_heads(node)
+    groups = Groups.of(node)
     sides = [in_four_dims(found, node, groups) for found in repeats]
-    if is_one(groups[1]) and all(is_grouped(side.dims[0]) for side in sides):
+    if is_one(groups.heads) and all(is_grouped(side.dims[0]) for side in sides):
         # As heads, the queries that share keys also share one pass over them.
-        groups = groups[::-1]
+        groups = Groups(batch=1, heads=groups.batch)
         sides = [in_four_dims(found, node, groups) for found in repeats]
     if not any(is_readable(side) and not side.is_plain for side in sides):
         if all(is_grouped(side.dims[1]) for side in sides):
             return None
-        raise Refusal(*_TILED)
-    key, values = (readable(side, given, node, groups) for side, given in zip(sides, operands))
+        raise Refusal(*TILED_HEADS)
+    key, value = (readable(side, given, node, groups) for side, given in zip(sides, operands))
     message = "attention reads the stored key and value heads, with no copy"
-    return attend_to_stored(node, call, groups, key, values, message)
+    return attend_to_stored(node, call, groups, key, value, message)
 
 
 def _widens_by_itself(node: Node, operands: Sequence[Node]) -> bool:
     """Whether this is torch's call, and it has fewer sets of keys or values than of queries."""
     if node.target is not SDPA:
         return False
-    if arguments(node)["enable_gqa"] and fake_value(node).dtype not in KERNEL_DTYPES:
+    if arguments(node)["enable_gqa"] and not ATTENTION.is_tuned_for(fake_value(node)):
         return False
     return not all(same_sizes(shape(given)[:-2], shape(node)[:-2]) for given in operands)
 
@@ -102,9 +98,9 @@ def _fold(
     if found is None or not all(map(is_plain, found.dims[-2:])) or _is_one_matrix(found, shared):
         return None
     outer, count = _without_last_copies(found.dims[:-2])
-    if is_one(count) or any(map(needs_table, outer)):
+    if is_one(count) or any(map(needs_index, outer)):
         if len(repeat.dims) > 3 and not is_grouped(repeat.dims[-3]):
-            raise Refusal(*_TILED)
+            raise Refusal(*TILED_HEADS)
         return None
     if fake_value(node).dtype == torch.float16 and product.alpha != 1:
         raise Refusal("in float16 the product can overflow before it is scaled")
@@ -117,7 +113,7 @@ def _fold(
         raise Refusal("reading the stored heads would copy more of the other operand than it saves")
 
     rows = rows.expand([*broadcast(batch, rows.shape[:-2]), length, width])
-    rows = rows.reshape([*map(size_of_runs, outer), count * length, width])
+    rows = rows.reshape([*map(full_size, outer), count * length, width])
 
     def multiply(rows: View, stored: View, sizes: list[Size], epilogue: Epilogue) -> Tensor:
         result = (rows.build() @ stored.build()).reshape(sizes)
@@ -128,13 +124,13 @@ def _fold(
     return Replacement(multiply, inputs, "a product reads the stored heads, with no copy")
 
 
-def _is_one_matrix(found: Indexed, given: View) -> bool:
+def _is_one_matrix(found: IndexMap, given: View) -> bool:
     """Whether this is a weight that the whole batch shares, which matmul never copies."""
     repeated, stored = (fake_value(view.source).untyped_storage() for view in (given, found.stored))
     return len(given.shape) < 4 and repeated is stored and all(map(is_one, found.stored.shape[:-2]))
 
 
-def _without_last_copies(batch: Sequence[Runs]) -> tuple[list[Runs], Size]:
+def _without_last_copies(batch: Sequence[Factors]) -> tuple[list[Factors], Size]:
     """The batch without the copies that are adjacent in memory order, and how many they are."""
     outer = list(batch)
     count: Size = 1

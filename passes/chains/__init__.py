@@ -29,7 +29,7 @@ from ragged_compile.ops.chain_order import (
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, expression, hint
 from ragged_compile.rewrite.match import fake_value, same_sizes
 from ragged_compile.rewrite.match.lazy_view import View
-from ragged_compile.rewrite.match.products import Epilogue, Scale
+from ragged_compile.rewrite.match.products import Epilogue, Scale, scaled
 
 from .factors import Chain, Chains, Shape
 
@@ -62,7 +62,7 @@ def _regroup(editor: Editor, chains: Chains, judged: set[Node], node: Node) -> R
         names = [str(place + 1) for place in range(count)]
         order = f"the order {follow(plan, names, '({} {})'.format)[1:-1]}"
     sizes = list(map(math.prod, _hints([*(f.shape for f in chain.factors), chain.shape])))
-    multiply = partial(_multiply, plan=plan, scaled=sizes.index(min(sizes)))
+    multiply = partial(_multiply, plan=plan, smallest=sizes.index(min(sizes)))
     inputs = (chain.factors, chain.scales, chain.shape, epilogue, fake_value(node).shape)
     return Replacement(multiply, inputs, f"a chain of {count} matrices is multiplied in {order}")
 
@@ -75,14 +75,12 @@ def _multiply(
     sizes: Sequence[Size],
     *,
     plan: Plan | None,
-    scaled: int,
+    smallest: int,
 ) -> Tensor:
-    """The scales go on the factor at place ``scaled``, or past the last one, on the result."""
+    """The scales go on the factor at place ``smallest``, or past the last one, on the result."""
 
     def with_scales(tensor: Tensor, place: int) -> Tensor:
-        for scale in scales if place == scaled else ():
-            tensor = scale.apply(tensor)
-        return tensor
+        return scaled(tensor, scales) if place == smallest else tensor
 
     factors = [with_scales(view.build(), place) for place, view in enumerate(views)]
     product = MULTI_DOT(factors) if plan is None else follow(plan, factors, torch.matmul)
@@ -94,7 +92,7 @@ def _multiply(
 
 
 def _with_shared_products(editor: Editor, chains: Chains, chain: Chain, node: Node) -> Chain:
-    """Take apart each factor that is a product with other readers, if that pays even so."""
+    """Take apart each factor that is a product with other users, if that pays even so."""
     for place in reversed(range(len(chain.factors))):
         try:
             inner = chains.behind(chain.factors[place], node)

@@ -132,8 +132,8 @@ def _match_operands(node: Node) -> tuple[list[View], Epilogue] | None:
 
 def _is_read_twice(node: Node) -> bool:
     reads: list[Node] = []
-    for reader in data_users(node):
-        map_arg((reader.args, reader.kwargs), reads.append)
+    for user in data_users(node):
+        map_arg((user.args, user.kwargs), reads.append)
     return reads.count(node) > 1
 
 
@@ -152,20 +152,20 @@ class Chains:
                 chain = replace(chain, barrier="a product in the chain is edited in place")
             self._values[node] = replace(chain, is_shared=chain.is_shared or _is_read_twice(node))
 
-    def behind(self, factor: View, reader: Node) -> Chain | None:
-        """The chain that gives a factor of ``reader``. Refuses if the two must stay apart."""
+    def behind(self, factor: View, user: Node) -> Chain | None:
+        """The chain that gives a factor of ``user``. Refuses if the two must stay apart."""
         chain = self._values.get(factor.source)
         if chain is None:
             return None
         inner = chain.written[-1][0]
         if chain.barrier:
             raise Refusal(chain.barrier)
-        if inner.meta["autocast"] != reader.meta["autocast"]:
+        if inner.meta["autocast"] != user.meta["autocast"]:
             raise Refusal("the chain crosses an autocast boundary")
-        if fake_value(inner).dtype != fake_value(reader).dtype:
-            raise Refusal(f"a product in the chain is cast to {fake_value(reader).dtype}")
+        if fake_value(inner).dtype != fake_value(user).dtype:
+            raise Refusal(f"a product in the chain is cast to {fake_value(user).dtype}")
         for read in (earlier.source for earlier in chain.factors):
-            if write := self._effects.write_between(read, inner, reader):
+            if write := self._effects.write_between(read, inner, user):
                 raise Refusal(f"{write.name} edits {name_of(read)} in place on the way")
 
         found: Chain | None = chain
@@ -199,9 +199,9 @@ class Chains:
             chain = replace(chain, scales=(*chain.scales, Scale(epilogue.alpha)))
         return chain.permute(epilogue.order) if epilogue.order else chain
 
-    def _private_chain(self, factor: View, reader: Node) -> Chain | None:
+    def _private_chain(self, factor: View, user: Node) -> Chain | None:
         try:
-            chain = self.behind(factor, reader)
+            chain = self.behind(factor, user)
         except Refusal:
             return None
         return None if chain is None or chain.is_shared else chain

@@ -1,7 +1,7 @@
 """The ops that write, read and attend over the pages of a `PagePool`.
 
 A graph cannot grow one of its inputs. So it knows a pool only by a handle, and the ops look the
-pages up when they run. They are pure in effect: whatever a table names stays as it is. A caller
+pages up when they run. They are pure in effect: whatever a table refers to stays as it is. A caller
 that reserves pages ahead of the graph passes the pages themselves, and no handle.
 """
 
@@ -18,31 +18,35 @@ from ragged_compile._torch.shapes import provably
 from ragged_compile.ops.attention_op import batched_attention
 from ragged_compile.ops.library import define_opaque_op
 from ragged_compile.ops.page_pool import pool_of
-from ragged_compile.ops.scoring import SCORING_SCHEMA, named_settings
+from ragged_compile.ops.scoring import SCORING_SCHEMA, Scoring, named_settings
 
 
 class PageView(NamedTuple):
-    """Where attention finds ``[sequences, heads, keys, width]`` in a table and its pages.
+    """Where attention finds ``[sequences, heads, keys, width]`` in a page table and its pages.
 
-    The table's entries are a strided view of its elements, with the keys last. A head is a run of
-    a page's elements.
+    A head is a run of a page's elements. The pages are a strided view of the table's elements, in
+    which each sequence has its ``key_count`` keys in turn. Any number may be symbolic.
     """
 
-    page_offset: Any
-    heads: Any
-    head_stride: Any
-    width: Any
-    table_offset: Any
-    sizes: Sequence[Any]
-    strides: Sequence[Any]
+    page_offset: int
+    heads: int
+    head_stride: int
+    width: int
+    key_count: int
+    table_offset: int
+    sizes: Sequence[int]
+    strides: Sequence[int]
 
-    def flatten(self) -> list[Any]:
-        return [*self[:5], *self.sizes, *self.strides]
+    def flatten(self) -> list[int]:
+        """As one argument of an op."""
+        *numbers, sizes, strides = self
+        return [*numbers, *sizes, *strides]
 
     @classmethod
-    def unflatten(cls, numbers: Sequence[Any]) -> PageView:
-        middle = (len(numbers) + 5) // 2
-        return cls._make([*numbers[:5], numbers[5:middle], numbers[middle:]])
+    def unflatten(cls, numbers: Sequence[int]) -> PageView:
+        first = cls._fields.index("sizes")
+        middle = (first + len(numbers)) // 2
+        return cls._make([*numbers[:first], numbers[first:middle], numbers[middle:]])
 
     def entries_of(self, table: Tensor) -> Tensor:
         table, expected, in_order = table.reshape(-1), 1, provably(self.table_offset == 0)
@@ -51,11 +55,14 @@ class PageView(NamedTuple):
             expected = expected * size
         if in_order and provably(expected == table.shape[0]):
             return table
-        index = self.table_offset
+        index = table.new_full((), self.table_offset)
         for size, stride in zip(self.sizes, self.strides):
-            index = index[..., None] if isinstance(index, Tensor) else index
-            index = index + torch.arange(size, device=table.device) * stride
+            index = index[..., None] + torch.arange(size, device=table.device) * stride
         return table[index.reshape(-1)]
+
+    def has_entries_of(self, other: PageView) -> bool:
+        own, others = ([view.table_offset, *view.sizes, *view.strides] for view in (self, other))
+        return len(own) == len(others) and all(provably(a == b) for a, b in zip(own, others))
 
     def heads_of(self, pages: Tensor) -> Tensor:
         if provably(self.heads == pages.shape[1]) and provably(self.width == pages.shape[2]):
@@ -65,33 +72,42 @@ class PageView(NamedTuple):
         return run.unfold(1, self.width, self.head_stride)
 
 
-def attend_to_pages(
+class PagedOperand(NamedTuple):
+    """The keys or the values of an attention call: the arguments of a `READ`, and a view of it."""
+
+    pages: Tensor
+    handle: Tensor | None
+    table: Tensor
+    view: PageView
+
+
+def paged_attention(
     query: Tensor,
-    key_pages: Tensor,
-    key_table: Tensor,
-    key_view: Sequence[Any],
-    value_pages: Tensor,
-    value_table: Tensor,
-    value_view: Sequence[Any],
+    keys: PagedOperand,
+    values: PagedOperand,
+    *,
+    mask: Tensor | None,
+    bias: Tensor | None,
     **settings: Any,
 ) -> Tensor:
     """Attention for ``[sequences, queries, heads, width]``, with a result in that order too."""
-    keys, values = PageView.unflatten(key_view), PageView.unflatten(value_view)
-    same_rows = value_table is key_table and len(key_view) == len(value_view)
-    same_rows = same_rows and all(provably(a == b) for a, b in zip(key_view[4:], value_view[4:]))
+    if keys.handle is not None:
+        key_pages = (keys.handle, keys.table, keys.view.flatten())
+        value_pages = (values.handle, values.table, values.view.flatten())
+        scoring = Scoring(**settings).settings.values()
+        return ATTEND(query, *key_pages, *value_pages, mask, bias, *scoring)
+    same_rows = values.table is keys.table and values.view.has_entries_of(keys.view)
     return batched_attention(
         query,
-        keys.heads_of(key_pages),
-        values.heads_of(value_pages),
-        key_count=keys.sizes[-1],
-        key_rows=keys.entries_of(key_table),
-        value_rows=None if same_rows else values.entries_of(value_table),
+        keys.view.heads_of(keys.pages),
+        values.view.heads_of(values.pages),
+        key_count=keys.view.key_count,
+        key_rows=keys.view.entries_of(keys.table),
+        value_rows=None if same_rows else values.view.entries_of(values.table),
+        mask=mask,
+        bias=bias,
         **settings,
     )
-
-
-def _pages(pages: Tensor, handle: Tensor | None) -> Tensor:
-    return pages if handle is None else pool_of(handle).planes[0]
 
 
 def _write(handle: Tensor, new: Tensor) -> Tensor:
@@ -107,9 +123,8 @@ def _keep(handle: Tensor, table: Tensor, sources: list[Tensor]) -> Tensor:
 
 
 def _read(pages: Tensor, handle: Tensor | None, table: Tensor) -> Tensor:
-    return (
-        _pages(pages, handle).index_select(0, table.flatten()).view(table.shape + pages.shape[1:])
-    )
+    pages = pages if handle is None else pool_of(handle).planes[0]
+    return pages.index_select(0, table.flatten()).view(table.shape + pages.shape[1:])
 
 
 def _attend(
@@ -124,10 +139,25 @@ def _attend(
     bias: Tensor | None,
     *scoring: Any,
 ) -> Tensor:
-    keys = (pool_of(key_handle).planes[0], key_table, key_view)
-    values = (pool_of(value_handle).planes[0], value_table, value_view)
-    settings = named_settings(scoring)
-    return attend_to_pages(query, *keys, *values, mask=mask, bias=bias, **settings)
+    def look_up(handle: Tensor, table: Tensor, view: list[int]) -> PagedOperand:
+        return PagedOperand(pool_of(handle).planes[0], None, table, PageView.unflatten(view))
+
+    keys = look_up(key_handle, key_table, key_view)
+    values = look_up(value_handle, value_table, value_view)
+    return paged_attention(query, keys, values, mask=mask, bias=bias, **named_settings(scoring))
+
+
+def _fake_attend(
+    query: Tensor,
+    key_handle: Tensor,
+    key_table: Tensor,
+    key_view: list[int],
+    value_handle: Tensor,
+    value_table: Tensor,
+    value_view: list[int],
+    *rest: Any,
+) -> Tensor:
+    return query.new_empty((*query.shape[:3], PageView.unflatten(value_view).width))
 
 
 _define = functools.partial(define_opaque_op, any_strides=False)
@@ -153,12 +183,12 @@ READ = _define(
     _read,
     lambda pages, handle, table: pages.new_empty((*table.shape, *pages.shape[1:])),
 )
-# `attend_to_pages`, for pools that are known by their handles.
+# `paged_attention`, for pools that are known by their handles.
 ATTEND = _define(
     "paged_attention",
     "(Tensor query, Tensor key_handle, Tensor key_table, SymInt[] key_view, Tensor value_handle, "
     "Tensor value_table, SymInt[] value_view, Tensor? mask, Tensor? bias, "
     f"{SCORING_SCHEMA}) -> Tensor",
     _attend,
-    lambda query, *rest: query.new_empty((*query.shape[:3], PageView.unflatten(rest[5]).width)),
+    _fake_attend,
 )

@@ -54,7 +54,7 @@ def test_attention_reads_through_each_spelling(name):
 
 @pytest.mark.parametrize("attend", [attention, written_out])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_each_consumer_in_each_dtype_at_any_size(attend, dtype):
+def test_each_user_in_each_dtype_at_any_size(attend, dtype):
     def fn(q, k, v, beams):
         return attend(q, k[beams], v.index_select(0, beams))
 

@@ -53,6 +53,7 @@ REPEATS = {
     "one head, tiled": lambda x: x[:, :1].repeat(1, 6, 1, 1),
     "one head, broadcast by the call": lambda x: x[:, :1],
     "sliced afterwards": lambda x: repeat_heads(x, 3)[:, :, -30:],
+    "the last of the repeated heads": lambda x: repeat_heads(x, 6)[:, -6:],
 }
 
 
@@ -66,7 +67,7 @@ def test_each_spelling_loses_its_copy(name):
 
 @pytest.mark.parametrize("attend", [attention, written_out, capped, with_einsum])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_each_consumer_in_each_dtype(attend, dtype):
+def test_each_user_in_each_dtype(attend, dtype):
     given = inputs(dtype=dtype)
     report = check(lambda q, k, v: attend(q, repeat_heads(k, 3), repeat_heads(v, 3)), given)
     assert_not_widened(report, given[0])
@@ -190,7 +191,7 @@ def test_beams_that_share_an_encoder_cache():
     assert_not_widened(check(fn, given), given[0])
 
 
-def test_the_widened_tensor_stays_for_its_other_readers():
+def test_the_widened_tensor_stays_for_its_other_users():
     def fn(q, k, v):
         wide = repeat_heads(k, 3)
         return attention(q, wide, repeat_heads(v, 3)), wide

@@ -192,7 +192,7 @@ graph(beams: i64[3], past_0_table: i64[s22, s64], past_0_pool_handle: i64[1], pa
   %10: i64[3, s74 + 1] = cat([%7, %9], 1)
   %11: i64[3, s74 + 1] = ragged.paged_keep(past_1_pool_handle, %10, [%7, %9])
   %12: f32[3, 1, 4, 8] = permute(q, [0, 2, 1, 3])
-  %13: f32[3, 1, 4, 8] = ragged.paged_attention(%12, past_0_pool_handle, %5, [0, 2, 8, 8, 0, 3, s64 + 1, s64 + 1, 1], past_1_pool_handle, %11, [0, 2, 8, 8, 0, 3, s74 + 1, s74 + 1, 1], None, None, -inf, 0.2, False, 0.0, False)
+  %13: f32[3, 1, 4, 8] = ragged.paged_attention(%12, past_0_pool_handle, %5, [0, 2, 8, 8, s64 + 1, 0, 3, s64 + 1, s64 + 1, 1], past_1_pool_handle, %11, [0, 2, 8, 8, s74 + 1, 0, 3, s74 + 1, s74 + 1, 1], None, None, -inf, 0.2, False, 0.0, False)
   %14: f32[3, 4, 1, 8] = permute(%13, [0, 2, 1, 3])
   return %5, %11, %14""",  # noqa: E501
     )
@@ -219,7 +219,9 @@ def test_with_inductor_and_the_plain_backend(step):
 
 def test_bfloat16():
     compiled = ragged_compile.compile(grouped, codegen="aten")
-    decode_alongside(grouped, compiled, dtype=torch.bfloat16, atol=2e-2, rtol=2e-2)
+    with recording() as report:
+        decode_alongside(grouped, compiled, dtype=torch.bfloat16, atol=2e-2, rtol=2e-2)
+    assert_read_in_place(report)
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -297,8 +299,50 @@ def test_keys_and_values_whose_pages_are_numbered_differently():
     (keys, values), token = pasts()[0], new_token()
     dense = (keys, values[:1].repeat(BEAMS, 1, 1, 1))
     paged, beams = tuple(map(PagedCache.from_dense, dense)), torch.tensor([2, 1, 1])
-    found = ragged_compile.compile(grouped, codegen="aten")(*token, paged, beams)[0]
+    with recording() as report:
+        found = ragged_compile.compile(grouped, codegen="aten")(*token, paged, beams)[0]
     torch.testing.assert_close(found, grouped(*token, dense, beams)[0])
+    assert_read_in_place(report)
+
+
+SPELLINGS = {
+    "tile": lambda x: x[:, :, None].tile(2, 1, 1).flatten(1, 2),
+    "tile of one head": lambda x: x[:, 1:].tile(HEADS, 1, 1),
+    "stack of the cache": lambda x: torch.stack([x, x], 2).flatten(1, 2),
+    "stack of a view": lambda x: torch.stack([x[..., :WIDTH]] * 2, 2).flatten(1, 2),
+    "cat": lambda x: torch.cat([x[:, :, None]] * 2, 2).flatten(1, 2),
+    "cat along the length": lambda x: torch.cat([repeat_heads(x)] * 2, 2),
+    "one sequence for all": lambda x: repeat_heads(x)[-1:].repeat(BEAMS, 1, 1, 1),
+    "scaled": lambda x: repeat_heads(-x * 0.5) / torch.full((), 3.0),
+    "cast and back": lambda x: repeat_heads(x.double()).float(),
+    "every other token": lambda x: repeat_heads(x)[:, :, 1::2],
+    "some of the repeated heads": lambda x: repeat_heads(x, 4)[:, -4:],
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_each_spelling_is_followed_into_the_pages(name):
+    def attend(q, k, v):
+        return sdpa(q, SPELLINGS[name](k), SPELLINGS[name](v))
+
+    (dense, paged), q = pasts(), new_token()[0]
+    with recording() as report:
+        found = ragged_compile.compile(attend, fullgraph=True, codegen="aten")(q, *paged)
+    torch.testing.assert_close(found, attend(q, *dense))
+    assert_read_in_place(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_scale_leaves_the_pages_unless_it_could_overflow(dtype):
+    def attend(q, k, v):
+        return sdpa(q * 1000, k * 2**-20 * 1024, v, enable_gqa=True)
+
+    (dense, paged), q = pasts(dtype=dtype), new_token(dtype=dtype)[0]
+    with recording() as report:
+        found = ragged_compile.compile(attend, codegen="aten")(q, *paged)
+    torch.testing.assert_close(found, attend(q, *dense), atol=2e-2, rtol=2e-2)
+    assert ("overflow" in "".join(report.refused("paging"))) == (dtype == torch.float16)
+    assert bool(report.fired("paging")) == (dtype != torch.float16)
 
 
 def masked_after_softmax(q, k, v, keep):
@@ -310,7 +354,15 @@ def masked_after_softmax(q, k, v, keep):
     [
         (masked_after_softmax, "its scores go through softmax, mul with keep"),
         (lambda q, k, v, _: sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)), "heads are tiled"),
-        (lambda q, k, v, _: sdpa(q, k * 2, v, enable_gqa=True), "only one of the keys"),
+        (lambda q, k, v, _: sdpa(q, k.tile(2, 1, 1), repeat_heads(v)), "heads are tiled"),
+        (lambda q, k, v, _: sdpa(q, repeat_heads(k), torch.cat([v, v], 1)), "heads are tiled"),
+        (lambda q, k, v, _: sdpa(q, k + 2, v, enable_gqa=True), "only one of the keys"),
+        (lambda q, k, v, _: sdpa(q[:, :2], k, v.half().float()), "to torch.float16"),
+        (lambda q, k, v, _: sdpa(q[:, :2], k, v.tile(2)), "not evenly spaced"),
+        (
+            lambda q, k, v, _: sdpa(q[:, :3], *[repeat_heads(k)[:, 1:]] * 2),
+            "cannot follow this slice",
+        ),
         (lambda q, k, v, _: sdpa(q[:, :2].double(), k.double(), v.double()), "to be cast from"),
         (
             lambda q, k, v, _: sdpa(q[:, :1], k.transpose(1, 2), v.transpose(1, 2)),

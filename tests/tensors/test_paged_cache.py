@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from ragged_compile import PagedCache
 from ragged_compile.ops import paged as paging
 from ragged_compile.ops.page_pool import PagePool
+from ragged_compile.ops.scoring import Scoring
 from ragged_compile.tensors.paged import rebuild_cache
 
 BEAMS = torch.tensor([2, 0, 0])
@@ -237,12 +238,11 @@ def test_the_ops_pass_opcheck():
     new, query = torch.randn(2, 3, 2, 4), torch.randn(2, 1, 4, 4)
     pool.add_plane(new)
     table = paging.WRITE(pool.handle, new)
-    pages = (pool.handle, table, paging.PageView(0, 2, 4, 4, 0, [2, 3], [3, 1]).flatten())
+    pages = (pool.handle, table, paging.PageView(0, 2, 4, 4, 3, 0, [2, 3], [3, 1]).flatten())
     torch.library.opcheck(paging.KEEP, (pool.handle, table, [table]))
     torch.library.opcheck(paging.READ, (new[0, :0], pool.handle, table))
-    torch.library.opcheck(
-        paging.ATTEND, (query, *pages, *pages, None, None, 0.0, 1.0, False, False)
-    )
+    settings = Scoring().settings.values()
+    torch.library.opcheck(paging.ATTEND, (query, *pages, *pages, None, None, *settings))
     # Which pages a write takes is its own choice, so two runs of it cannot be compared.
     checks = ("test_schema", "test_faketensor", "test_autograd_registration")
     torch.library.opcheck(paging.WRITE, (pool.handle, new), test_utils=checks)

@@ -8,7 +8,6 @@ from ragged_compile.options import PASS_NAMES
 from ragged_compile.passes import attention, linear
 from ragged_compile.passes.padding import row_maps as rules
 from ragged_compile.passes.padding import selectors as needs
-from ragged_compile.passes.paging import strides
 from ragged_compile.rewrite.effects import Effects
 from ragged_compile.rewrite.match import grouped_attention as grouped
 
@@ -25,20 +24,13 @@ def test_under_inductor(seed):
 
 
 NO_WRITES = (Effects.write_between, "if start < write < end", "if False")
+ANY_HEADS = (grouped.is_grouped, "return ", "return not is_gathered(heads) or ")
 
 # For each safety check: its function, the text that makes it, and a text that breaks it.
 BREAKS = {
     "attention, scale after a mask": (attention._fill, "edit.apply(fill)", "fill"),
-    "paging, tiled heads": (
-        strides.as_page_view,
-        "if any(factor.is_repeat for factor in heads):",
-        "if not (heads := [factor for factor in heads if not factor.is_repeat]) and False:",
-    ),
-    "heads, tiled heads": (
-        grouped.is_grouped,
-        "return ",
-        "return not any(r.picks for r in heads) or ",
-    ),
+    "paging, tiled heads": ANY_HEADS,
+    "heads, tiled heads": ANY_HEADS,
     "beams, a write on the way": NO_WRITES,
     "chains, a write on the way": NO_WRITES,
     "padding, ops across rows": (

@@ -85,7 +85,7 @@ def _page_view(node: Node, name: str) -> PageView:
 def _paged_attention(node: Node) -> Any:
     *queries, value_width = _shape(node)
     keys = _page_view(node, "key_view")
-    return 2 * math.prod(queries) * keys.sizes[-1] * (keys.width + value_width)
+    return 2 * math.prod(queries) * keys.key_count * (keys.width + value_width)
 
 
 def _counted_by_torch(node: Node) -> Any:

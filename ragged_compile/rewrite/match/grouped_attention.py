@@ -1,43 +1,62 @@
-"""An attention call rebuilt on the stored keys and values, for the heads and beams passes."""
+"""An attention call rebuilt on the stored keys and values, for heads, beams and paging."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
-from ragged_compile.rewrite import Refusal, Replacement, Size
+from ragged_compile.ops.support import ATTENTION
+from ragged_compile.rewrite import Refusal, Replacement, Size, arguments
 from ragged_compile.rewrite.match import fake_value, is_one, quotient, same_sizes, shape
-from ragged_compile.rewrite.match.attention import DENSE_ATTENTION, Attention
+from ragged_compile.rewrite.match.attention import SDPA, Attention
 
-from .index_map import Indexed, Runs, copies, is_plain, size_of_runs, stored_size, table_of
+from .index_map import (
+    Factors,
+    IndexMap,
+    copies,
+    is_copies,
+    is_gathered,
+    is_plain,
+    provably_equal,
+    stored_places,
+)
 from .lazy_view import Step, View, run_steps, with_later_views
 
-aten = torch.ops.aten
+KERNEL_DTYPES = ATTENTION.dtypes["cpu"]
 
-# The runs of the batch and of the length: none, one pair for keys and values, or a pair for each.
-Tables = Sequence[tuple[Runs, Runs]]
-
-# Any other dtype runs the attention op's plain PyTorch reference.
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+TILED_HEADS = (
+    "heads are tiled (0 1 0 1), not repeated in place (0 0 1 1)",
+    "Order the query heads so that those which share a key head are adjacent.",
+)
 
 
 def require_cpu(node: Node) -> None:
-    if fake_value(node).device.type != "cpu":
-        raise Refusal(f"there is no attention kernel for {fake_value(node).device.type}")
+    if not ATTENTION.runs_on(device := fake_value(node).device):
+        raise Refusal(f"there is no attention kernel for {device.type}")
 
 
-def in_four_dims(found: Indexed, node: Node, groups: Sequence[Size]) -> Indexed:
+class Groups(NamedTuple):
+    """How the leading dimensions of an attention call are merged into two."""
+
+    batch: Size
+    heads: Size
+
+    @staticmethod
+    def of(node: Node) -> Groups:
+        leading = shape(node)[:-2]
+        return Groups(math.prod(leading[:1]), math.prod(leading[1:]))
+
+
+def in_four_dims(found: IndexMap, node: Node, groups: Groups) -> IndexMap:
     """Keys or values with the batch and heads of ``groups``, as the call ``node`` reads them."""
     batch, matrix = shape(node)[:-2], found.shape[-2:]
-    result: Indexed | None = found
+    result: IndexMap | None = found
     if batch and len(found.dims) > 2 and not is_one(heads := found.shape[-3]):
         count = quotient(batch[-1], heads)
         result = None if count is None else found.with_dim(-3, (*found.dims[-3], *copies(count)))
@@ -48,108 +67,125 @@ def in_four_dims(found: Indexed, node: Node, groups: Sequence[Size]) -> Indexed:
     return result
 
 
-def is_grouped(heads: Runs) -> bool:
+def is_grouped(heads: Factors) -> bool:
     """Whether each stored head serves a run of adjacent query heads: 0 0 1 1."""
-    return is_plain(heads[:-1]) and all(run.picks is None for run in heads[-1:])
+    return is_plain(heads[:-1]) and not is_gathered(heads)
 
 
-def is_readable(found: Indexed) -> bool:
+def is_readable(found: IndexMap) -> bool:
     """Whether the kernel can read these 4-D keys or values where they are stored."""
-    return is_grouped(found.dims[1]) and is_plain(found.dims[3])
+    _, heads, _, width = found.dims
+    return is_grouped(heads) and is_plain(width)
 
 
-def readable(found: Indexed, given: Node, node: Node, groups: Sequence[Size]) -> Indexed:
+def readable(found: IndexMap, given: Node, node: Node, groups: Groups) -> IndexMap:
     """``found`` if the kernel can read it, and otherwise the operand that it describes."""
     if not is_readable(found):
-        found = in_four_dims(Indexed.of(View(given)), node, groups)
+        found = in_four_dims(IndexMap.of(View(given)), node, groups)
     return found if is_readable(found) else found.spread(1)
 
 
-def needs_table(runs: Runs) -> bool:
+def needs_index(factors: Factors) -> bool:
     """Whether a dimension is more than plain or broadcast."""
-    return not is_plain(runs) and not all(run.is_copies for run in runs)
+    return not is_plain(factors) and not is_copies(factors)
 
 
-def attend_to_stored(
-    node: Node, call: Attention, groups: Sequence[Size], key: Indexed, values: Indexed, message: str
+def replace_attention(
+    node: Node,
+    call: Attention,
+    groups: Groups,
+    attend: Callable[..., Tensor],
+    operands: Sequence[Any],
+    message: str,
+    *,
+    length_first: bool = False,
 ) -> Replacement:
-    """The keys and values are 4-D, with grouped heads and a plain width."""
+    """Replace the call by ``attend(query, *operands, mask=mask, bias=bias, **call.settings)``.
+
+    The query and the result are ``[batch, heads, length, width]``, or have their length first.
+    """
     require_cpu(node)
     if call.has_symbolic_settings:
         raise Refusal("the scale or the dropout probability is not a constant")
-    batch, sizes = shape(node)[:-2], shape(node)
+    batch, order = shape(node)[:-2], (0, 2, 1, 3) if length_first else (0, 1, 2, 3)
     query = View(call.query).regroup(batch, groups).expand([*groups, *shape(call.query)[-2:]])
-    scores = [given and View(given).regroup(batch, groups) for given in (call.mask, call.bias)]
-    last, steps = with_later_views(node, View(node).then(aten.reshape.default, sizes, sizes=sizes))
+    mask, bias = (given and View(given).regroup(batch, groups) for given in (call.mask, call.bias))
+    sizes = [*groups, *shape(node)[-2:]]
+    result = View.of_result([sizes[dim] for dim in order]).permute(order).reshape(shape(node))
+    last, steps = with_later_views(node, result)
 
-    tables = [(side.dims[0], side.dims[2]) for side in (key, values)]
-    attend: Callable[..., Tensor] = partial(_through_rows, **call.settings)
-    if all(not needs_table(batches) and is_plain(rows) for batches, rows in tables):
-        tables, attend = [], partial(_through_batches, **call.settings)
-        if _suits_flash(node, call, key.stored, values.stored, groups):
-            attend = partial(_with_flash, scale=call.scale, is_causal=call.causal)
-    elif repr(tables[0]) == repr(tables[1]):
-        tables.pop()
-        if is_plain(key.dims[2]):
-            attend = partial(_through_batches, **call.settings)
+    def build(views: Sequence[View], operands: Sequence[Any], steps: Sequence[Step]) -> Tensor:
+        query, mask, bias = (view and view.build() for view in views)
+        return run_steps(attend(query, *operands, mask=mask, bias=bias, **call.settings), steps)
 
-    def build(views: Sequence[View | None], tables: Tables, steps: Sequence[Step]) -> Tensor:
-        return run_steps(attend(*(view and view.build() for view in views), tables), steps)
-
-    views = [query, key.stored, values.stored, *scores]
-    return Replacement(build, (views, tables, steps), message, outputs=[last])
+    inputs = ([query.permute(order), mask, bias], operands, steps)
+    return Replacement(build, inputs, message, outputs=[last])
 
 
-def _suits_flash(
-    node: Node, call: Attention, key: View, values: View, groups: Sequence[Size]
-) -> bool:
-    """Torch's kernel, if ours has no fast path and torch's would not repeat the heads itself."""
+def attend_to_stored(
+    node: Node, call: Attention, groups: Groups, key: IndexMap, value: IndexMap, message: str
+) -> Replacement:
+    """The keys and values are 4-D and `is_readable`."""
+    (key_batch, _, key_length, _), (value_batch, _, value_length, _) = key.dims, value.dims
+    same_batches = provably_equal(key_batch, value_batch)
+    whole_sequences = is_plain(key_length) and is_plain(value_length)
+    # The gathers are what is replaced, so they are no inputs.
+    operands = (key._replace(gathers=()), value._replace(gathers=()))
+    attend: Callable[..., Tensor]
+    if whole_sequences and not needs_index(key_batch) and not needs_index(value_batch):
+        suits_torch = _suits_torch(node, call, key.stored, value.stored, groups)
+        attend = partial(_with_torch, node) if suits_torch else _in_place
+    elif whole_sequences and same_batches:
+        attend = _through_batches
+    else:
+        same_rows = same_batches and provably_equal(key_length, value_length)
+        attend = partial(_through_rows, same_rows=same_rows)
+        return replace_attention(node, call, groups, attend, operands, message, length_first=True)
+    return replace_attention(node, call, groups, attend, operands, message)
+
+
+def _suits_torch(node: Node, call: Attention, key: View, value: View, groups: Groups) -> bool:
+    """Whether our kernel has no fast path, and torch's would not repeat the heads itself."""
     return (
-        fake_value(node).dtype not in KERNEL_DTYPES
-        and node.target is not DENSE_ATTENTION
-        and same_sizes(key.shape, values.shape)
-        and same_sizes(key.shape[:1], groups[:1])
+        node.target is SDPA
+        and not ATTENTION.is_tuned_for(fake_value(node))
+        and same_sizes(key.shape, value.shape)
+        and same_sizes(key.shape[:1], [groups.batch])
         and call.dropout_p == 0
     )
 
 
-def _with_flash(*operands: Any, **settings: Any) -> Tensor:
-    query, key, values, mask, bias, _ = operands
-    return F.scaled_dot_product_attention(
-        query, key, values, bias if mask is None else mask, enable_gqa=True, **settings
+def _with_torch(
+    node: Node, query: Tensor, key: IndexMap, value: IndexMap, mask: Any, bias: Any, **_: Any
+) -> Tensor:
+    """The call of SDPA as it was written, with other operands."""
+    operands = {"query": query, "key": key.stored.build(), "value": value.stored.build()}
+    changed = {**operands, "attn_mask": bias if mask is None else mask, "enable_gqa": True}
+    return SDPA(**arguments(node) | changed)
+
+
+def _in_place(query: Tensor, key: IndexMap, value: IndexMap, **keywords: Any) -> Tensor:
+    return ops.dense_attention(query, key.stored.build(), value.stored.build(), **keywords)
+
+
+def _through_batches(query: Tensor, key: IndexMap, value: IndexMap, **keywords: Any) -> Tensor:
+    key_batch = stored_places(key.dims[0], query.device)
+    return _in_place(query, key, value, key_batch=key_batch, **keywords)
+
+
+def _through_rows(
+    query: Tensor, key: IndexMap, value: IndexMap, same_rows: bool, **keywords: Any
+) -> Tensor:
+    def rows_of(found: IndexMap) -> Tensor:
+        batch, _, length, _ = found.dims
+        return stored_places((*batch, *length), query.device)
+
+    return ops.batched_attention(
+        query,
+        key.stored.build().transpose(1, 2),
+        value.stored.build().transpose(1, 2),
+        key_count=key.shape[2],
+        key_rows=rows_of(key),
+        value_rows=None if same_rows else rows_of(value),
+        **keywords,
     )
-
-
-def _through_batches(*operands: Any, **settings: Any) -> Tensor:
-    query, key, values, mask, bias, tables = operands
-    key_batch = table_of(tables[0][0], query.device) if tables else None
-    return ops.dense_attention(
-        query, key, values, key_batch=key_batch, mask=mask, bias=bias, **settings
-    )
-
-
-def _through_rows(*operands: Any, **settings: Any) -> Tensor:
-    query, key, values, mask, bias, tables = operands
-    device = query.device
-    key_rows, *value_rows = (
-        (table_of(batches, device)[:, None] * stored_size(rows) + table_of(rows, device)).flatten()
-        for batches, rows in tables
-    )
-    output = ops.batched_attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        values.transpose(1, 2),
-        key_count=size_of_runs(tables[0][1]),
-        key_rows=key_rows,
-        value_rows=value_rows[0] if value_rows else None,
-        mask=mask,
-        bias=bias,
-        **settings,
-    )
-    return output.transpose(1, 2)
-
-
-def batch_and_heads(node: Node) -> tuple[Size, Size]:
-    """The first dimension of an attention call's result, and the rest of its batch as heads."""
-    batch = shape(node)[:-2]
-    return math.prod(batch[:1]), math.prod(batch[1:])

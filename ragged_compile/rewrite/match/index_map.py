@@ -1,8 +1,10 @@
-"""A repeated or gathered value, described by the smaller tensor that it reads and how it reads it.
+"""A viewed, repeated or gathered value, described by the tensor behind it and how it is indexed.
 
-Each dimension is a list of runs, outermost first. In ``repeat_interleave(k, 4, dim=1)``, the heads
-are a plain run and then 4 copies. Views and slices that come later move the runs about, and are
-replayed on the stored tensor, which keeps the rank of the value that it stands for.
+Each dimension is a list of factors, outermost first. In ``repeat_interleave(k, 4, dim=1)``, the
+heads are a plain factor and then 4 copies. Later views and slices move the factors about.
+
+For a dense tensor they are also replayed on it, which gives `IndexMap.stored`. Pages have no dense
+tensor, so there each plain factor carries its strides into the page table and into a page.
 """
 
 from __future__ import annotations
@@ -44,108 +46,143 @@ _REPEATS = _TILES | frozenset(overloads("expand repeat_interleave.self_int"))
 _VIEWS = RESHAPES | PERMUTES | COPIES | SLICES
 
 
-class Index(NamedTuple):
-    """A 1-D index into a dimension that has these runs."""
+class GatherIndex(NamedTuple):
+    """A 1-D index into a dimension that has these factors."""
 
-    given: View
+    entries: View
     wraps: bool  # whether eager lets a negative entry count from the end
-    runs: tuple[Run, ...]
+    factors: Factors
 
 
-class Run(NamedTuple):
+class AxisFactor(NamedTuple):
+    """Steps through the stored entries (plain), looks them up in an index, or stays (copies)."""
+
     size: Any  # Any, not Size: torch's annotations do not admit a symbolic size
-    stored: Any = 1  # how many of its entries the stored tensor has
     is_plain: bool = False
-    picks: Index | None = None
+    strides: tuple[Size, ...] = ()  # one for each of `IndexMap.offsets`
+    gather_index: GatherIndex | None = None
 
     @property
     def is_copies(self) -> bool:
-        return not self.is_plain and self.picks is None
+        return not self.is_plain and self.gather_index is None
+
+    @property
+    def stored_size(self) -> Any:
+        if self.gather_index is not None:
+            return stored_size(self.gather_index.factors)
+        return self.size if self.is_plain else 1
+
+    def part(self, size: Size, step: Size = 1) -> Factors:
+        """``size`` of its entries, which lie ``step`` apart."""
+        strides = tuple(stride * step for stride in self.strides)
+        return () if is_one(size) else (self._replace(size=size, strides=strides),)
+
+    def continues(self, outer: AxisFactor) -> bool:
+        """Whether this factor and the one outside it step as one."""
+        if self.gather_index or outer.gather_index or self.is_plain != outer.is_plain:
+            return False
+        return same_sizes(outer.strides, [stride * self.size for stride in self.strides])
 
 
-Runs = tuple[Run, ...]
+Factors = tuple[AxisFactor, ...]
 
 
-def plain(size: Size) -> Runs:
-    return () if is_one(size) else (Run(size, size, True),)
+def plain(size: Size, strides: tuple[Size, ...] = ()) -> Factors:
+    return () if is_one(size) else (AxisFactor(size, True, strides),)
 
 
-def copies(count: Size) -> Runs:
-    return () if is_one(count) else (Run(count),)
+def copies(count: Size) -> Factors:
+    return () if is_one(count) else (AxisFactor(count),)
 
 
-def is_plain(runs: Runs) -> bool:
-    return all(run.is_plain for run in runs)
+def is_plain(factors: Factors) -> bool:
+    return all(factor.is_plain for factor in factors)
 
 
-def is_gathered(runs: Runs) -> bool:
-    return any(run.picks is not None for run in runs)
+def is_copies(factors: Factors) -> bool:
+    return all(factor.is_copies for factor in factors)
 
 
-def size_of_runs(runs: Sequence[Run]) -> Any:
-    return math.prod(run.size for run in runs)
+def is_gathered(factors: Factors) -> bool:
+    return any(factor.gather_index is not None for factor in factors)
 
 
-def stored_size(runs: Sequence[Run]) -> Any:
-    return math.prod(run.stored for run in runs)
+def full_size(factors: Sequence[AxisFactor]) -> Any:
+    return math.prod(factor.size for factor in factors)
 
 
-def table_of(runs: Runs, device: torch.device) -> Tensor:
+def stored_size(factors: Factors) -> Any:
+    return math.prod(factor.stored_size for factor in factors)
+
+
+def provably_equal(left: object, right: object) -> bool:
+    """Compare records that hold sizes. On a symbolic size, ``==`` would add a guard."""
+    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
+        return len(left) == len(right) and all(map(provably_equal, left, right))
+    if isinstance(left, Size) and isinstance(right, Size):
+        return provably(left == right)
+    return type(left) is type(right) and left == right
+
+
+def stored_places(factors: Factors, device: torch.device) -> Tensor:
     """For each entry of a dimension, its place in the stored tensor. Call it while tracing."""
-    table = None
-    for run in runs or (Run(1),):
-        if run.picks is not None:
-            given, wraps, earlier = run.picks
-            places = checked_index(given.build(), size_of_runs(earlier), wraps)
-            if not is_plain(earlier):
-                places = table_of(earlier, device).index_select(0, places)
-        elif run.is_plain:
-            places = torch.arange(run.size, device=device)
-        else:
-            places = torch.zeros(run.size, dtype=torch.int64, device=device)
-        table = places if table is None else (table[:, None] * run.stored + places).flatten()
-    assert table is not None
-    return table
+    first, *rest = factors or (AxisFactor(1),)
+    places = _places_along(first, device)
+    for factor in rest:
+        places = (places[:, None] * factor.stored_size + _places_along(factor, device)).flatten()
+    return places
 
 
-def _spread(tensor: Tensor, dim: int, runs: Runs) -> Tensor:
-    return tensor.index_select(dim, table_of(runs, tensor.device))
+def _places_along(factor: AxisFactor, device: torch.device) -> Tensor:
+    if factor.is_plain:
+        return torch.arange(factor.size, device=device)
+    if (index := factor.gather_index) is None:
+        return torch.zeros(factor.size, dtype=torch.int64, device=device)
+    places = checked_index(index.entries.build(), full_size(index.factors), index.wraps)
+    if is_plain(index.factors):
+        return places
+    return stored_places(index.factors, device).index_select(0, places)
 
 
-def _merged(runs: Sequence[Run]) -> Runs:
-    merged: list[Run] = []
-    for run in runs:
-        if merged and not is_gathered((merged[-1], run)) and merged[-1].is_plain == run.is_plain:
-            last = merged.pop()
-            run = Run(last.size * run.size, last.stored * run.stored, run.is_plain)
-        merged.append(run)
+def _spread(tensor: Tensor, dim: int, factors: Factors) -> Tensor:
+    return tensor.index_select(dim, stored_places(factors, tensor.device))
+
+
+def _merged(factors: Sequence[AxisFactor]) -> Factors:
+    merged: list[AxisFactor] = []
+    for factor in factors:
+        if merged and factor.continues(merged[-1]):
+            factor = factor._replace(size=merged.pop().size * factor.size)
+        merged.append(factor)
     return tuple(merged)
 
 
-def _take(queue: list[Run], size: Size) -> Runs | None:
-    """Remove the leading runs that make up ``size``, cutting the last one if need be."""
+def _take(queue: list[AxisFactor], size: Size) -> Factors | None:
+    """Remove the leading factors that make up ``size``, cutting the last one if need be."""
     for count in (*range(1, len(queue) + 1), 0):
-        if provably(size_of_runs(queue[:count]) == size):
+        if provably(full_size(queue[:count]) == size):
             return tuple(queue.pop(0) for _ in range(count))
-    for count, run in enumerate(queue):
-        outer = quotient(size, size_of_runs(queue[:count]))
-        inner = None if outer is None or run.picks else quotient(run.size, outer)
+    for count, factor in enumerate(queue):
+        outer = quotient(size, full_size(queue[:count]))
+        inner = None if outer is None or factor.gather_index else quotient(factor.size, outer)
         if outer is not None and inner is not None:
-            make = plain if run.is_plain else copies
-            taken = (*queue[:count], *make(outer))
-            queue[: count + 1] = make(inner)
+            taken = (*queue[:count], *factor.part(outer, step=inner))
+            queue[: count + 1] = factor.part(inner)
             return taken
     return None
 
 
-class Indexed(NamedTuple):
-    stored: View
-    dims: tuple[Runs, ...]
+class IndexMap(NamedTuple):
+    """A method gives None where factors cannot describe its result."""
+
+    stored: View  # of the same rank as the value
+    dims: tuple[Factors, ...]
     gathers: tuple[Node, ...] = ()  # those that it reads through
+    offsets: tuple[Size, ...] = ()  # where the first element is, in each base that has strides
 
     @staticmethod
-    def of(view: View) -> Indexed:
-        return Indexed(view, tuple(map(plain, view.shape)))
+    def of(view: View) -> IndexMap:
+        return IndexMap(view, tuple(map(plain, view.shape)))
 
     @property
     def is_plain(self) -> bool:
@@ -153,23 +190,23 @@ class Indexed(NamedTuple):
 
     @property
     def shape(self) -> tuple[Size, ...]:
-        return tuple(map(size_of_runs, self.dims))
+        return tuple(map(full_size, self.dims))
 
-    def with_dims(self, dims: Sequence[Runs], stored: View | None = None) -> Indexed:
-        view = (stored or self.stored).reshape([stored_size(runs) for runs in dims])
-        return Indexed(view, tuple(map(_merged, dims)), self.gathers)
+    def with_dims(self, dims: Sequence[Factors], stored: View | None = None) -> IndexMap:
+        view = (stored or self.stored).reshape(list(map(stored_size, dims)))
+        return self._replace(stored=view, dims=tuple(map(_merged, dims)))
 
-    def with_dim(self, dim: int, runs: Runs, stored: View | None = None) -> Indexed:
+    def with_dim(self, dim: int, factors: Factors, stored: View | None = None) -> IndexMap:
         dim %= len(self.dims)
-        return self.with_dims([*self.dims[:dim], runs, *self.dims[dim + 1 :]], stored)
+        return self.with_dims([*self.dims[:dim], factors, *self.dims[dim + 1 :]], stored)
 
-    def permute(self, order: Sequence[int]) -> Indexed:
+    def permute(self, order: Sequence[int]) -> IndexMap:
         return self.with_dims([self.dims[dim] for dim in order], self.stored.permute(order))
 
-    def reshape(self, sizes: Sequence[Size]) -> Indexed | None:
+    def reshape(self, sizes: Sequence[Size]) -> IndexMap | None:
         if same_sizes(self.shape, sizes):
             return self
-        queue = list(_merged([run for runs in self.dims for run in runs]))
+        queue = list(_merged([factor for factors in self.dims for factor in factors]))
         dims = []
         for size in sizes:
             if (taken := _take(queue, size)) is None:
@@ -177,40 +214,66 @@ class Indexed(NamedTuple):
             dims.append(taken)
         return None if queue else self.with_dims(dims)
 
-    def expand(self, sizes: Sequence[Size]) -> Indexed | None:
+    def expand(self, sizes: Sequence[Size]) -> IndexMap | None:
         dims = [*[()] * (len(sizes) - len(self.dims)), *self.dims]
         for dim, size in enumerate(sizes):
-            if is_one(size_of_runs(dims[dim])):
+            if is_one(full_size(dims[dim])):
                 dims[dim] = (*dims[dim], *copies(size))
-            elif not provably(size_of_runs(dims[dim]) == size):
+            elif not provably(full_size(dims[dim]) == size):
                 return None
         return self.with_dims(dims)
 
-    def narrow(self, dim: int, start: Size, length: Size) -> Indexed | None:
-        outer, *inner = self.dims[dim] or (Run(1, 1, True),)
-        first, count = (quotient(size, size_of_runs(inner)) for size in (start, length))
-        if outer.picks or first is None or count is None:
+    def narrow(self, dim: int, start: Size, length: Size, step: Size = 1) -> IndexMap | None:
+        outer, *inner = self.dims[dim] or (AxisFactor(1),)
+        first, count = (quotient(size, full_size(inner)) for size in (start, length))
+        if outer.gather_index or first is None or count is None or (inner and not is_one(step)):
             return None
+        factors = (*outer.part(count, step), *inner)
         if outer.is_copies:
-            return self.with_dim(dim, (*copies(count), *inner))
-        sizes, step = list(self.stored.shape), stored_size(inner)
-        sizes[dim] = count * step
-        stored = self.stored.then(aten.narrow.default, dim, first * step, sizes[dim], sizes=sizes)
-        return self.with_dim(dim, (*plain(count), *inner), stored)
+            return self.with_dim(dim, factors)
+        sizes, span = list(self.stored.shape), stored_size(tuple(inner))
+        sizes[dim] = count * span
+        bounds = (first * span, first * span + sizes[dim] * step, step)
+        stored = self.stored.then(aten.slice.Tensor, dim, *bounds, sizes=sizes)
+        offsets = (offset + first * stride for offset, stride in zip(self.offsets, outer.strides))
+        return self.with_dim(dim, factors, stored)._replace(offsets=tuple(offsets))
 
-    def gather(self, dim: int, index: View, wraps: bool) -> Indexed:
-        runs = self.dims[dim]
-        run = Run(index.shape[0], stored_size(runs), False, Index(index, wraps, runs))
-        return self.with_dim(dim, (run,))
+    def gather(self, dim: int, entries: View, wraps: bool) -> IndexMap:
+        index = GatherIndex(entries, wraps, self.dims[dim])
+        return self.with_dim(dim, (AxisFactor(entries.shape[0], gather_index=index),))
 
-    def spread(self, dim: int) -> Indexed:
+    def spread(self, dim: int) -> IndexMap:
         """The same value, with this dimension stored in full."""
-        runs, sizes = self.dims[dim], list(self.stored.shape)
-        if is_plain(runs):
+        factors, sizes = self.dims[dim], list(self.stored.shape)
+        if is_plain(factors):
             return self
-        sizes[dim] = size_of_runs(runs)
-        stored = self.stored.then(_spread, dim, runs, sizes=sizes)
+        sizes[dim] = full_size(factors)
+        stored = self.stored.then(_spread, dim, factors, sizes=sizes)
         return self.with_dim(dim, plain(sizes[dim]), stored)
+
+    def through(self, node: Node) -> IndexMap | None:
+        """What ``node``, a step of a `path_to`, makes of this value."""
+        if calls(node, COPIES):
+            return self
+        if calls(node, RESHAPES):
+            return self.reshape(shape(node))
+        if order := permutation(node):
+            return self.permute(order)
+        if calls(node, _REPEATS | _JOINS):
+            return _repeated(self, node)
+        if calls(node, SLICES) or node.target is operator.getitem:
+            return _sliced(self, node)
+        if calls(node, CASTS):
+            return self._replace(stored=self.stored.then(aten.to.dtype, fake_value(node).dtype))
+        if scaling := match_scalar_factor(node):
+            _, scale = scaling
+            op = operator.truediv if scale.divides else operator.mul
+            return self._replace(stored=self.stored.then(op, scale.factor))
+
+        gather = match_gather(node)
+        assert gather is not None
+        gathered = self.gather(gather.dim, gather.entries, gather.wraps)
+        return gathered._replace(gathers=(*self.gathers, node))
 
 
 class Gather(NamedTuple):
@@ -255,19 +318,27 @@ def match_gather(node: Node) -> Gather | None:
     )
 
 
-def match_repeat(given: Node | View) -> Indexed:
+def match_repeat(given: Node | View) -> IndexMap:
     """See through repeats, and through the casts and scalar factors that follow them."""
-    return _follow(given, lambda node: _viewed(node) or _mapped(node))
+    view = given if isinstance(given, View) else View(given)
+    found: IndexMap | None = _follow(path_to(view.source))
+    for step in view.steps:
+        assert step.op in (aten.permute.default, aten.reshape.default)
+        is_permute = step.op is aten.permute.default
+        found = found and (
+            found.permute(*step.arguments) if is_permute else found.reshape(step.shape)
+        )
+    return found or IndexMap.of(view)
 
 
-def match_gathered(given: Node, allowed: Callable[[Node], bool] = lambda _: True) -> Indexed:
+def match_gathered(given: Node, allowed: Callable[[Node], bool] = lambda _: True) -> IndexMap:
     """See through repeats, and through the gathers that are allowed."""
 
-    def behind(node: Node) -> Node | None:
+    def gathered(node: Node) -> Node | None:
         gather = match_gather(node)
-        return gather.source if gather and allowed(node) else _viewed(node)
+        return gather.source if gather and allowed(node) else None
 
-    return _follow(given, behind)
+    return _follow(path_to(given, gathered))
 
 
 def is_view_of(node: Node, base: Node) -> bool:
@@ -285,56 +356,33 @@ def _viewed(node: Node) -> Node | None:
     return None
 
 
-def _mapped(node: Node) -> Node | None:
+def _cast_or_scaled(node: Node) -> Node | None:
     if calls(node, CASTS) and fake_value(node).device == fake_value(operand(node)).device:
         return operand(node)
     scaling = match_scalar_factor(node)
     return scaling[0] if scaling else None
 
 
-def _follow(given: Node | View, behind: Callable[[Node], Node | None]) -> Indexed:
-    view = given if isinstance(given, View) else View(given)
-    path = [view.source]
-    while (earlier := behind(path[-1])) is not None and rank(earlier) > 0:
+def path_to(node: Node, also: Callable[[Node], Node | None] = _cast_or_scaled) -> list[Node]:
+    """A value, and then the views, repeats and ``also`` other steps that make ``node`` of it."""
+    path = [node]
+    while (earlier := _viewed(path[-1]) or also(path[-1])) is not None and rank(earlier) > 0:
         path.append(earlier)
-    found: Indexed | None = None
-    for node in reversed(path):
-        found = found and _through(found, node)
+    return path[::-1]
+
+
+def _follow(path: Sequence[Node]) -> IndexMap:
+    """Any dense value can be the stored one, so this starts afresh wherever nothing is saved."""
+    found: IndexMap | None = None
+    for node in path:
+        found = found and found.through(node)
         if found is None or found.is_plain or is_empty(node):
-            found = Indexed.of(View(node))
-    for step in view.steps:
-        assert step.op in (aten.permute.default, aten.reshape.default)
-        is_permute = step.op is aten.permute.default
-        found = found and (
-            found.permute(*step.arguments) if is_permute else found.reshape(step.shape)
-        )
-    return found or Indexed.of(view)
+            found = IndexMap.of(View(node))
+    assert found is not None
+    return found
 
 
-def _through(found: Indexed, node: Node) -> Indexed | None:
-    """What ``node`` makes of ``found``, or None if the runs cannot say."""
-    if calls(node, COPIES):
-        return found
-    if calls(node, RESHAPES):
-        return found.reshape(shape(node))
-    if order := permutation(node):
-        return found.permute(order)
-    if calls(node, _REPEATS | _JOINS):
-        return _repeated(found, node)
-    if calls(node, SLICES) or node.target is operator.getitem:
-        return _sliced(found, node)
-    if calls(node, CASTS):
-        return found._replace(stored=found.stored.then(aten.to.dtype, fake_value(node).dtype))
-    if scaling := match_scalar_factor(node):
-        op = operator.truediv if scaling[1].divides else operator.mul
-        return found._replace(stored=found.stored.then(op, scaling[1].factor))
-
-    gather = match_gather(node)
-    assert gather is not None
-    return found.gather(*gather[1:])._replace(gathers=(*found.gathers, node))
-
-
-def _repeated(found: Indexed, node: Node) -> Indexed | None:
+def _repeated(found: IndexMap, node: Node) -> IndexMap | None:
     named, dims = arguments(node), list(found.dims)
     if node.target is aten.expand.default:
         return found.expand(shape(node))
@@ -342,7 +390,7 @@ def _repeated(found: Indexed, node: Node) -> Indexed | None:
         counts = [size_of(count) for count in node.args[1]]  # type: ignore[union-attr]
         counts = [1] * (rank(node) - len(counts)) + counts
         dims = [*[()] * (rank(node) - len(dims)), *dims]
-        return found.with_dims([(*copies(count), *runs) for count, runs in zip(counts, dims)])
+        return found.with_dims([(*copies(count), *dim) for count, dim in zip(counts, dims)])
     if named["dim"] is None:
         return None
     dim = named["dim"] % rank(node)
@@ -353,26 +401,37 @@ def _repeated(found: Indexed, node: Node) -> Indexed | None:
     return found.with_dim(dim, (*dims[dim], *copies(size_of(named["repeats"]))))
 
 
-def _sliced(found: Indexed, node: Node) -> Indexed | None:
+def _sliced(found: IndexMap, node: Node) -> IndexMap | None:
     call = operand(node) if node.target is operator.getitem else node
-    named: dict[str, Any] = arguments(call)
+    named = arguments(call)
     dim, drops = named["dim"] % len(found.dims), rank(node) < len(found.dims)
-    runs = found.dims[dim]
     if same_sizes(shape(node), shape(operand(call))):
         return found
-    if call is node and is_plain(runs):
-        dims = [*found.dims[:dim], *([] if drops else [plain(shape(node)[dim])])]
-        dims += found.dims[dim + 1 :]
-        sizes = [stored_size(runs) for runs in dims]
+    length, step = 1 if drops else shape(node)[dim], size_of(named.get("step", 1))
+    if call is node and is_plain(found.dims[dim]) and not found.offsets:
+        # With no strides to follow, the call itself is replayed, whatever its bounds are.
+        dims = [*found.dims[:dim], *([] if drops else [plain(length)]), *found.dims[dim + 1 :]]
+        sizes = list(map(stored_size, dims))
         stored = found.stored.then(node.target, *list(named.values())[1:], sizes=sizes)
         return found.with_dims(dims, stored)
 
     if call is node:
-        start = size_of(named.get("start", named.get("index")) or 0)
+        start = _start_of_slice(named, found.shape[dim], length)
     else:
         before = fake_value(call)[: node.args[1]]
         start = len(before) if drops else sum(piece.shape[dim] for piece in before)
-    if named.get("step", 1) != 1 or not isinstance(start, Size) or not provably(start >= 0):
-        return None
-    piece = found.narrow(dim, start, 1 if drops else shape(node)[dim])
+    piece = None if start is None else found.narrow(dim, start, length, step)
     return piece and piece.reshape(shape(node))
+
+
+def _start_of_slice(named: dict[str, Any], full: Size, length: Size) -> Size | None:
+    """Counted from the front, unless it is unknown from which end the call counts."""
+    start = size_of(named.get("start", named.get("index")) or 0)
+    if provably(start >= 0):
+        return start
+    end, step = size_of(named.get("end", 0)), size_of(named.get("step", 1))
+    if is_one(step) and (end is None or provably(end >= full)):
+        return full - length
+    if provably(start < 0):
+        return full + start if provably(full + start >= 0) else torch.sym_max(full + start, 0)
+    return None

@@ -46,6 +46,11 @@ class View(NamedTuple):
     source: Any
     steps: tuple[Step, ...] = ()
 
+    @staticmethod
+    def of_result(sizes: Sequence[Size]) -> View:
+        """Stands for a tensor that a replacement computes, and later gives to `run_steps`."""
+        return View(None).then(lambda result: result, sizes=sizes)
+
     def build(self) -> Tensor:
         return run_steps(self.source, self.steps)
 

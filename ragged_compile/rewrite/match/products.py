@@ -161,6 +161,12 @@ class Scale(NamedTuple):
         return target / self.factor if self.divides else target * self.factor
 
 
+def scaled(tensor: Tensor, scales: Sequence[Scale]) -> Tensor:
+    for scale in scales:
+        tensor = scale.apply(tensor)
+    return tensor
+
+
 def match_scalings(node: Node) -> list[tuple[Node, Scale]]:
     """Each way of reading the node as a tensor and what scales it."""
     if calls(node, (aten.neg.default,)):
@@ -169,18 +175,18 @@ def match_scalings(node: Node) -> list[tuple[Node, Scale]]:
         return []
     divides = node.target in DIVISIONS
     found = []
-    for scaled, factor in [node.args] if divides else [node.args, node.args[::-1]]:
+    for source, factor in [node.args] if divides else [node.args, node.args[::-1]]:
         known = constant_scalar(factor)
-        if is_tensor(scaled) and not (divides and known == 0):
-            found.append((scaled, Scale(factor if known is None else known, divides)))
+        if is_tensor(source) and not (divides and known == 0):
+            found.append((source, Scale(factor if known is None else known, divides)))
     return found  # type: ignore[return-value]
 
 
 def match_scalar_factor(node: Node) -> tuple[Node, Scale] | None:
     """A scaling by one number, which keeps the shape and dtype, and so commutes with views."""
-    for scaled, scale in match_scalings(node):
+    for source, scale in match_scalings(node):
         is_scalar = not is_tensor(scale.factor) or rank(scale.factor) == 0
-        is_alike = fake_value(scaled).dtype == fake_value(node).dtype and rank(scaled) > 0
-        if is_scalar and is_alike and same_sizes(shape(scaled), shape(node)):
-            return scaled, scale
+        is_alike = fake_value(source).dtype == fake_value(node).dtype and rank(source) > 0
+        if is_scalar and is_alike and same_sizes(shape(source), shape(node)):
+            return source, scale
     return None
