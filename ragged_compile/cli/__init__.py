@@ -8,25 +8,27 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from .arguments import parse
 from .console import CommandError, Console
 from .extras import naming_missing_extras, require
-from .target import SavedReport, Target, load_function
+from .target import Target, load_function
 
 __all__ = ["main"]
 
 BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 
 
-def load_target(arguments: Namespace, console: Console) -> Target | SavedReport:
+def load_target(arguments: Namespace, console: Console) -> Target | Path:
+    """The model and its examples, or the path of a saved report."""
     if arguments.hf is not None:
         require("transformers", "--hf")
         from .checkpoint import load_checkpoint
 
         return load_checkpoint(arguments, console)
     if arguments.command == "dump" and arguments.target.lower().endswith(".json"):
-        return SavedReport.read(arguments.target)
+        return Path(arguments.target)
     return load_function(arguments.target)
 
 

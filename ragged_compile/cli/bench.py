@@ -39,7 +39,6 @@ class Result:
 
 
 def _contenders(target: Target, arguments: Namespace) -> dict[str, Callable[..., Any]]:
-
     ragged = compile_target(target, arguments)
     options, model = arguments.options, compiler.uncompiled(target.model)
     # Inductor gets the same settings, and the same promise about the weights.
@@ -57,7 +56,6 @@ def _contenders(target: Target, arguments: Namespace) -> dict[str, Callable[...,
 def _first_pass(
     name: str, model: Callable[..., Any], target: Target, console: Console
 ) -> tuple[Result, dict[str, Any]]:
-
     result = Result(name)
     outputs: dict[str, Any] = {}
     with record_graphs() as log:
@@ -94,7 +92,6 @@ def _with_zeros_of(found: Any, expected: Any) -> Any:
 
 
 def _race(target: Target, arguments: Namespace, console: Console) -> list[Result]:
-
     models = _contenders(target, arguments)
     eager, expected = _first_pass("eager", models["eager"], target, console)
     _, again = _first_pass("eager", models["eager"], target, console)
@@ -113,7 +110,8 @@ def _race(target: Target, arguments: Namespace, console: Console) -> list[Result
         if name == "ragged" and arguments.options.padding == "ignore":
             wanted = {path: _with_zeros_of(found.get(path), expected[path]) for path in expected}
         if difference := first_difference(found, wanted, tolerance):
-            result.difference = "; ".join(filter(None, difference.splitlines()[:4]))
+            lines = difference.replace(" differs from eager", "", 1).splitlines()
+            result.difference = "; ".join(filter(None, lines[:4]))
         results.append(result)
 
     def one_pass(model: Callable[..., Any]) -> None:

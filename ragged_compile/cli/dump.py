@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -14,11 +15,10 @@ from ..report.render.graph import format_diff, format_stage, inert
 from ..report.render.text import format_report, format_size, wants_color
 from .console import CommandError, Console
 from .running import call_compiled, compile_target
-from .target import SavedReport, Target
+from .target import Target
 
 
 def _trace(target: Target, arguments: Namespace, console: Console) -> Report:
-
     total = len(target.examples)
     if arguments.example > total:
         raise CommandError(f"--example is {arguments.example}, but the last example is {total}")
@@ -33,15 +33,14 @@ def _trace(target: Target, arguments: Namespace, console: Console) -> Report:
     return report
 
 
-def _open(saved: SavedReport) -> Report:
+def _open(path: Path) -> Report:
     try:
-        return Report.from_json(saved.data)
-    except ValueError as error:
-        raise CommandError(f"cannot read {saved.path}: {error}") from None
+        return Report.from_json(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CommandError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
 def _listings(report: Report, arguments: Namespace) -> Iterator[str]:
-
     for number, graph in enumerate(report.graphs, 1):
         stages = graph.details.stages
         if not stages:
@@ -59,7 +58,6 @@ def _listings(report: Report, arguments: Namespace) -> Iterator[str]:
 
 
 def _as_text(report: Report, arguments: Namespace, console: Console) -> str:
-
     color = arguments.output is None and wants_color(console.stdout)
     parts = [format_report(report.record, everything=arguments.all, color=color)]
     if arguments.before or arguments.after or arguments.diff:
@@ -67,7 +65,7 @@ def _as_text(report: Report, arguments: Namespace, console: Console) -> str:
     return "\n\n".join(parts)
 
 
-def run(target: Target | SavedReport, arguments: Namespace, console: Console) -> int:
+def run(target: Target | Path, arguments: Namespace, console: Console) -> int:
     report = _trace(target, arguments, console) if isinstance(target, Target) else _open(target)
     if arguments.folder is not None:
         try:

@@ -25,7 +25,6 @@ VERSION = 1
 
 
 def _explain(entries: list[Compilation], breaks: list[GraphBreak]) -> Iterator[str]:
-
     graphs = 0
     for entry in entries:
         graphs += entry.kind != "fallback"
@@ -44,7 +43,6 @@ def _explain(entries: list[Compilation], breaks: list[GraphBreak]) -> Iterator[s
 
 
 def run(target: Target, arguments: Namespace, console: Console) -> int:
-
     compiled, total = compile_target(target, arguments), len(target.examples)
     entries: list[Compilation] = []
     with recording() as report, record_graphs() as log, torch.set_grad_enabled(arguments.grad):

@@ -27,19 +27,6 @@ class Target:
     examples: list[Example]
 
 
-@dataclass(frozen=True)
-class SavedReport:
-    path: str
-    data: bytes
-
-    @classmethod
-    def read(cls, path: str) -> SavedReport:
-        try:
-            return cls(path, Path(path).read_bytes())
-        except OSError as error:
-            raise CommandError(f"cannot read {path}: {error.strerror}") from None
-
-
 def call(model: Callable[..., Any], example: Example) -> Any:
     return model(**example) if isinstance(example, dict) else model(*example)
 

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
+from torch.utils.flop_counter import FlopCounterMode
 
 from ragged_compile._torch.graphs import arguments, schema, storages_in, tensors_in
 from ragged_compile._torch.reporting import faking_without_guards
@@ -27,8 +27,10 @@ PairCount = Callable[[Node], sympy.Expr]
 _GATHERS = frozenset({"embedding", "gather", "index", "index_select", "take", "take_along_dim"})
 # These write only as many elements as they are given.
 _SCATTERS = frozenset({"index_add_", "index_copy_", "index_put_", "scatter_", "scatter_add_"})
-_CONVOLUTIONS = ("convolution", "conv1d", "conv2d", "conv3d")
-_TRANSPOSED_CONVOLUTIONS = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+_COUNTED_BY_TORCH = """
+    einsum tensordot inner linalg_multi_dot chain_matmul
+    convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+""".split()
 
 
 def _name(node: Node) -> str:
@@ -61,15 +63,6 @@ def _chain(node: Node) -> Any:
 def _stack_product(node: Node) -> Any:
     count, *_, width = _shape(arguments(node)["x"])
     return 2 * (count - 1) * math.prod(_shape(node)) * width
-
-
-def _convolution(node: Node) -> Any:
-    named = arguments(node)
-    x, weight, result = _shape(named["input"]), _shape(named["weight"]), _shape(node)
-    if len(x) < len(weight):
-        x, result = [1, *x], [1, *result]
-    transposed = named.get("transposed") or _name(node) in _TRANSPOSED_CONVOLUTIONS
-    return conv_flop_count(x, weight, result, transposed)
 
 
 def _dense_attention(node: Node) -> Any:
@@ -108,10 +101,7 @@ _FLOPS: dict[str, Callable[[Node], Any]] = {
     "scaled_dot_product_attention": _dense_attention,
     "ragged::dense_attention": _dense_attention,
     "ragged::paged_attention": _paged_attention,
-    **dict.fromkeys(_CONVOLUTIONS + _TRANSPOSED_CONVOLUTIONS, _convolution),
-    **dict.fromkeys(
-        ("einsum", "tensordot", "inner", "linalg_multi_dot", "chain_matmul"), _counted_by_torch
-    ),
+    **dict.fromkeys(_COUNTED_BY_TORCH, _counted_by_torch),
 }
 
 
