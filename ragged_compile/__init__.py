@@ -5,7 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._torch.patches import after_import as _registration
+from . import _torch
+from ._torch.patches import accelerate_enum as _accelerate_enum
+from ._torch.patches import safe_globals as _safe_globals
+from ._torch.patches.after_import import after_import as _after_import
 
 if TYPE_CHECKING:
     from . import hf, testing
@@ -51,4 +54,6 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-_registration.register()
+_after_import("torch", _torch.warn_if_untested)
+_after_import("torch", _safe_globals.allow_stored_tensors)
+_after_import("accelerate.utils.dataclasses", _accelerate_enum.allow_backend_name)

@@ -13,8 +13,9 @@ from torch.fx import GraphModule
 
 from . import ops
 from ._torch import compiler
-from ._torch import settings as varying
+from ._torch.settings import CallSettings
 from .backend import compile_graph
+from .frontend.dynamic_scalars import ScalarTracker
 from .options import OPTION_NAMES, Options
 from .report import Report, recording
 
@@ -22,14 +23,14 @@ from .report import Report, recording
 class _Backend:
     def __init__(self, options: Options, *, isolated: bool, adaptive: bool) -> None:
         self.options, self.isolated = options, isolated
-        self.numbers = varying.Numbers() if adaptive else None
+        self.scalars = ScalarTracker() if adaptive else None
         # Dynamo wraps the backend, and copies only what is in the instance's own dict.
         self.__name__ = "ragged"
-        self.backend_ctx_ctor = varying.CallSettings
+        self.backend_ctx_ctor = CallSettings
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        if self.numbers is not None:
-            self.numbers.restart_if_varying()
+        if self.scalars is not None:
+            self.scalars.restart_if_varying()
         return compile_graph(module, inputs, self.options)
 
     def __eq__(self, other: object) -> bool:

@@ -1,17 +1,15 @@
-"""The passes, in their order, and what happens when one of them fails."""
+"""The passes, in their order: from an ATen graph and options to a rewritten graph and remarks."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
 
-from ._torch import retrace
-from ._torch.shapes import guards_added, guards_of, merge_equal_sizes
-from .frontend.normalize import normalize, tidy
-from .options import Options, is_strict
+from ._torch.patches.data_dependent_sizes import data_dependent_sizes
+from ._torch.shapes import forget_pending_sizes
+from .options import Options
 from .passes.attention import fuse_attention
 from .passes.beams import read_through_gathers
 from .passes.chains import regroup_chains
@@ -19,9 +17,10 @@ from .passes.heads import group_heads
 from .passes.linear import speed_up_linears
 from .passes.padding import remove_padding
 from .passes.paging import read_pages_in_place
-from .report import GraphReport
-from .rewrite import Editor, Refusal, Remark
-from .rewrite.remarks import source_of
+from .rewrite import Editor, Remark
+from .rewrite.cleanup import dce_and_cse
+from .rewrite.remarks import failure
+from .rewrite.verify import Verifier
 
 PASSES: tuple[tuple[str, Callable[[Editor], None]], ...] = (
     ("attention", fuse_attention),
@@ -33,81 +32,42 @@ PASSES: tuple[tuple[str, Callable[[Editor], None]], ...] = (
     ("linear", speed_up_linears),
 )
 
-_warned: set[str] = set()
+
+@dataclass
+class Rewritten:
+    before: Graph | None = None  # None when the graph could not be handed to the passes
+    steps: dict[str, Graph] = field(default_factory=dict)  # after each pass that changed it
+    remarks: list[Remark] = field(default_factory=list)
+
+    @property
+    def graph(self) -> Graph | None:
+        return next(reversed(self.steps.values()), self.before)
 
 
-def rewrite_graph(module: GraphModule, inputs: Sequence[Any], options: Options) -> GraphReport:
-    """Run the passes on Dynamo's graph, which stays untouched unless one of them fires."""
-    report = GraphReport()
-    if obstacle := retrace.find_obstacle(module):
-        node, what = obstacle
-        reason = f"left to Inductor as it is, because it holds {what}"
-        report.remarks.append(Remark("graph", False, reason, source=source_of(node)))
-        return report
-
-    fake_mode = retrace.fake_mode_of(inputs)
-    try:
-        merge_equal_sizes(fake_mode)
-        traced = retrace.retrace(module, inputs)
-        normalize(traced, options, fake_mode)
-    except Refusal as refusal:
-        report.remarks.append(Remark("graph", False, f"left to Inductor as it is: {refusal}"))
-        return report
-    except Exception as error:
-        report.remarks.append(_failure("graph", error))
-        return report
-
-    graph = report.before = traced.graph
+def rewrite_graph(graph: Graph, options: Options) -> Rewritten:
+    """Run each pass on a copy of a normalized graph, so that one which fails leaves no trace."""
+    result = Rewritten(graph)
+    verifier = Verifier(graph, outputs_may_be_copied=options.padding == "ignore")
     for name, run in PASSES:
         if name in options.skip_passes:
             continue
-        editor = Editor(_copy(graph), options, fake_mode, name)
-        guards = guards_of(fake_mode)
+        editor = Editor(_copy(graph), options, name)
         try:
-            run(editor)
-            changed = any(remark.fired for remark in editor.remarks)
-            if changed:
-                tidy(Editor(editor.graph, options, fake_mode))
-                editor.graph.lint()
+            with data_dependent_sizes(editor.fake_mode):
+                run(editor)
+            if editor.has_changed:
+                dce_and_cse(Editor(editor.graph, options))
+                verifier.check(editor.graph)
+                graph = result.steps[name] = editor.graph
+            result.remarks += editor.remarks
         except Exception as error:
-            retrace.forget_pending_sizes(fake_mode)
-            report.remarks.append(_failure(name, error))
-            continue
-        added = guards_added(fake_mode, guards) if is_strict() else []
-        assert not added, f"the {name} pass added the guards {added}"
-        report.remarks += editor.remarks
-        if changed:
-            graph = report.steps[name] = editor.graph
-
-    if report.steps:
-        retrace.install(graph, traced, module)
-    return report
+            forget_pending_sizes(editor.fake_mode)
+            result.remarks.append(failure(name, error))
+    return result
 
 
 def _copy(graph: Graph) -> Graph:
-    """A copy in which each node keeps its name, which is what remarks refer to."""
+    """A copy in which each node keeps its name, by which remarks and the verifier know it."""
     copy = Graph()
     copy.output(copy.graph_copy(graph, {})).meta.update(graph.output_node().meta)
     return copy
-
-
-def _failure(name: str, error: Exception) -> Remark:
-    if is_strict():
-        raise error
-    return leave_out(name, summarize(error))
-
-
-def summarize(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-
-
-def leave_out(name: str, summary: str) -> Remark:
-    """Say, in one warning and in a remark, that a pass failed."""
-    if name not in _warned:
-        _warned.add(name)
-        warnings.warn(
-            f"ragged_compile: the {name} pass failed and was left out ({summary}). Results are "
-            "unaffected. Set RAGGED_COMPILE_STRICT=1 to see the traceback.",
-            stacklevel=2,
-        )
-    return Remark(name, False, f"failed and was left out: {summary}")

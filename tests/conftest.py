@@ -1,11 +1,13 @@
 import logging
 import os
 
+import guards
 import pytest
 import torch
 
 # A pass that fails or adds a guard must fail the test, not fall back.
 os.environ["RAGGED_COMPILE_STRICT"] = "1"
+guards.check_every_pass()
 
 # Given a handler on this log, such as pytest's, torch formats every graph that it compiles.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None

@@ -8,70 +8,45 @@ import torch
 from torch.fx import Node
 
 from ragged_compile._torch.graphs import ENTER_AUTOCAST, tensors_in
-from ragged_compile.aten import RESHAPES
+from ragged_compile.aten import MATMULS, overloads
 from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.rewrite import Editor
-from ragged_compile.rewrite.effects import Effects, is_pure, is_random, viewed_by, written_by
-from ragged_compile.rewrite.match import calls, fake_value, is_tensor, is_weight, operand, rank
+from ragged_compile.rewrite.effects import is_pure, is_random, viewed_by, written_by
+from ragged_compile.rewrite.match import fake_value, is_tensor, is_weight
 from ragged_compile.rewrite.match.attention import match_attention
 
-from .layouts import sizes
-from .row_maps import PRODUCTS, broadcasts
+from .variation import Variation
 
 aten = torch.ops.aten
+
+_PRODUCTS = MATMULS | frozenset(overloads("linear addmm einsum"))
 
 
 def is_costly(node: Node) -> bool:
     """Whether this is the kind of work that packing is meant to save."""
-    return node.target in PRODUCTS or match_attention(node) is not None
+    return node.target in _PRODUCTS or match_attention(node) is not None
 
 
-def varying_dims(node: Node, effects: Effects) -> set[int]:
-    """The dimensions along which a tensor's elements may differ."""
-    wide = {dim for dim, size in enumerate(sizes(node)) if size != 1}
-    if node.op != "call_function" or is_random(node) or not effects.is_stable(node):
-        return wide
-    # transformers gives a mask its queries by comparing their positions with 0.
-    if node.target is aten.ge.Scalar and node.args[1] == 0 and counts_up(operand(node), effects):
-        return set()
-    if node.target is aten.repeat.default or broadcasts(node):
-        operands = filter(is_tensor, node.all_input_nodes)
-        return {
-            dim + rank(node) - rank(given)
-            for given in operands
-            for dim in varying_dims(given, effects)
-        }
-    return wide
-
-
-def counts_up(node: Node, effects: Effects) -> bool:
-    """Whether the node holds the numbers from 0 up, in any shape."""
-    if not effects.is_stable(node) or fake_value(node).dtype != torch.int64:
-        return False
-    if calls(node, RESHAPES) or (node.target is aten.add.Tensor and node.args[1] == 0):
-        return counts_up(operand(node), effects)
-    return node.target is aten.arange.default
-
-
-class Masks:
-    """A value is early when nothing costly, random or hidden has to run before it."""
+class Hoisting:
+    """A value is hoistable when nothing costly, random or hidden has to run before it."""
 
     def __init__(self, editor: Editor) -> None:
         self.effects = editor.effects
-        self.early: set[Node] = set()
+        self.variation = Variation(editor.effects)
+        self.hoistable: set[Node] = set()
         self.from_inputs: set[Node] = set()
         self._has_blocks = any(node.target is ENTER_AUTOCAST for node in editor.graph.nodes)
         for node in editor.graph.nodes:
             is_input = node.op == "placeholder" and is_tensor(node) and not is_weight(node)
             if is_input or self.from_inputs.intersection(self._comes_after(node)):
                 self.from_inputs.add(node)
-            if self._can_move(node) and self.early.issuperset(self._comes_after(node)):
-                self.early.add(node)
+            if self._can_move(node) and self.hoistable.issuperset(self._comes_after(node)):
+                self.hoistable.add(node)
 
-    def is_known(self, node: Node, reader: Node) -> bool:
-        """Whether the value that ``reader`` sees can be had before any packed work."""
+    def is_known(self, node: Node, user: Node) -> bool:
+        """Whether the value that ``user`` sees can be had before any packed work."""
         writes = self.effects.writes(node)
-        return node in self.early and all(w in self.early and w < reader for w in writes)
+        return node in self.hoistable and all(w in self.hoistable and w < user for w in writes)
 
     def varies_by_call(self, node: Node) -> bool:
         return bool(self.from_inputs.intersection((node, *self.effects.writes(node))))
@@ -100,7 +75,7 @@ class Masks:
         if node.op != "call_function":
             return node.op != "output"
         if node.target is aten.embedding.default:
-            # A table of position biases is early, but a lookup of tokens is the model's own work.
+            # A table of position biases may move, but a lookup of tokens is the model's own work.
             return node not in self.from_inputs
         if is_costly(node) or is_random(node) or "unbacked_bindings" in node.meta:
             return False

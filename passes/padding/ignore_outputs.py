@@ -1,68 +1,78 @@
-"""``padding="ignore"``: outputs become zeros at masked positions, which then need no computing."""
+"""``padding="ignore"``: outputs become zeros at masked positions, which then need no computing.
+
+A position is masked when no query can see it in any self-attention that leads to the output.
+"""
 
 from __future__ import annotations
-
-import functools
 
 import torch
 from torch.fx import Node
 
 from ragged_compile.rewrite import Editor, Refusal
-from ragged_compile.rewrite.match import is_tensor
+from ragged_compile.rewrite.match import fake_value, is_tensor
 from ragged_compile.rewrite.replace import with_strides_of
 
-from . import pack_ops as build
-from .axes import Grids, attention_layout
-from .hoisting import Masks
-from .layouts import sizes
-from .partial_reads import visible_keys
-from .selectors import Keys
+from .axes import AxisLabels
+from .hoisting import Hoisting
+from .layouts import attention_layout, sizes
+from .pack_ops import spread
+from .row_masks import RowMasks
+from .selectors import VisibleKeys
+from .visible_keys import visible_keys
 
 aten = torch.ops.aten
 
+# The keys that each self-attention on the way to a value can see. None stands for all of them.
+_Upstream = dict[VisibleKeys | None, None]
+
 
 def zero_masked_outputs(editor: Editor) -> None:
-    """A position is masked when no query can see it in the self-attention that leads to it."""
-    masks = Masks(editor)
-    grids = Grids(editor, masks)
-    upstream: dict[Node, dict[Keys, None]] = {}
-    by_origin: dict[Node, dict[Keys, None]] = {}
-    for node in editor.graph.nodes:
-        upstream[node] = {keys: None for given in grids.carried(node) for keys in upstream[given]}
-        if keys := _self_attention_keys(node, grids, masks):
-            upstream[node][keys] = None
-            by_origin.setdefault(grids.origin[node], {})[keys] = None
-
+    hoisting = Hoisting(editor)
+    labels, masks = AxisLabels(editor, hoisting), RowMasks(editor, hoisting.variation)
+    upstream = _self_attention_upstream(editor, labels, hoisting)
     output = editor.graph.output_node()
     for result in filter(is_tensor, output.all_input_nodes):
-        layout = grids.layouts.get(result)
-        if layout is None or result in masks.early or editor.effects.writes(result):
+        found = [keys for keys in upstream[result] if keys is not None]
+        if not found or None in upstream[result] or editor.effects.writes(result):
             continue
-        # What comes before the first attention, such as the embeddings, takes the later masks.
-        found = upstream[result] or by_origin.get(grids.origin[result], {})
-        found = {k: None for k in found if sizes(k.mask or k.biases[0])[-1] in (1, layout.grid[1])}
-        if not found:
-            continue
+        layout = labels.layouts[result]
         with editor.before(output):
-            seen = [build.visible_rows(editor, keys, layout.grid) for keys in found]
-            real = functools.reduce(functools.partial(editor.emit, aten.logical_or.default), seen)
-            masked = editor.emit(
-                aten.logical_not.default, build.spread(editor, real, layout, sizes(result))
-            )
+            seen = masks.union([masks.visible(keys, layout.grid) for keys in found])
+            seen = spread(editor, seen, layout, sizes(result))
+            masked = editor.emit(aten.logical_not.default, seen)
             zeroed = editor.emit(aten.masked_fill.Scalar, result, masked, 0)
-            output.replace_input_with(result, with_strides_of(editor, zeroed, result))
+            editor.redirect(result, with_strides_of(editor, zeroed, result), [output])
         editor.fired(result, "an output is returned with zeros at masked positions")
 
 
-def _self_attention_keys(node: Node, grids: Grids, masks: Masks) -> Keys | None:
-    call = grids.attention.get(node)
-    if call is None or not grids.carried(node):
-        return None
-    same_rows = grids.origin.get(call.key) is grids.origin[node]
-    if not same_rows or grids.layouts[call.key] != attention_layout(node):
-        return None
+def _self_attention_upstream(
+    editor: Editor, labels: AxisLabels, hoisting: Hoisting
+) -> dict[Node, _Upstream]:
+    """Attention is self-attention when its queries and keys are made from the same tokens.
+
+    Equal shapes prove nothing, and nor does a mask or a table of positions that both read.
+    """
+    upstream: dict[Node, _Upstream] = {}
+    tokens: dict[Node, frozenset[Node]] = {}  # the inputs, lookups and attention behind each row
+    for node in editor.graph.nodes:
+        aligned, call = labels.row_aligned_inputs(node), labels.attention.get(node)
+        upstream[node] = {keys: None for given in aligned for keys in upstream[given]}
+        tokens[node] = frozenset().union(*(tokens[given] for given in aligned))
+        if node.op == "placeholder":
+            is_source = is_tensor(node) and fake_value(node).is_floating_point()
+        else:
+            is_source = node not in hoisting.hoistable and (call is not None or not tokens[node])
+        same_tokens = call and tokens[node] and tokens[call.key] == tokens[node]
+        if call and same_tokens and labels.layouts.get(call.key) == attention_layout(node):
+            upstream[node][_padding_mask(node, labels, hoisting)] = None
+        if is_source:
+            tokens[node] |= {node}
+    return upstream
+
+
+def _padding_mask(node: Node, labels: AxisLabels, hoisting: Hoisting) -> VisibleKeys | None:
     try:
-        keys = visible_keys(node, call, masks)
+        keys = visible_keys(node, labels.attention[node], hoisting)
     except Refusal:
         return None
     return None if keys.is_causal_only else keys

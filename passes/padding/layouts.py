@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import sympy
 from torch.fx import Node
 
+from ragged_compile._torch.shapes import is_data_dependent
 from ragged_compile.rewrite import expression
-from ragged_compile.rewrite.match import fake_value
+from ragged_compile.rewrite.match import fake_value, rank
 
 Sizes = tuple[sympy.Expr, ...]
 ONE = sympy.Integer(1)
@@ -26,7 +28,7 @@ def sizes(node: Node) -> Sizes:
     return tuple(map(expression, first.shape))
 
 
-def quotient(size: sympy.Expr, factor: sympy.Expr) -> sympy.Expr | None:
+def exact_quotient(size: sympy.Expr, factor: sympy.Expr) -> sympy.Expr | None:
     """``size / factor``, if that is a whole number whatever the symbols are."""
     if factor == 0:
         return None
@@ -34,6 +36,11 @@ def quotient(size: sympy.Expr, factor: sympy.Expr) -> sympy.Expr | None:
     if not ratio.is_integer and ratio.has(sympy.Add):
         ratio = sympy.cancel(ratio)
     return ratio if ratio.is_integer else None
+
+
+class Grid(NamedTuple):
+    batch: sympy.Expr
+    length: sympy.Expr
 
 
 @dataclass(frozen=True)
@@ -52,10 +59,10 @@ class Axis:
         before = math.prod(old[: self.dim], start=self.outer)
         passed = ONE
         for dim, size in enumerate(new):
-            outer = quotient(before, passed)
+            outer = exact_quotient(before, passed)
             if outer is None:
                 return None
-            if quotient(size, outer * self.size) is not None:
+            if exact_quotient(size, outer * self.size) is not None:
                 return Axis(dim, self.size, outer)
             passed *= size
         return None
@@ -63,7 +70,7 @@ class Axis:
     def precedes(self, other: Axis) -> bool:
         if self.dim != other.dim:
             return self.dim < other.dim
-        return quotient(other.outer, self.outer * self.size) is not None
+        return exact_quotient(other.outer, self.outer * self.size) is not None
 
 
 @dataclass(frozen=True)
@@ -90,8 +97,8 @@ class Layout:
         return {axis.dim for axis in self.axes}
 
     @property
-    def grid(self) -> tuple[sympy.Expr, sympy.Expr]:
-        return ONE if self.batch is None else self.batch.size, self.length.size
+    def grid(self) -> Grid:
+        return Grid(ONE if self.batch is None else self.batch.size, self.length.size)
 
     def with_axes(self, axes: list[Axis | None]) -> Layout | None:
         if axes[-1] is None or None in axes:
@@ -101,14 +108,14 @@ class Layout:
     def packed_sizes(self, shape: Sizes, count: sympy.Expr) -> Sizes:
         result = list(shape)
         for axis in self.axes:
-            result[axis.dim] = quotient(result[axis.dim], axis.size)
+            result[axis.dim] = exact_quotient(result[axis.dim], axis.size)
         result[self.length.dim] *= count
         return tuple(result)
 
     def packed(self, count: sympy.Expr) -> Layout:
         batch, length = self.batch, self.length
         shares = batch is not None and batch.dim == length.dim and batch.precedes(length)
-        outer = quotient(length.outer, self.grid[0]) if shares else length.outer
+        outer = exact_quotient(length.outer, self.grid.batch) if shares else length.outer
         return Layout(None, Axis(length.dim, count, outer))
 
     def split(self, shape: Sizes) -> tuple[list[sympy.Expr], list[int]]:
@@ -120,14 +127,19 @@ class Layout:
             passed = ONE
             for axis in self.axes[:: -1 if swapped else 1]:
                 if axis.dim == dim:
-                    parts += [quotient(axis.outer, passed)] if axis.outer != passed else []
+                    parts += [exact_quotient(axis.outer, passed)] if axis.outer != passed else []
                     places[axis] = len(parts)
                     parts.append(axis.size)
                     passed = axis.outer * axis.size
-            parts += [quotient(size, passed)] if size != passed else []
+            parts += [exact_quotient(size, passed)] if size != passed else []
         return parts, [places[axis] for axis in self.axes]
+
+
+def attention_layout(operand: Node) -> Layout | None:
+    """That of ``[batch, heads, length, width]``, or of the same without heads."""
+    return Layout.along(sizes(operand), 0, rank(operand) - 2)
 
 
 def _is_settled(size: sympy.Expr) -> bool:
     """Whether a size is not 0, and no data decides it."""
-    return size != 0 and not any(symbol.name.startswith("u") for symbol in size.free_symbols)
+    return size != 0 and not is_data_dependent(size)

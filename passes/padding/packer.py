@@ -1,300 +1,277 @@
-"""Rewrite the graph so that each region runs on its rows alone."""
+"""Build each region again on its rows alone, beside the padded nodes, and then replace those.
+
+No node is edited or erased here. A padded value that still has users gets an aligned replacement,
+and the rest are dead code, so whatever has a side effect stays.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ragged_compile import ops
-from ragged_compile.aten import RESHAPES, overloads
-from ragged_compile.rewrite import Editor, arguments
+from ragged_compile._torch.graphs import is_erased
+from ragged_compile.ops.attention_op import batched_attention
+from ragged_compile.rewrite import Editor, Refusal, arguments
 from ragged_compile.rewrite.effects import viewed_by
-from ragged_compile.rewrite.match import needs_grad, operand, rank
+from ragged_compile.rewrite.match import fake_value, is_tensor, needs_grad, op_name, operand, rank
 from ragged_compile.rewrite.match.attention import Attention
-from ragged_compile.rewrite.replace import align, with_strides_of
+from ragged_compile.rewrite.replace import Mismatch, align
 
-from . import pack_ops as build
-from .axes import attention_layout
+from . import pack_ops
 from .hoisting import is_costly
-from .layouts import Layout, sizes
-from .liveness import Analysis, Region
+from .layouts import Layout, Sizes, attention_layout, sizes
+from .liveness import Liveness, Region
 from .pack_ops import Rows
 from .partial_reads import label_layout, label_sizes
-from .row_maps import LOSSES, NO_REDUCTION, PRODUCTS, Rule, broadcasts
-from .row_sets import RegionRows
+from .row_maps import NO_REDUCTION, RowMap
+from .row_masks import over_heads
+from .row_sets import RowSets
+from .rules import LOSSES, PackedCall, flat_loss, rule_for
 
 aten = torch.ops.aten
 
-# Torch's formulas for these ask whether there are rows, which a graph cannot know. So they run
-# padded, on zeros, at which they and their gradients are finite.
-_ASK_FOR_ROWS = frozenset(overloads("logsumexp log_sigmoid"))
-_BACKWARD_ASKS = frozenset(overloads("cumsum cumprod prod.dim_int"))
+
+class Packed(NamedTuple):
+    node: Node
+    rows: Rows
+
+
+@dataclass
+class Saving:
+    """The costly nodes of one region that run packed."""
+
+    first: Node
+    counts: Counter[str] = field(default_factory=Counter)
 
 
 class Packer:
-    def __init__(self, editor: Editor, analysis: Analysis) -> None:
-        self.editor, self.analysis = editor, analysis
-        self.grids, self.regions = analysis.grids, analysis.regions
-        self.rows = RegionRows(editor, analysis)
-        self.packed: dict[Node, tuple[Node, Rows]] = {}
-        # Padded values whose unread rows are wrong. Only ops that are finite at zero may run on
+    def __init__(self, editor: Editor, liveness: Liveness) -> None:
+        self.editor, self.hoisting = editor, liveness.hoisting
+        self.labels, self.regions = liveness.labels, liveness.regions
+        self.savings: dict[Region, Saving] = {}
+        self._row_sets = RowSets(editor, liveness)
+        self._packed: dict[Node, Packed] = {}
+        self._rebuilt: dict[Node, Node] = {}  # from packed operands, but in the padded shape
+        # Padded values whose dead rows are wrong. Only ops that are finite at zero may run on
         # them, since any other could make a NaN that a mask would not remove.
-        self.partial: set[Node] = set()
-        self.saved: dict[Region, Counter[str]] = {}
-        self.first: dict[Region, Node] = {}
-        self._padded: dict[Node, Node] = {}
-        self._gathered: dict[tuple[Any, ...], Node] = {}
+        self._partial: set[Node] = set()
+        self._gathered: dict[tuple[Node, Layout, Sizes, Rows], Node] = {}
         self._worthwhile = {region for node, region in self.regions.items() if is_costly(node)}
 
     def run(self) -> None:
         # Masks move up the graph on the way, but never one that reads a packed value.
         nodes = list(self.editor.graph.nodes)
-        replaced = []
         for node in nodes:
             with self.editor.before(node):
-                if self._rewrite(node):
-                    replaced.append(node)
-                    continue
-                for given in node.all_input_nodes:
-                    if given in self.packed or given in self._padded:
-                        node.replace_input_with(given, self._as_padded(given))
-        for node in reversed(replaced):
-            self.editor.graph.erase_node(node)
+                self._build(node)
+        for node in reversed(nodes):
+            if (node in self._packed or node in self._rebuilt) and not is_erased(node):
+                self._replace(node)
 
-    def _rewrite(self, node: Node) -> bool:
-        if node in self.grids.attention:
-            return self._rewrite_attention(node, self.grids.attention[node])
-        if node.target is operator.getitem and operand(node) in self.packed:
-            results, rows = self.packed[operand(node)]
-            self.packed[node] = self.editor.emit(operator.getitem, results, node.args[1]), rows
-            return True
-        region, rule = self.regions.get(node), self.grids.rules.get(node)
-        if region is None and node.target in LOSSES:
-            return self._rewrite_loss(node)
-        if region is None:
-            return False
-        follows = any(
-            given in self.packed or given in self.partial for given in node.all_input_nodes
-        )
-        starts = is_costly(node) or (
-            node.target is aten.embedding.default and region in self._worthwhile
-        )
-        if node in self.analysis.masks.early or not (follows or starts):
-            return False
-        if rule is None or not self._can_pack(node, rule):
-            if follows:
-                self.partial.add(node)
-            return False
+    def _replace(self, node: Node) -> None:
+        editor = self.editor
+        if node.users:
+            with editor.before(min(node.users)):
+                editor.redirect(node, self._unpacked(node), node.users)
+        editor.erase_unread(node)
 
-        rows, layout = self.rows.of(region, node), self.grids.layouts[node]
-        shape = list(layout.packed_sizes(sizes(node), rows.count))
+    def _unpacked(self, node: Node) -> Node:
+        editor = self.editor
+        if node in self._rebuilt:
+            return align(editor, self._rebuilt[node], node)
+        (packed, rows), layout = self._packed[node], self.labels.layouts[node]
+        if rows.keep is None and not editor.effects.escapes(node):
+            repeated = pack_ops.repeat_row(editor, packed, layout, sizes(node), rows)
+            return align(editor, repeated, node, may_repeat=True)
+        return align(editor, pack_ops.unpack(editor, packed, layout, sizes(node), rows), node)
+
+    def _build(self, node: Node) -> None:
+        region = self.regions.get(node)
+        if node in self.labels.attention:
+            self._build_attention(node, self.labels.attention[node])
+        elif node.target is operator.getitem and operand(node) in self._packed:
+            results, rows = self._packed[operand(node)]
+            item = self.editor.emit(operator.getitem, results, node.args[1])
+            self._packed[node] = Packed(item, rows)
+        elif region is None:
+            if node.target in LOSSES and operand(node) in self._packed:
+                self._build_loss(node)
+        elif node not in self.hoisting.hoistable:
+            self._build_in_region(node, region)
+
+    def _build_in_region(self, node: Node, region: Region) -> None:
+        follows = any(n in self._packed or n in self._partial for n in node.all_input_nodes)
+        looks_up = node.target is aten.embedding.default and region in self._worthwhile
+        if not (follows or looks_up or is_costly(node)):
+            return
+        row_map, layout = self.labels.row_maps[node], self.labels.layouts[node]
+        try:
+            # A slice along the length goes from one set of rows to another, by the padded shape.
+            if node.target is not operator.getitem and not row_map.mixes(layout):
+                self._check(row_map, layout)
+                self._build_row_wise(row_map, layout, self._row_sets.of(region, node))
+                return
+        except Refusal as refusal:
+            self.editor.refused(node, refusal)
+        if follows:
+            self._partial.add(node)
+
+    def _check(self, row_map: RowMap, layout: Layout) -> None:
+        node, rule = row_map.node, rule_for(row_map.node)
+        rule.check(node)
+        shares_memory = viewed_by(node) and node.target is not aten.contiguous.default
+        if shares_memory and self.editor.effects.escapes(node):
+            raise Refusal(f"{op_name(node)} gives a view that is returned, so it runs padded")
+        if rule.broadcasts:
+            return
+        with_rows = [given for given in row_map.operands if row_map.backward(given, layout)]
+        others = [given for given in row_map.operands if given not in with_rows]
+        if not with_rows or not all(row_map.is_shared(given, layout) for given in others):
+            raise Refusal(
+                f"an operand of {op_name(node)} has the batch or the length, but not both"
+            )
+
+    def _build_row_wise(self, row_map: RowMap, layout: Layout, rows: Rows) -> None:
+        node = row_map.node
 
         def convert(given: Node) -> Node:
-            if given not in rule.operands or rule.is_shared(given, layout):
-                return self._as_padded(given)
-            if own := rule.backward(node, given, layout):
+            if given not in row_map.operands or row_map.is_shared(given, layout):
+                return given
+            if own := row_map.backward(given, layout):
                 return self._as_packed(given, own, rows)
-            return self._as_packed_broadcast(given, node, rows)
+            # It has the batch or the length, but not both, and is repeated for each row.
+            full, shape = sizes(node), (*[1] * (len(sizes(node)) - rank(given)), *sizes(given))
+            shape = tuple(full[d] if d in layout.dims else size for d, size in enumerate(shape))
+            return self._as_packed(given, layout, rows, shape)
 
-        if node.target in RESHAPES:
-            result = self.editor.emit(aten.reshape.default, convert(operand(node)), shape)
-        elif node.target is aten.expand.default:
-            result = self.editor.emit(aten.expand.default, convert(operand(node)), shape)
-        elif node.target in LOSSES:
-            result = self._emit_loss(node, convert)
-        else:
-            args, kwargs = map_arg((node.args, node.kwargs), convert)
-            result = self.editor.emit(node.target, *args, **kwargs)  # type: ignore[arg-type]
-        self._record(node, result, rows)
-        return True
+        args, kwargs = map_arg((node.args, node.kwargs), convert)
+        call = PackedCall(node.target, args, kwargs, layout.packed_sizes(sizes(node), rows.count))
+        self._record(node, Packed(rule_for(node).build(self.editor, call), rows))
 
-    def _can_pack(self, node: Node, rule: Rule) -> bool:
-        layout = self.grids.layouts[node]
-        if node.target is operator.getitem or rule.mixed & layout.dims:
-            return False
-        if node.target in _ASK_FOR_ROWS or (node.target in _BACKWARD_ASKS and needs_grad(node)):
-            return False
-        # Views that are returned must share their memory as they did.
-        if (
-            viewed_by(node)
-            and self.editor.effects.escapes(node)
-            and node.target is not aten.contiguous.default
-        ):
-            return False
-        if not any(rule.backward(node, given, layout) for given in rule.operands):
-            return broadcasts(node)
-        return broadcasts(node) or all(
-            rule.backward(node, given, layout)
-            or (node.target in PRODUCTS and rule.is_shared(given, layout))
-            for given in rule.operands
-        )
-
-    def _record(self, node: Node, result: Node, rows: Rows) -> None:
-        """Check the packed value against the padded one that it stands for."""
-        layout = self.grids.layouts[node]
-        old, new = node.meta["val"], result.meta["val"]
-        if isinstance(old, Tensor):
-            assert old.dtype == new.dtype and len(sizes(node)) == rank(result), node
-            wanted = layout.packed_sizes(sizes(node), rows.count)
-            assert sizes(result)[layout.length.dim] == wanted[layout.length.dim], node
-        self.packed[node] = result, rows
+    def _record(self, node: Node, packed: Packed) -> None:
+        if is_tensor(node):
+            layout, found = self.labels.layouts[node], sizes(packed.node)
+            wanted, length = layout.packed_sizes(sizes(node), packed.rows.count), layout.length.dim
+            same_dtype = fake_value(node).dtype == fake_value(packed.node).dtype
+            if not same_dtype or len(found) != len(wanted) or found[length] != wanted[length]:
+                raise Mismatch(
+                    f"{fake_value(packed.node)} cannot stand for the rows of {node.name}"
+                )
+        self._packed[node] = packed
         if is_costly(node):
             self._count(self.regions[node], node)
 
     def _count(self, region: Region, node: Node) -> None:
-        self.first.setdefault(region, node)
-        kind = "attention call" if node in self.grids.attention else "matrix product"
-        self.saved.setdefault(region, Counter())[kind] += 1
+        kind = "attention call" if node in self.labels.attention else "matrix product"
+        self.savings.setdefault(region, Saving(node)).counts[kind] += 1
 
-    def _as_padded(self, node: Node) -> Node:
-        if node in self.packed and node not in self._padded:
-            (packed, rows), layout = self.packed[node], self.grids.layouts[node]
-            if rows.keep is None and not self.editor.effects.escapes(node):
-                padded = build.repeat_row(self.editor, packed, layout, sizes(node), rows)
+    def _as_packed(self, node: Node, layout: Layout, rows: Rows, wide: Sizes = ()) -> Node:
+        """These rows of a value, which is first broadcast to ``wide`` if that is given."""
+        editor, key = self.editor, (node, layout, wide, rows)
+        packed = self._packed.get(node)
+        if wide or self.labels.layouts.get(node) != layout:
+            packed = None
+        if packed and packed.rows is rows:
+            return packed.node
+        if key not in self._gathered or not editor.effects.is_stable(node):
+            if packed and rows.keep is None:
+                taken = pack_ops.repack(editor, packed.node, layout, sizes(node), packed.rows, rows)
             else:
-                padded = build.unpack(self.editor, packed, layout, sizes(node), rows)
-                padded = with_strides_of(self.editor, padded, node)
-            self._padded[node] = padded
-        return self._padded.get(node, node)
-
-    def _as_packed(self, node: Node, layout: Layout, rows: Rows) -> Node:
-        key = (node, layout, rows)
-        if key in self._gathered:
-            return self._gathered[key]
-        if node in self.packed and self.grids.layouts[node] == layout:
-            result, own = self.packed[node]
-            if own is not rows and rows.keep is None:
-                result = build.repack(self.editor, result, layout, sizes(node), own, rows)
-            elif own is not rows:
-                result = build.pack(self.editor, self._as_padded(node), layout, rows)
-        else:
-            result = build.pack(self.editor, self._as_padded(node), layout, rows)
-        if self.editor.effects.is_stable(node):
-            self._gathered[key] = result
-        return result
-
-    def _as_packed_broadcast(self, given: Node, node: Node, rows: Rows) -> Node:
-        """An operand that has the batch or the length, but not both, is repeated for each row."""
-        layout, full = self.grids.layouts[node], sizes(node)
-        own = (*[1] * (len(full) - rank(given)), *sizes(given))
-        shape = tuple(full[dim] if dim in layout.dims else size for dim, size in enumerate(own))
-        key = (given, layout, shape, rows)
-        if key not in self._gathered or not self.editor.effects.is_stable(given):
-            wide = self.editor.emit(aten.expand.default, self._as_padded(given), list(shape))
-            self._gathered[key] = build.pack(self.editor, wide, layout, rows)
+                padded = editor.emit(aten.expand.default, node, list(wide)) if wide else node
+                taken = pack_ops.pack(editor, padded, layout, rows)
+            self._gathered[key] = taken
         return self._gathered[key]
 
-    def _rewrite_loss(self, node: Node) -> bool:
+    def _build_loss(self, node: Node) -> None:
         """Rows with an ignored label add nothing to a loss, so it can take the packed scores."""
-        named = arguments(node)
+        editor, named = self.editor, arguments(node)
         scores, labels = named["self"], named["target"]
-        if scores not in self.packed:
-            return False
-        (packed, rows), layout = self.packed[scores], label_layout(self.grids.layouts[scores])
+        (packed, rows), layout = self._packed[scores], label_layout(self.labels.layouts[scores])
         assert layout is not None
         shape = label_sizes(scores)
-        packed_labels = build.pack(self.editor, self._as_padded(labels), layout, rows, shape)
-        given = {scores: packed, labels: packed_labels}
-        loss = self._emit_loss(node, lambda read: given.get(read, read))
+        given = {scores: packed, labels: pack_ops.pack(editor, labels, layout, rows, shape)}
+        args, kwargs = map_arg((node.args, node.kwargs), lambda read: given.get(read, read))
+        loss = flat_loss(editor, PackedCall(node.target, args, kwargs, ()))
         if named["reduction"] == NO_REDUCTION:
-            loss = build.unpack(self.editor, loss, layout, shape, rows)
-        self._padded[node] = align(self.editor, loss, node)
-        return True
+            loss = pack_ops.unpack(editor, loss, layout, shape, rows)
+        self._rebuilt[node] = loss
 
-    def _emit_loss(self, node: Node, convert: Callable[[Node], Node]) -> Node:
-        """As ``[rows, classes]``: at any higher rank, torch asks whether there are rows."""
-        op: Any = node.target
-
-        def flat(args: list[Any], kwargs: dict[str, Any]) -> Tensor:
-            scores, labels, *others = args
-            loss = op(scores.movedim(1, -1).flatten(0, -2), labels.flatten(), *others, **kwargs)
-            return loss.reshape(labels.shape) if loss.dim() else loss
-
-        return self.editor.trace(flat, *map_arg((node.args, node.kwargs), convert))
-
-    def _rewrite_attention(self, node: Node, call: Attention) -> bool:
+    def _build_attention(self, node: Node, call: Attention) -> None:
         region = self.regions.get(node)
-        with_keys = next((given for given in (call.key, call.value) if given in self.packed), None)
-        if region is None and with_keys is None:
-            return False
-        query_rows = self.rows.of(region, node) if region else None
-        key_rows = self.packed[with_keys][1] if with_keys else None
-        if key_rows is not None and call.key in self.regions and call.value in self.regions:
-            key_rows = self.rows.of(self.regions[call.key], node)
-        elif key_rows is not None:
-            key_rows = None
+        packed_side = next((n for n in (call.key, call.value) if n in self._packed), None)
+        if region is None and packed_side is None:
+            return
+        query_rows = self._row_sets.of(region, node) if region else None
+        key_rows = None
+        if packed_side is not None and call.key in self.regions and call.value in self.regions:
+            key_rows = self._row_sets.of(self.regions[call.key], node)
 
-        def side(given: Node, rows: Rows | None) -> Node:
+        def side(given: Node, rows: Rows | None) -> _Side:
             layout = attention_layout(given)
-            return (
-                self._as_packed(given, layout, rows) if rows and layout else self._as_padded(given)
-            )
+            if rows is None or layout is None:
+                return _Side(given, None, None)
+            return _Side(self._as_packed(given, layout, rows), rows.offsets, rows.position)
 
-        def over_scores(given: Node) -> Node:
-            is_early = given in self.analysis.masks.early
-            given = (
-                build.without_repeats(self.editor, given) if is_early else self._as_padded(given)
-            )
-            return self.editor.safe_to_save(given) if needs_grad(node) else given
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Tensor:
-            return _attend(call, query, key, value, *others)
+        def over_scores(given: Node | None) -> Node | None:
+            if given in self.hoisting.hoistable:
+                given = self._row_sets.masks.without_repeats(given)
+            return self.editor.safe_to_save(given) if given and needs_grad(node) else given
 
         result = self.editor.trace(
-            attend,
+            lambda *operands: _attend(call, *operands),
             side(call.query, query_rows),
             side(call.key, key_rows),
             side(call.value, key_rows),
-            *(rows and (rows.offsets, rows.position) for rows in (query_rows, key_rows)),
-            *(scores and over_scores(scores) for scores in (call.mask, call.bias)),
+            over_scores(call.mask),
+            over_scores(call.bias),
         )
-        if query_rows is None:
-            self._padded[node] = align(self.editor, result, node)
-            self._count(self.regions[with_keys], node)  # type: ignore[index]
-        else:
-            self._record(node, result, query_rows)
-        return True
+        if query_rows is not None:
+            self._record(node, Packed(result, query_rows))
+        elif packed_side is not None:
+            self._rebuilt[node] = result
+            self._count(self.regions[packed_side], node)
+
+
+class _Side(NamedTuple):
+    """Queries, keys or values, as nodes or as traced tensors. Padded ones have no offsets."""
+
+    heads_first: Any
+    offsets: Any
+    positions: Any
 
 
 def _attend(
     call: Attention,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    query_rows: tuple[Tensor, Tensor] | None,
-    key_rows: tuple[Tensor, Tensor] | None,
+    query: _Side,
+    key: _Side,
+    value: _Side,
     mask: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    """Operands come as ``[batch, heads, length, width]``, and a padded one is read as a pool."""
-    given_rank = query.dim()
-    query, key, value = (
-        (x if given_rank == 4 else x[:, None]).transpose(1, 2) for x in (query, key, value)
-    )
+    given_rank = query.heads_first.dim()
 
-    def every_row(x: Tensor) -> tuple[Tensor, None]:
-        return torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1], None
+    def rows_first(side: _Side) -> Tensor:
+        x = (side.heads_first if given_rank == 4 else side.heads_first[:, None]).transpose(1, 2)
+        return x if side.offsets is None else x[0]
 
-    query_offsets, query_positions = query_rows or every_row(query)
-    key_offsets, key_positions = key_rows or every_row(key)
-    output = ops.attention(
-        query[0] if query_rows else query,
-        key[0] if key_rows else key,
-        value[0] if key_rows else value,
-        query_offsets,
-        key_offsets,
-        query_positions=query_positions,
-        key_positions=key_positions,
-        mask=None if mask is None else build.over_heads(mask, given_rank),
-        bias=None if bias is None else build.over_heads(bias, given_rank),
+    output = batched_attention(
+        rows_first(query),
+        rows_first(key),
+        rows_first(value),
+        query.offsets,
+        key.offsets,
+        query_positions=query.positions,
+        key_positions=key.positions,
+        mask=None if mask is None else over_heads(mask, given_rank),
+        bias=None if bias is None else over_heads(bias, given_rank),
         **call.settings,
     )
-    output = (output[None] if query_rows else output.unflatten(0, query.shape[:2])).transpose(1, 2)
+    output = (output if query.offsets is None else output[None]).transpose(1, 2)
     return output if given_rank == 4 else output[:, 0]

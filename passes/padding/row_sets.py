@@ -1,102 +1,133 @@
-"""Turn a region's need into its rows, at the first node that wants them."""
+"""Turn a region's live rows into indices, just before the first node that wants them."""
 
 from __future__ import annotations
 
-import functools
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Node
 
+from ragged_compile._torch.graphs import tensors_in
 from ragged_compile.rewrite import Editor
+from ragged_compile.rewrite.match import fake_value
 
-from . import pack_ops as build
-from .layouts import sizes
-from .liveness import Analysis, Region
-from .pack_ops import Grid, Rows
-from .selectors import Atom, Flagged, Keys, Picked, Position, Sliced
+from .layouts import Grid, sizes
+from .liveness import Liveness, Region
+from .pack_ops import Rows
+from .row_masks import RowMasks
+from .selectors import IndexedRows, MaskedRows, Position, RowSelector, SlicedRows, VisibleKeys
 
 aten = torch.ops.aten
 
 
-class RegionRows:
-    def __init__(self, editor: Editor, analysis: Analysis) -> None:
-        self.editor, self.analysis = editor, analysis
+class _KeysInRegion(NamedTuple):
+    keys: VisibleKeys
+    holds_queries: bool  # whether the call's queries are among the region's rows too
+    causal: bool
+
+
+def _list_rows(keep: Tensor) -> tuple[Tensor, ...]:
+    flat = keep.flatten().nonzero()[:, 0]
+    return flat // keep.shape[1], flat % keep.shape[1], F.pad(keep.sum(1).cumsum(0), (1, 0))
+
+
+def _device_of(node: Node) -> torch.device:
+    return tensors_in(fake_value(node))[0].device
+
+
+class RowSets:
+    def __init__(self, editor: Editor, liveness: Liveness) -> None:
+        self.editor, self.liveness = editor, liveness
+        self.masks = RowMasks(editor, liveness.hoisting.variation)
         self._rows: dict[Region, Rows] = {}
         self._positions: dict[tuple[Position, Grid], Rows] = {}
 
     def of(self, region: Region, anchor: Node) -> Rows:
         if region not in self._rows:
             last = anchor.prev
-            grid = self.analysis.grids.layouts[region.members[0]].grid
+            grid = self.liveness.labels.layouts[region.members[0]].grid
             if region.position is not None:
                 self._rows[region] = self._at(region.position, grid, anchor)
             else:
-                self._rows[region] = build.rows_where(self.editor, self._keep(region, grid, anchor))
+                keep = self._keep(region, grid, anchor)
+                sequence, position, offsets = self.editor.trace(_list_rows, keep)
+                self._rows[region] = Rows(sequence, position, offsets, keep)
             # A checkpoint must not recompute the rows: their number would be a new unknown.
             while (last := last.next) is not anchor:
                 last.meta.pop("recompute", None)
                 last.meta.pop("ac_graph_id", None)
         return self._rows[region]
 
-    def _at(self, atom: Position, grid: Grid, anchor: Node) -> Rows:
-        if (atom, grid) not in self._positions:
-            self._hoist(anchor, atom.index)
-            self._positions[atom, grid] = build.rows_at(self.editor, atom, grid)
-        return self._positions[atom, grid]
+    def _at(self, at: Position, grid: Grid, anchor: Node) -> Rows:
+        device = _device_of(anchor)
+
+        def one_each(index: Any, batch: int, length: int) -> tuple[Tensor, ...]:
+            if isinstance(index, Tensor):
+                first = tuple(slice(None) if d == at.batch_dim else 0 for d in range(index.dim()))
+                position = index[first].expand(batch).to(device, torch.int64)
+            else:
+                position = torch.full((batch,), index, dtype=torch.int64, device=device)
+            steps = torch.arange(batch + 1, device=device)
+            return steps[:-1], torch.where(position < 0, position + length, position), steps
+
+        if (at, grid) not in self._positions:
+            self._hoist(anchor, at.index)
+            sequence, position, offsets = self.editor.trace(one_each, at.index, *grid)
+            self._positions[at, grid] = Rows(sequence, position, offsets, None)
+        return self._positions[at, grid]
 
     def _keep(self, region: Region, grid: Grid, anchor: Node) -> Node:
-        editor = self.editor
         calls = self._attention_over(region)
         marks = [
-            self._mark(atom, grid, anchor)
-            for atom in region.need
-            if not (isinstance(atom, Keys) and atom.is_causal_only)
+            self._mark(selector, grid, anchor)
+            for selector in region.live
+            if not (isinstance(selector, VisibleKeys) and selector.is_causal_only)
         ]
-        if not marks or any(keys.is_causal_only and not own for keys, own, _ in calls):
-            return editor.emit(aten.ones.default, list(grid), dtype=torch.bool, device="cpu")
-        keep = functools.reduce(functools.partial(editor.emit, aten.logical_or.default), marks)
+        if not marks or any(call.keys.is_causal_only and not call.holds_queries for call in calls):
+            device = _device_of(anchor)
+            return self.editor.emit(aten.ones.default, list(grid), dtype=torch.bool, device=device)
+        keep = self.masks.union(marks)
         # The rows added here are computed too, so the order is such that each step covers them.
-        if any(keys.is_causal_only for keys, _, _ in calls):
-            keep = build.with_earlier_rows(editor, keep)
-        for keys, own, causal in calls:
-            if keys.can_starve:
-                keep = build.with_starved_sequences(editor, keep, keys, own, causal)
+        if any(call.keys.is_causal_only for call in calls):
+            keep = self.masks.with_earlier_rows(keep)
+        for call in calls:
+            if call.keys.may_be_fully_masked:
+                keep = self.masks.with_fully_masked_sequences(keep, *call)
         return keep
 
-    def _attention_over(self, region: Region) -> dict[tuple[Keys, bool, bool], None]:
-        """Each distinct mask over the region's keys, and whether its queries are in the region."""
-        found: dict[tuple[Keys, bool, bool], None] = {}
-        for node, keys in self.analysis.keys.items():
-            if keys in region.need:
-                call, queries = self.analysis.grids.attention[node], self.analysis.regions.get(node)
-                if region in map(self.analysis.regions.get, (call.key, call.value)):
-                    own = queries is region or (
-                        queries is not None and queries.position in region.need
-                    )
-                    own = own and sizes(call.query)[-2] == sizes(call.key)[-2]
-                    found[keys, own, call.causal] = None
-        return found
+    def _attention_over(self, region: Region) -> list[_KeysInRegion]:
+        """Each distinct mask over keys in the region."""
+        found: dict[_KeysInRegion, None] = {}
+        regions = self.liveness.regions
+        for node, keys in self.liveness.keys.items():
+            call, queries = self.liveness.labels.attention[node], regions.get(node)
+            if keys in region.live and region in (regions.get(call.key), regions.get(call.value)):
+                within = queries is region or (queries and queries.position in region.live)
+                same_length = sizes(call.query)[-2] == sizes(call.key)[-2]
+                found[_KeysInRegion(keys, bool(within and same_length), call.causal)] = None
+        return list(found)
 
-    def _mark(self, atom: Atom, grid: Grid, anchor: Node) -> Node:
-        editor = self.editor
-        match atom:
+    def _mark(self, selector: RowSelector, grid: Grid, anchor: Node) -> Node:
+        match selector:
             case Position():
-                return build.one_hot(editor, self._at(atom, grid, anchor), grid)
-            case Flagged():
-                self._hoist(anchor, atom.flags, atom.unread)
-                return build.flagged_rows(editor, atom)
-            case Keys():
-                self._hoist(anchor, atom.mask, *atom.biases)
-                return build.visible_rows(editor, atom, grid)
-            case Picked():
-                self._hoist(anchor, *atom.reader.all_input_nodes[1:])
-                return build.picked_rows(editor, atom)
-            case Sliced():
-                self._hoist(anchor, *atom.reader.all_input_nodes[1:])
-                inner = self.of(self.analysis.regions[atom.reader], anchor)
-                shorter = self.analysis.grids.layouts[atom.reader].grid
-                keep = inner.keep or build.one_hot(editor, inner, shorter)
-                return build.sliced_rows(editor, atom.reader, keep, grid)
+                return self.masks.at(self._at(selector, grid, anchor).position, grid)
+            case MaskedRows():
+                self._hoist(anchor, selector.mask, selector.unread)
+                return self.masks.masked(selector)
+            case VisibleKeys():
+                self._hoist(anchor, selector.mask, *selector.biases)
+                return self.masks.visible(selector, grid)
+            case IndexedRows():
+                self._hoist(anchor, *selector.user.all_input_nodes[1:])
+                return self.masks.indexed(selector)
+            case SlicedRows(user):
+                self._hoist(anchor, *user.all_input_nodes[1:])
+                inner = self.of(self.liveness.regions[user], anchor)
+                shorter = self.liveness.labels.layouts[user].grid
+                keep = inner.keep or self.masks.at(inner.position, shorter)
+                return self.masks.behind_slice(user, keep, grid)
 
     def _hoist(self, anchor: Node, *given: object) -> None:
-        self.analysis.masks.hoist([node for node in given if isinstance(node, Node)], anchor)
+        self.liveness.hoisting.hoist([node for node in given if isinstance(node, Node)], anchor)

@@ -1,14 +1,13 @@
-"""The sets of rows that a reader needs, each worked out at run time from the model's own mask."""
+"""The sets of rows that can be live, each worked out at run time from the model's own tensors."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-import sympy
 from torch.fx import Node
 
-from .layouts import Layout
+from .layouts import Layout, Sizes
 
 # A key whose score is lowered this far gets a weight of exactly 0, provided that some other key's
 # is lowered by less than SEEN and that the scores themselves are smaller than SEEN in magnitude.
@@ -17,14 +16,14 @@ SEEN = -1e7
 
 
 @dataclass(frozen=True)
-class Flagged:
-    """The rows in which ``flags``, broadcast to ``shape``, has an element other than ``unread``."""
+class MaskedRows:
+    """The rows in which ``mask``, broadcast to ``shape``, has an element other than ``unread``."""
 
-    flags: Node
+    mask: Node
     unread: int
     layout: Layout
-    shape: tuple[sympy.Expr, ...]
-    order: tuple[int | None, ...] | None = None  # the dimension of flags behind each of shape's
+    shape: Sizes
+    order: tuple[int | None, ...] | None = None  # the mask's dimension behind each of shape's
 
 
 @dataclass(frozen=True)
@@ -36,22 +35,22 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Picked:
+class IndexedRows:
     """The rows that an indexing op takes from its first operand."""
 
-    reader: Node
+    user: Node
     layout: Layout
 
 
 @dataclass(frozen=True)
-class Sliced:
-    """The rows behind those that are needed of a slice along the length."""
+class SlicedRows:
+    """The source rows of whichever rows of a slice along the length are live."""
 
-    reader: Node
+    user: Node
 
 
 @dataclass(frozen=True)
-class Keys:
+class VisibleKeys:
     """The keys that some query can see."""
 
     mask: Node | None
@@ -64,12 +63,12 @@ class Keys:
         return self.mask is None and not self.biases
 
     @property
-    def can_starve(self) -> bool:
+    def may_be_fully_masked(self) -> bool:
         """Whether a query that sees no key averages all the values, those of pads included."""
         return bool(self.biases) or (self.mask is not None and self.fill != -math.inf)
 
 
-Atom = Flagged | Position | Picked | Sliced | Keys
+RowSelector = MaskedRows | Position | IndexedRows | SlicedRows | VisibleKeys
 
-# A union of atoms, in the order found so that the graph is the same in every process.
-Need = dict[Atom, None]
+# A union of selectors, in the order found so that the graph is the same in every process.
+LiveRows = dict[RowSelector, None]

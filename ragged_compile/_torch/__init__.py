@@ -1,16 +1,17 @@
-"""Every use of private torch API, one file per topic."""
+"""Every use of private torch API, one file per topic. This module itself imports no torch."""
 
 import warnings
-
-import torch
+from types import ModuleType
 
 TESTED_VERSIONS = ("2.13", "2.14")
 
-if ".".join(torch.__version__.split(".")[:2]) not in TESTED_VERSIONS:
-    warnings.warn(
-        f"ragged_compile relies on private parts of torch {' and '.join(TESTED_VERSIONS)}, and may "
-        f"fail on torch {torch.__version__}. Install a version that it was tested on: "
-        f"pip install 'torch=={TESTED_VERSIONS[-1]}.*'",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+
+def warn_if_untested(torch: ModuleType) -> None:
+    if ".".join(torch.__version__.split(".")[:2]) not in TESTED_VERSIONS:
+        warnings.warn(
+            f"ragged_compile relies on private parts of torch {' and '.join(TESTED_VERSIONS)}, and "
+            f"may fail on torch {torch.__version__}. Install a version that it was tested on: "
+            f"pip install 'torch=={TESTED_VERSIONS[-1]}.*'",
+            RuntimeWarning,
+            stacklevel=2,
+        )

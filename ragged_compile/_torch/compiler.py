@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +15,6 @@ from torch._guards import CompileContext, TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_custom_graph_passes
 from torch.fx import Graph, GraphModule
-
-from .kernels import cache_root
 
 AnyRestart = RestartAnalysis
 # The one restart that a backend may ask for.
@@ -56,7 +53,6 @@ def current_compile() -> object:
 
 
 def has_cpp_compiler() -> bool:
-    """Inductor needs one for any graph on the CPU."""
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     try:
@@ -97,19 +93,19 @@ def compile_with_inductor(
     module: GraphModule,
     inputs: Sequence[Any],
     settings: Mapping[str, Any],
-    rewrite: Callable[[], bool],
+    rewrite: Callable[[], None],
     key: str,
-) -> Any:
+) -> tuple[Any, Exception | None]:
     """Compile, calling ``rewrite`` first unless the cache has this graph under ``key``.
 
-    It returns whether it changed the graph.
+    Also returns the backward graph's failure, which torch would put off until that graph is called.
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
+    from .patches.damaged_libraries import rebuild_damaged_libraries
     from .patches.fusion import safe_fusion
     from .patches.lowering import safe_lowering
 
-    changed: list[bool] = []
     failures: list[Exception] = []
 
     def lower(*args: Any, **keywords: Any) -> Any:
@@ -119,28 +115,12 @@ def compile_with_inductor(
             failures.append(error)
             raise
 
+    rebuild_damaged_libraries()
     own = settings.get("pre_grad_custom_pass", inductor_config.pre_grad_custom_pass)
-    hooks = [*get_custom_graph_passes(own), _Hook(module, lambda: changed.append(rewrite()), key)]
     patches = {**settings, **safe_fusion(settings), **safe_lowering(settings)}
-    patches["pre_grad_custom_pass"] = hooks
+    patches["pre_grad_custom_pass"] = [*get_custom_graph_passes(own), _Hook(module, rewrite, key)]
     # The tag reaches the caches further down, whose graphs name our ops but not their code.
     tag = f"{torch.compiler.config.cache_key_tag}{key}"
     with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
-        try:
-            compiled = compile_fx(module, inputs, lower, config_patches=patches)
-        except Exception as error:
-            _name_damaged_cache(getattr(error, "inner_exception", error))
-            raise
-    # Torch puts off the failure of a backward graph until it is called, which is too late to retry.
-    if failures and any(changed):
-        raise failures[0]
-    return compiled
-
-
-def _name_damaged_cache(error: BaseException) -> None:
-    """Inductor passes over a damaged graph in its cache, but not over a damaged library."""
-    if isinstance(error, ImportError) and Path(error.path or "").is_relative_to(cache_root()):
-        raise RuntimeError(
-            f"A file in Inductor's cache does not load ({error}). Delete it, or set "
-            "TORCHINDUCTOR_CACHE_DIR to another folder."
-        ) from error
+        compiled = compile_fx(module, inputs, lower, config_patches=patches)
+    return compiled, next(iter(failures), None)

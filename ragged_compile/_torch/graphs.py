@@ -8,15 +8,20 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch.fx import GraphModule, Node
+from torch._subclasses.fake_tensor import maybe_get_fake_mode
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 OpOverload = torch._ops.OpOverload
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+
+# Runs ops on real tensors while a graph is being compiled.
+real_tensors = _disable_current_modes
 
 # The devices on which autocast is on, each with its dtype.
 Autocast = tuple[tuple[str, torch.dtype], ...]
@@ -42,6 +47,12 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 def storages_in(value: Any) -> set[int]:
     return {tensor.untyped_storage()._cdata for tensor in tensors_in(value)}
+
+
+def fake_mode_of(graph: Graph) -> Any:
+    """The mode of the graph's fake values, or None if it has no tensor."""
+    fakes = (fake for node in graph.nodes for fake in tensors_in(node.meta.get("val")))
+    return next(filter(None, map(maybe_get_fake_mode, fakes)), None)
 
 
 def is_erased(node: Node) -> bool:

@@ -1,9 +1,4 @@
-"""Keep numbers that vary between calls from causing a recompile each time.
-
-Making every int on a module symbolic would also catch head counts and sizes, which makes tracing
-several times slower and robs kernels of their constant widths. So numbers start as constants, and
-only those that are seen to change become symbols.
-"""
+"""Dynamo's settings for the calls of a model, and the numbers that it has taken for constants."""
 
 from __future__ import annotations
 
@@ -11,15 +6,15 @@ import functools
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
 import torch.fx.experimental._config as shape_config
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from .compiler import Retrace
+from ..options import is_strict
 
 _dynamo_config: Any = torch._dynamo.config
 _compiler_config: Any = torch.compiler.config
@@ -56,52 +51,43 @@ class CallSettings:
         _thread.reverts = self.outer
 
 
-class Numbers:
-    """The values that each number has been compiled in with, by function and name."""
+class Constant(NamedTuple):
+    """A float, or an int on a module, on whose value the graph being compiled is guarded."""
 
-    def __init__(self) -> None:
-        self._values: dict[tuple[str, int, str], set[float]] = {}
-
-    def restart_if_varying(self) -> None:
-        """Have Dynamo trace again if it took for a constant a number that changes."""
-        frame = InstructionTranslator.current_tx()
-        mutations = frame.output.side_effects.store_attr_mutations
-        assigned = {name for attributes in mutations.values() for name in attributes}
-        counters: list[str] = []
-        floats = False
-        for source, number in _constants(frame.output):
-            key = (frame.f_code.co_filename, frame.f_code.co_firstlineno, source.name)
-            self._values.setdefault(key, set()).add(number)
-            if len(self._values[key]) > 1 or source.name.rpartition(".")[2] in assigned:
-                if isinstance(number, float):
-                    floats = True
-                else:
-                    counters.append(re.escape(source.name) + "$")
-
-        # A symbol may have been specialised again, and then a second restart would not help.
-        listed = _compiler_config.dynamic_sources
-        counters = [pattern for pattern in counters if pattern not in listed and "," not in pattern]
-        floats = floats and _dynamo_config.specialize_float
-        if counters:
-            sources = ",".join([listed, *counters])
-            _thread.reverts.append(
-                _compiler_config._make_closure_patcher(dynamic_sources=sources)()
-            )
-        if floats:
-            _thread.reverts.append(_dynamo_config._make_closure_patcher(specialize_float=False)())
-        if counters or floats:
-            raise Retrace
+    code: tuple[str, int]  # the file and line of the function being compiled
+    source: str  # how Dynamo reaches it from there
+    number: float
+    is_assigned: bool  # whether the function sets an attribute of that name
 
 
-def _constants(output: Any) -> Iterator[tuple[Any, float]]:
-    """The floats, and the ints on modules, on whose values the graph is guarded."""
+def constants_compiled_in() -> Iterator[Constant]:
+    frame = InstructionTranslator.current_tx()
+    code, output = (frame.f_code.co_filename, frame.f_code.co_firstlineno), frame.output
+    stores = output.side_effects.store_attr_mutations.values()
+    assigned = {name for attributes in stores for name in attributes}
     for guard in output.guards:
         if guard.create_fn_name() in ("EQUALS_MATCH", "CONSTANT_MATCH"):
             source = guard.originating_source
             try:
                 number = output.resolve_source_value(source)
             except Exception:
+                if is_strict():
+                    raise
                 continue
             on_module = source.guard_source.is_unspecialized_nn_module()
             if type(number) is float or (type(number) is int and on_module):
-                yield source, number
+                yield Constant(code, source.name, number, source.name.split(".")[-1] in assigned)
+
+
+def make_symbolic(constants: Collection[Constant]) -> bool:
+    """For the rest of this call. Returns False if they already were, and were specialised again."""
+    listed = _compiler_config.dynamic_sources
+    ints = [re.escape(found.source) + "$" for found in constants if type(found.number) is int]
+    ints = [pattern for pattern in ints if pattern not in listed and "," not in pattern]
+    floats = _dynamo_config.specialize_float and any(type(c.number) is float for c in constants)
+    if ints:
+        sources = ",".join([listed, *ints])
+        _thread.reverts.append(_compiler_config._make_closure_patcher(dynamic_sources=sources)())
+    if floats:
+        _thread.reverts.append(_dynamo_config._make_closure_patcher(specialize_float=False)())
+    return bool(ints or floats)

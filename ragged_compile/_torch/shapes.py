@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -75,50 +72,10 @@ def _is_difference_of_symbols(gap: sympy.Expr) -> bool:
     return len(terms) == 2 and all(term.is_Symbol for term in terms) and sum(terms.values()) == 0
 
 
-def guards_of(fake_mode: Any) -> list[sympy.Basic]:
-    return [guard.expr for guard in fake_mode.shape_env.guards]
+def is_data_dependent(size: sympy.Expr) -> bool:
+    return bool(free_unbacked_symbols(size))
 
 
-def guards_added(fake_mode: Any, earlier: list[sympy.Basic]) -> list[sympy.Basic]:
-    """The guards since ``earlier`` that may reject an input which those accept."""
-
-    shape_env = fake_mode.shape_env
-    equalities = [guard for guard in earlier if isinstance(guard, sympy.Eq)]
-    remainders = {shape_env.replace(guard.lhs) for guard in equalities if guard.rhs == 0}
-
-    def divide(whole: sympy.Expr, part: sympy.Expr) -> sympy.Expr:
-        is_exact = any(kind(whole, part) in remainders for kind in (Mod, PythonMod))
-        return whole / part if is_exact else FloorDiv(whole, part)
-
-    def gap(guard: Any) -> sympy.Expr:
-        return sympy.cancel(shape_env.replace(guard.lhs - guard.rhs).replace(FloorDiv, divide))
-
-    def is_implied(guard: sympy.Basic) -> bool:
-        """Such as ``8 * a == 8 * b`` given ``a == b``, or ``a // b * b == a`` if b divides a."""
-        if not isinstance(guard, sympy.Eq):
-            return False
-        ratios = (sympy.cancel(gap(guard) / zero) for zero in map(gap, equalities) if zero != 0)
-        return gap(guard) == 0 or any(sympy.denom(ratio).is_positive for ratio in ratios)
-
-    later = guards_of(fake_mode)[len(earlier) :]
-    return [guard for guard in later if not (_is_torchs_own(guard) or is_implied(guard))]
-
-
-def _is_torchs_own(guard: sympy.Basic) -> bool:
-    """Almost any op asks whether a derived size, such as ``n // 2`` or ``n - 1``, is 0 or 1."""
-    from_three = guard.xreplace({s: s + 2 for s in guard.free_symbols if s.is_positive})
-    bounds_quotient = guard.has(FloorDiv) and not isinstance(guard, sympy.Eq)
-    bounds_sum = guard.has(sympy.Add) and isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)
-    return from_three is sympy.true or guard.has(Max) or bounds_quotient or bounds_sum
-
-
-@contextmanager
-def data_dependent_sizes(fake_mode: Any) -> Iterator[None]:
-    """Allow ``nonzero``, for which Dynamo would otherwise run the whole frame in eager."""
-    shape_env = fake_mode.shape_env
-    settings = shape_env.settings
-    shape_env.settings = dataclasses.replace(settings, allow_dynamic_output_shape_ops=True)
-    try:
-        yield
-    finally:
-        shape_env.settings = settings
+def forget_pending_sizes(fake_mode: Any) -> None:
+    """After a failure, drop the data-dependent sizes that no node came to hold."""
+    fake_mode.shape_env.pending_fresh_unbacked_symbols.clear()

@@ -83,6 +83,7 @@ _FAMILIES: tuple[tuple[str, tuple[str, ...], _Dims], ...] = (
     ),
 )
 _ALONG = {op: (rows, dims) for names, rows, dims in _FAMILIES for op in overloads(names)}
+ALONG_DIMS = frozenset(_ALONG)
 _ALWAYS_DROP = frozenset(overloads("select.int unbind.int"))
 
 

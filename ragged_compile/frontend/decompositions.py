@@ -12,6 +12,7 @@ from torch.fx import Node
 from ragged_compile import ops
 from ragged_compile._torch.graphs import arguments
 from ragged_compile.aten.encoder_layer import encoder_layer
+from ragged_compile.ops import support
 from ragged_compile.rewrite.match import fake_value, rank
 
 aten = torch.ops.aten
@@ -32,7 +33,7 @@ _ALWAYS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def plain_spelling(node: Node) -> Callable[..., Any] | None:
+def decomposition_of(node: Node) -> Callable[..., Any] | None:
     """A function of the node's own arguments that does what the node does."""
     if node.target is aten.pad.default and arguments(node)["mode"] == "constant":
         return lambda x, pad, mode=None, value=None: aten.constant_pad_nd(x, pad, value or 0)
@@ -41,7 +42,7 @@ def plain_spelling(node: Node) -> Callable[..., Any] | None:
     if node.target is aten._transformer_encoder_layer_fwd.default:
         named = arguments(node)
         known_mask = named["mask"] is None or named["mask_type"] in (_KEY_PADDING_MASK, _FULL_MASK)
-        plain = fake_value(node).device.type == "cpu" and not node.meta["autocast"]
+        plain = support.ATTENTION.runs_on(fake_value(node).device) and not node.meta["autocast"]
         return _encoder_layer if known_mask and plain else None
     return _ALWAYS.get(node.target)
 

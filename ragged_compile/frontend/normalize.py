@@ -11,28 +11,29 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from ragged_compile._torch import graphs
-from ragged_compile._torch.constants import real_tensors
 from ragged_compile._torch.graphs import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
     SET_GRAD_ENABLED,
     arguments,
+    real_tensors,
     schema,
 )
 from ragged_compile._torch.shapes import provably
 from ragged_compile.aten import CASTS, MATMULS, RESHAPES, overloads
 from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.options import Options
+from ragged_compile.rewrite.cleanup import dce_and_cse
 from ragged_compile.rewrite.editor import Editor, flows_gradient
-from ragged_compile.rewrite.effects import is_pure, is_random, viewed_by, written_by
+from ragged_compile.rewrite.effects import viewed_by, written_by
 from ragged_compile.rewrite.match import fake_value, is_tensor, operand, same_sizes, shape
 from ragged_compile.rewrite.remarks import Refusal
 from ragged_compile.rewrite.replace import with_strides_of
 
-from .decompositions import plain_spelling
+from .decompositions import decomposition_of
 
 aten = torch.ops.aten
 
@@ -44,11 +45,11 @@ _MAY_DO_NOTHING = (
 )
 
 
-def normalize(module: GraphModule, options: Options, fake_mode: Any) -> None:
+def normalize(module: GraphModule, options: Options) -> None:
     graph = module.graph
-    _mark_autocast(graph, fake_mode)
+    _mark_autocast(graph)
     _mark_gradients(graph)
-    editor = Editor(graph, options, fake_mode)
+    editor = Editor(graph, options)
     _detach_without_grad(editor)
     for node in [node for node in graph.nodes if node.op == "call_function"]:
         with editor.before(node):
@@ -59,11 +60,11 @@ def normalize(module: GraphModule, options: Options, fake_mode: Any) -> None:
             node.replace_all_uses_with(simpler)
             graph.erase_node(node)
     _mark_gradients(graph)
-    _remove_private_writes(Editor(graph, options, fake_mode))
-    tidy(Editor(graph, options, fake_mode))
+    _remove_private_writes(Editor(graph, options))
+    dce_and_cse(Editor(graph, options))
 
 
-def _mark_autocast(graph: Graph, fake_mode: Any) -> None:
+def _mark_autocast(graph: Graph) -> None:
     states = [graphs.current_autocast()]
     for node in graph.nodes:
         if node.target is ENTER_AUTOCAST:
@@ -85,6 +86,7 @@ def _mark_autocast(graph: Graph, fake_mode: Any) -> None:
             graph.erase_node(node)
         return
     # The trace recorded the dtypes that the outer state would give.
+    fake_mode = graphs.fake_mode_of(graph)
     for node in graph.nodes:
         if node.op == "call_function" and graphs.tensors_in(fake_value(node)):
             if "unbacked_bindings" in node.meta:
@@ -160,8 +162,10 @@ def _as_constant(editor: Editor, node: Node, module: GraphModule) -> Node | None
 
 
 def _simplified(editor: Editor, node: Node) -> Node | None:
-    if spelling := plain_spelling(node):
-        return editor.trace(lambda args, kwargs: spelling(*args, **kwargs), node.args, node.kwargs)
+    if decomposed := decomposition_of(node):
+        return editor.trace(
+            lambda args, kwargs: decomposed(*args, **kwargs), node.args, node.kwargs
+        )
     if node.target is aten.detach_.default and not operand(node).meta.get("needs_grad"):
         return operand(node)
     if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
@@ -213,7 +217,7 @@ def _remove_private_writes(editor: Editor) -> None:
         earlier = [alias for alias in effects.aliases(node) if alias not in later]
         if any(node < user for alias in earlier for user in alias.users):
             continue
-        if effects.escapes(node) and viewed_by(operand(node)):
+        if effects.is_addressed(node) or (effects.escapes(node) and viewed_by(operand(node))):
             continue
         with editor.before(node):
             result = editor.emit(op, *node.args, **node.kwargs)
@@ -223,28 +227,3 @@ def _remove_private_writes(editor: Editor) -> None:
         node.replace_all_uses_with(result)
         editor.graph.erase_node(node)
         effects.split(later - {node}, result)
-
-
-def tidy(editor: Editor) -> None:
-    """Drop what is unread, and merge calls that must give the same value."""
-    effects, graph = editor.effects, editor.graph
-    editor.erase_unread(*graph.nodes)
-    seen: dict[Any, Node] = {}
-    for node in list(graph.nodes):
-        if node.op != "call_function" or not is_pure(node) or is_random(node):
-            continue
-        if any(effects.writes(read) for read in (node, *node.all_input_nodes)):
-            continue
-        if node.target is aten.view.default:
-            # A pass may change strides, and nothing tells a view of unwritten memory from a copy.
-            node.target = aten.reshape.default
-        if effects.escapes(node) or "empty" in str(node.target):
-            continue
-        # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
-        given = map_aggregate((node.args, node.kwargs), repr)
-        key = (node.target, str(given), node.meta["autocast"], node.meta.get("ac_graph_id"))
-        first = seen.setdefault(key, node)
-        if first is not node and "unbacked_bindings" not in node.meta:
-            effects.merge(first, node)
-            node.replace_all_uses_with(first)
-            graph.erase_node(node)

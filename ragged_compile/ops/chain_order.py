@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import sympy
 import torch
 
-from ragged_compile._torch.constants import real_tensors
+from ragged_compile._torch.graphs import real_tensors
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from .._torch import graphs
 from .._torch.shapes import build_size, expression
 from ..options import Options
 from .effects import Effects, is_pure
-from .match import fake_value, is_tensor, needs_grad
+from .match import fake_value, is_tensor, needs_grad, nodes_in
 from .remarks import Refusal, Remark, source_of
 
 aten = torch.ops.aten
@@ -42,10 +42,10 @@ def flows_gradient(node: Node) -> bool:
 
 
 class Editor:
-    def __init__(
-        self, graph: Graph, options: Options, fake_mode: Any, pass_name: str = "graph"
-    ) -> None:
-        self.graph, self.options, self.fake_mode = graph, options, fake_mode
+    def __init__(self, graph: Graph, options: Options, pass_name: str = "graph") -> None:
+        self.graph, self.options = graph, options
+        self.fake_mode = graphs.fake_mode_of(graph)
+        self.has_changed = False
         self.pass_name = pass_name
         self.effects = Effects(graph)
         self.remarks: list[Remark] = []
@@ -91,8 +91,7 @@ class Editor:
         others. Inputs may be nested in lists; what is not a node is passed as it is.
         """
         given = map_aggregate(inputs, self._as_argument)
-        nodes: dict[Node, None] = {}
-        map_arg(given, nodes.setdefault)
+        nodes = dict.fromkeys(nodes_in(given))
 
         def on_values(*values: Any) -> Any:
             return function(*map_arg(given, dict(zip(nodes, values)).__getitem__))
@@ -106,6 +105,14 @@ class Editor:
         writes = self.effects.writes(node) if is_tensor(node) else []
         is_edited = any(not write < self._anchor for write in writes)
         return self.emit(aten.clone.default, node) if is_edited else node
+
+    def redirect(self, old: Node, new: Any, users: Iterable[Node]) -> None:
+        """Make these users of ``old`` read ``new``, which may be a constant."""
+        self.has_changed = True
+        for user in list(users):
+            user.args, user.kwargs = map_arg(
+                (user.args, user.kwargs), lambda given: new if given is old else given
+            )
 
     def erase_unread(self, *nodes: Node) -> None:
         """Drop these nodes if nothing reads them, and then whatever only they read."""

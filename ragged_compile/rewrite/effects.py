@@ -2,49 +2,48 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from ragged_compile.aten import CASTS, overloads
 
 from .._torch.graphs import arguments, is_erased, schema, storages_in, tensors_in
-from .match import fake_value, is_tensor, is_weight
+from .match import fake_value, is_tensor, is_weight, nodes_in
 
 aten = torch.ops.aten
 
+# These reach elements outside their operand, anywhere in its memory.
+_ADDRESSING = frozenset(overloads("as_strided as_strided_copy as_strided_scatter _reshape_alias"))
 # What these give depends on how their operand lies in memory.
-_SEE_MEMORY = frozenset(
-    overloads("""
-        as_strided as_strided_copy as_strided_scatter _reshape_alias sym_stride.int
-        sym_storage_offset view.dtype view_as_complex
-    """)
+_SEE_LAYOUT = _ADDRESSING | frozenset(
+    overloads("sym_stride.int sym_storage_offset view.dtype view_as_complex")
 )
 _PURE_NAMESPACES = ("aten", "prims", "ragged")
 _PURE_MODULES = ("_operator", "math", "torch")
 
 
-def _nodes_in(argument: Any) -> list[Node]:
-    found: list[Node] = []
-    map_arg(argument, found.append)
-    return found
+@functools.cache
+def _may_write(op: object) -> bool:
+    signature = schema(op)
+    return signature is not None and (
+        signature.is_mutable or any(given.name == "running_mean" for given in signature.arguments)
+    )
 
 
 def written_by(node: Node) -> list[Node]:
     """The operands that a node changes in place."""
-    signature = schema(node.target)
-    if signature is None or not (signature.is_mutable or "norm" in signature.name):
+    if not _may_write(node.target):
         return []
-    named = arguments(node)
-    names = [a.name for a in signature.arguments if a.alias_info and a.alias_info.is_write]
+    named, formal = arguments(node), schema(node.target).arguments
+    names = [a.name for a in formal if a.alias_info and a.alias_info.is_write]
     # The schemas of the batch and instance norms do not own up to this.
     if named.get("training") or named.get("use_input_stats"):
         names += ["running_mean", "running_var"]
-    return _nodes_in([named.get(name) for name in names])
+    return nodes_in([named.get(name) for name in names])
 
 
 def viewed_by(node: Node) -> list[Node]:
@@ -56,7 +55,7 @@ def viewed_by(node: Node) -> list[Node]:
         return []
     if node.target not in CASTS and any(result.alias_info for result in signature.returns):
         named = arguments(node)
-        return _nodes_in([named[a.name] for a in signature.arguments if a.alias_info])
+        return nodes_in([named[a.name] for a in signature.arguments if a.alias_info])
     storages = storages_in(fake_value(node))
     return [given for given in node.all_input_nodes if storages & storages_in(fake_value(given))]
 
@@ -87,6 +86,7 @@ class _Memory:
     writes: list[Node] = field(default_factory=list)
     is_input: bool = False
     is_output: bool = False
+    is_addressed: bool = False
 
 
 class Effects:
@@ -105,9 +105,10 @@ class Effects:
 
     def add(self, node: Node) -> None:
         self._memory[node] = _Memory([node], is_input=node.op in ("placeholder", "get_attr"))
-        if node.op == "output" or node.target in _SEE_MEMORY:
-            for result in node.all_input_nodes:
+        if node.op == "output" or node.target in _SEE_LAYOUT:
+            for result in filter(is_tensor, node.all_input_nodes):
                 self._memory[result].is_output = True
+                self._memory[result].is_addressed |= node.target in _ADDRESSING
         for base in viewed_by(node):
             self.merge(base, node)
         for target in written_by(node):
@@ -123,6 +124,7 @@ class Effects:
         large.writes += small.writes
         large.is_input |= small.is_input
         large.is_output |= small.is_output
+        large.is_addressed |= small.is_addressed
         self._memory.update(dict.fromkeys(small.members, large))
 
     def split(self, views: set[Node], base: Node) -> None:
@@ -142,6 +144,10 @@ class Effects:
     def aliases(self, node: Node) -> list[Node]:
         """Every value that may share memory with the node, itself included."""
         return [member for member in self._memory[node].members if not is_erased(member)]
+
+    def memory_of(self, node: Node) -> object:
+        """Equal for two values that may share memory."""
+        return self._memory[node]
 
     def may_alias(self, first: Node, second: Node) -> bool:
         return self._memory[first] is self._memory[second]
@@ -163,3 +169,7 @@ class Effects:
     def escapes(self, node: Node) -> bool:
         """Whether the caller gets this memory back, or an op depends on its layout."""
         return self._memory[node].is_output
+
+    def is_addressed(self, node: Node) -> bool:
+        """Whether an op such as ``as_strided`` may read any of this memory, by its address."""
+        return self._memory[node].is_addressed

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch.fx import Node
 
+from ..options import is_strict
+
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*\n(?: {4}(?P<code>.*))?')
+_warned: set[tuple[str, str]] = set()
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
 
 
@@ -45,3 +49,18 @@ def source_of(node: Node) -> Source | None:
     if not frames:
         return None
     return Source(frames[-1]["file"], int(frames[-1]["line"]), (frames[-1]["code"] or "").strip())
+
+
+def failure(pass_name: str, error: Exception, context: str = "") -> Remark:
+    """Say in a remark that a pass failed, and warn once for each cause. Strict mode raises."""
+    if is_strict():
+        raise error
+    cause = f"{context}{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+    if (pass_name, cause) not in _warned:
+        _warned.add((pass_name, cause))
+        warnings.warn(
+            f"ragged_compile: the {pass_name} pass failed and was left out ({cause}). Results are "
+            "unaffected. Set RAGGED_COMPILE_STRICT=1 to see the traceback.",
+            stacklevel=2,
+        )
+    return Remark(pass_name, False, f"failed and was left out: {cause}")

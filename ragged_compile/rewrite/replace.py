@@ -1,4 +1,4 @@
-"""Align a replacement with the value that it replaces, verify it, and splice it in."""
+"""Align a replacement with the value that it replaces, and splice it in."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._torch.graphs import is_erased
 from .._torch.shapes import hint, provably
 from .editor import Editor
 from .effects import is_random, viewed_by, written_by
-from .match import fake_value, is_one, is_tensor, name_of, needs_grad, same_sizes, shape
+from .match import fake_value, is_one, is_tensor, name_of, needs_grad, nodes_in, same_sizes, shape
 from .remarks import Refusal
 
 aten = torch.ops.aten
@@ -55,8 +55,7 @@ def apply(editor: Editor, rewrite: Rewrite, *, backwards: bool = False) -> None:
 
 def splice(editor: Editor, replacement: Replacement, outputs: Sequence[Node]) -> None:
     """Replace ``outputs``, or raise a refusal before anything has changed."""
-    inputs: list[Node] = []
-    map_arg(replacement.inputs, inputs.append)
+    inputs = nodes_in(replacement.inputs)
     anchor = min(outputs)
     if inputs and not max(inputs) < anchor:
         anchor = max(inputs).next
@@ -73,17 +72,9 @@ def splice(editor: Editor, replacement: Replacement, outputs: Sequence[Node]) ->
         results = results if isinstance(results, tuple | list) else [results]
         if len(results) != len(outputs):
             raise Mismatch(f"{len(results)} results cannot replace {len(outputs)} values")
-        aligned = []
-        for old, new in zip(outputs, results):
-            aligned.append(align(editor, new, old))
-            if isinstance(aligned[-1], Node):
-                editor.effects.merge(old, aligned[-1])
+        aligned = [align(editor, new, old) for old, new in zip(outputs, results)]
     for old, new in zip(outputs, aligned):
-        for user in list(old.users):
-            user.args, user.kwargs = map_arg(
-                (user.args, user.kwargs),
-                lambda given, old=old, new=new: new if given is old else given,  # type: ignore[misc]
-            )
+        editor.redirect(old, new, old.users)
     editor.erase_unread(*outputs)
 
 
@@ -92,15 +83,15 @@ def _check_region(editor: Editor, inputs: set[Node], outputs: Sequence[Node], an
     effects = editor.effects
     region, pending = set(outputs), list(outputs)
     while pending:
-        reader = pending.pop()
-        if written_by(reader):
-            raise Refusal(f"{reader.name} edits a value in place")
-        for read in filter(is_tensor, reader.all_input_nodes):
+        user = pending.pop()
+        if written_by(user):
+            raise Refusal(f"{user.name} edits a value in place")
+        for read in filter(is_tensor, user.all_input_nodes):
             if read in inputs or read.op != "call_function":
-                write = effects.write_between(read, *sorted((reader, anchor)))
+                write = effects.write_between(read, *sorted((user, anchor)))
             else:
                 write = effects.write_between(read, read, max(outputs))
-                if read not in region and reader.target is not aten.sym_size.int:
+                if read not in region and user.target is not aten.sym_size.int:
                     region.add(read)
                     pending.append(read)
             if write is not None:
@@ -109,6 +100,8 @@ def _check_region(editor: Editor, inputs: set[Node], outputs: Sequence[Node], an
         if is_random(node) and node not in outputs and not region.issuperset(node.users):
             raise Refusal(f"the random values of {node.name} are also read elsewhere")
     for old in filter(is_tensor, outputs):
+        if effects.is_addressed(old):
+            raise Refusal("as_strided reads the result's memory by its address")
         if effects.escapes(old) or not effects.is_stable(old):
             base = old
             while bases := viewed_by(base):
@@ -127,8 +120,11 @@ def is_lossless(source: torch.dtype, target: torch.dtype) -> bool:
     return torch.iinfo(source).bits <= 1 - math.log2(torch.finfo(target).eps)
 
 
-def align(editor: Editor, new: Any, old: Node) -> Any:
-    """Give ``new`` the rank, shape, dtype and strides of ``old``, and memory of its own."""
+def align(editor: Editor, new: Any, old: Node, *, may_repeat: bool = False) -> Any:
+    """Give ``new`` the rank, shape, dtype and strides of ``old``, and memory of its own.
+
+    With ``may_repeat``, an expanded value keeps its strides unless its memory is observed.
+    """
     wanted = fake_value(old)
     if not isinstance(wanted, torch.Tensor):
         if is_tensor(new):
@@ -154,12 +150,15 @@ def align(editor: Editor, new: Any, old: Node) -> Any:
 
     effects = editor.effects
     observed = effects.escapes(old) or not effects.is_stable(old)
-    shared = effects.is_input(new) or effects.escapes(new) or _has_readers(editor, new)
+    shared = effects.is_input(new) or effects.escapes(new) or _has_other_users(editor, new)
     must_copy = (observed and shared) or not effects.is_stable(new)
-    return with_strides_of(editor, new, old, copy=must_copy and not effects.may_alias(new, old))
+    if observed or not may_repeat:
+        new = with_strides_of(editor, new, old, copy=must_copy and not effects.may_alias(new, old))
+    effects.merge(old, new)
+    return new
 
 
-def _has_readers(editor: Editor, node: Node) -> bool:
+def _has_other_users(editor: Editor, node: Node) -> bool:
     """Whether anything reads the node's memory, other than the views that lead to the node."""
     aliases = editor.effects.aliases(node)
     return any(user not in aliases for alias in aliases for user in alias.users)

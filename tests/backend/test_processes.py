@@ -12,7 +12,7 @@ PROGRAM = """
 import json, sys, warnings, torch
 from torch._dynamo.utils import counters
 from blocks import Block, every_padding
-from ragged_compile import backend
+from ragged_compile import codegen
 from ragged_compile.report import recording
 
 def run(sources=None, **options):
@@ -20,7 +20,7 @@ def run(sources=None, **options):
     counters.clear()
     torch.manual_seed(0)
     if sources:
-        backend.source_digest = lambda: sources
+        codegen.source_digest = lambda: sources
     block = Block()
     compiled = torch.compile(block, backend="ragged", dynamic=True, options=options)
     with torch.no_grad(), recording() as report:

@@ -13,6 +13,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 
 import ragged_compile
 from ragged_compile import pipeline
+from ragged_compile.rewrite import remarks
 from ragged_compile.testing import assert_max_graphs
 
 WEIGHT = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
@@ -167,7 +168,7 @@ def test_a_pass_that_raises_is_left_out_with_one_warning(monkeypatch):
         raise KeyError("half done")
 
     monkeypatch.setattr(pipeline, "PASSES", (("beams", broken), *pipeline.PASSES))
-    monkeypatch.setattr(pipeline, "_warned", set())
+    monkeypatch.setattr(remarks, "_warned", set())
     monkeypatch.delenv("RAGGED_COMPILE_STRICT")
     with pytest.warns(UserWarning, match="the beams pass failed") as caught:
         reports = [check(Block(), [inputs()]) for _ in range(2)]
@@ -183,7 +184,7 @@ def test_a_result_that_inductor_cannot_compile_is_dropped(stage, monkeypatch):
         return make_boxed_func(module.forward)
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx_inner", lower)
-    monkeypatch.setattr(pipeline, "_warned", set())
+    monkeypatch.setattr(remarks, "_warned", set())
     monkeypatch.delenv("RAGGED_COMPILE_STRICT")
     with (
         torch.compiler.config.patch(force_disable_caches=True),
@@ -213,4 +214,4 @@ def test_another_device_is_left_to_inductor():
     block, (x, mask) = Block().to("meta"), inputs()
     report = ragged_compile.explain(block, x.to("meta"), mask.to("meta"))
     assert not report.graphs[0].steps
-    assert report.refused("padding") == ["packing has kernels only for the CPU"]
+    assert report.refused("padding") == ["packing has no kernels for meta"]

@@ -1,4 +1,8 @@
+from functools import partial
+
+import guards
 import pytest
+import sympy
 import torch
 
 import ragged_compile
@@ -20,7 +24,9 @@ def replace_negation(monkeypatch):
             if node.target is aten.neg.default:
                 return Replacement(function, node.args, "replaced")
 
-        monkeypatch.setattr(pipeline, "PASSES", [("test", lambda editor: apply(editor, rewrite))])
+        monkeypatch.setattr(
+            pipeline, "PASSES", [("test", guards.checked(partial(apply, rewrite=rewrite)))]
+        )
         with recording() as report:
             return ragged_compile.compile(program, codegen="aten")(*inputs), report
 
@@ -63,9 +69,26 @@ def test_a_result_never_shares_an_inputs_memory(replace_negation):
     assert result.data_ptr() != x.data_ptr()
 
 
-def test_a_pass_that_adds_a_guard_fails_the_tests(replace_negation):
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda n: n > 4,
+        lambda n: n // 2 > 2,
+        lambda n: torch.sym_max(n, 7) > 7,
+        lambda n: n - 1 != 1,
+    ],
+)
+def test_a_pass_that_adds_a_guard_fails_the_tests(replace_negation, question):
     with pytest.raises(Exception, match="added the guards"):
-        replace_negation(lambda x: -x, lambda x: x * -1 if x.shape[0] > 4 else x, torch.randn(9))
+        replace_negation(
+            lambda x: -x, lambda x: x * -1 if question(x.shape[0]) else x, torch.randn(9)
+        )
+
+
+def test_a_guard_that_follows_from_the_others_is_no_new_one():
+    a, b = sympy.symbols("a b", integer=True)
+    assert guards.is_implied(sympy.Eq(8 * a, 8 * b), [sympy.Eq(a, b)])
+    assert not guards.is_implied(sympy.Eq(8 * a, 8 * b), [a >= b])
 
 
 def test_a_proof_holds_for_every_size(monkeypatch):

@@ -10,7 +10,9 @@ import os
 import random
 import sys
 import traceback
+from typing import NamedTuple
 
+import guards
 import torch
 import torch.nn.functional as F
 import zoo
@@ -21,6 +23,9 @@ from ragged_compile.report import recording
 
 WIDTH, HEADS = 8, 4
 ARGUMENTS = "x, mask, other, beams, past_k, past_v, w, u, bias, down, up"
+
+# Holds the buffer that programs read and edit.
+memory = torch.nn.Module()
 
 # Each makes a new [B, L, WIDTH] value from h and g, which are earlier ones.
 ROW_WISE = [
@@ -72,6 +77,60 @@ WRITES = [
     "mask[:, -1:] = 1",
     "mask.copy_(other)",
     "beams.copy_(beams.flip(0))",
+]
+# Each gives a view of a [B, L, WIDTH] value.
+VIEWS = [
+    "{}",
+    "{}",
+    "{}",
+    "{}[:, :1]",
+    "{}[:, -1]",
+    "{}[:1]",
+    "{}[:, ::2]",
+    "{}[..., 2:6]",
+    "{}.transpose(0, 1)",
+    "{}.mT",
+    "{}.view(B * L, WIDTH)",
+    "{}.unflatten(-1, (HEADS, 2)).permute(2, 0, 1, 3)",
+    "{}.chunk(2, -1)[1]",
+    "{}.unbind(-1)[3]",
+    "{}.diagonal(0, 1, 2)",
+    "{}.unfold(-1, 2, 4)",
+    "{}.detach()",
+    "{}[:, :1].as_strided((B, L, 2), (L * WIDTH, WIDTH, 1))",
+]
+# Each edits the view t, from a fresh value s of its shape.
+IN_PLACE = [
+    *(f"{{t}}.{op}_()" for op in "abs neg sin tanh relu sigmoid erf zero square asinh".split()),
+    *(f"{{t}}.{op}_({{s}})" for op in "add sub mul copy hypot clamp_min clamp_max".split()),
+    *(f"torch.{op}({{s}}, out={{t}})" for op in "tanh neg sigmoid".split()),
+    *(f"torch.{op}({{s}}, {{t}}, out={{t}})" for op in "add mul maximum".split()),
+    "torch.cumsum({s}, -1, out={t})",
+    "torch.where({s} > 9, {t} * 2, {s}, out={t})",
+    "{t}.addcmul_({s}, {s})",
+    "{t}.lerp_({s}, 0.25)",
+    "{t}.masked_fill_({s} < 9, 0.5)",
+    "{t}.fill_(0.5)",
+    "{t}.cumsum_(0)",
+    "{t}.tril_()",
+    "{t}.index_add_(0, beams % B, {s}[beams])",
+    "{t}.index_copy_(0, torch.arange({s}.shape[0]), {s})",
+    "{t}.index_fill_(-1, beams[:1] * 0, 2.0)",
+    "{t}.scatter_add_(-1, torch.zeros_like({s}).long(), {s})",
+    "{t}[...] = {s}",
+    "{t}[:1] += {s}[:1]",
+    "F.silu({t}, inplace=True)",
+    "torch._foreach_add_([{t}], [{s}])",
+]
+# Each is a [B, L, WIDTH] value in the memory of another.
+ALIASES = [
+    "{h}[:]",
+    "{h}.transpose(0, 1).transpose(1, 0)",
+    "{h}.unflatten(-1, (HEADS, 2)).flatten(2)",
+    "{h}[:, :1].expand(B, L, WIDTH)",
+    "{h}[:, :1].as_strided((B, L, WIDTH), {h}.stride())",
+    "memory.total",
+    "memory.total",
 ]
 SEEN = [
     "(mask != 0)[:, None, None]",
@@ -151,6 +210,20 @@ class Writer:
     def write(self):
         self.lines.append(self.fill_in(WRITES))
 
+    def edit(self):
+        """Any in-place op on any view of any value, from what a layer has just computed."""
+        view, pick = self.random.choice(VIEWS), self.random.choice
+        self.lines.append(self.fill_in(["s = F.linear({h}, u, bias)"]))
+        target = pick([*self.values, self.values[-1], "x", "memory.total"])
+        edit = pick(IN_PLACE).format(t=view.format(target), s=view.format("s"))
+        # A program may go on with what the op returns, or with any other name for that memory.
+        if view == "{}" and "=" not in edit and "_foreach" not in edit and self.chance(0.5):
+            self.define(edit)
+        else:
+            self.lines.append(edit)
+            if self.chance(0.6):
+                self.define(target)
+
     def product_with_a_write(self):
         self.lines += [
             "p = down * 1",
@@ -218,11 +291,15 @@ class Writer:
             self.attend,
             self.write,
             self.product_with_a_write,
+            self.edit,
+            lambda: self.define(self.fill_in(ALIASES)),
         ]
         self.define(self.fill_in(ROW_WISE))
-        for step in self.random.choices(steps, [10, 3, 6, 3, 1], k=self.random.randint(1, 4)):
+        for step in self.random.choices(steps, [10, 3, 6, 2, 1, 5, 2], k=self.random.randint(1, 4)):
             step()
         self.results += [self.fill_in(READERS) for _ in range(1 + self.chance(0.25))]
+        if self.chance(0.15):
+            self.results.append(self.fill_in([view.format("{g}") for view in VIEWS]))
         self.paged = self.paged and "past_k.add_(1)" not in self.lines
         start = ["(B, L), P = mask.shape, past_k.shape[2]"]
         start.append(f"WIDTH, HEADS, G = {WIDTH}, {HEADS}, {HEADS // self.key_heads}")
@@ -250,22 +327,31 @@ def draw_inputs(chooser, kinds):
         torch.randint(-batch, max(batch, 1), (batch,)),
         *(torch.randn(cache, dtype=dtype) for _ in "kv"),
         *(torch.randn(shape, dtype=dtype) * 0.4 for shape in weights),
+        torch.randn(batch, length, WIDTH, dtype=dtype),
     ]
 
 
+class Observed(NamedTuple):
+    result_count: int
+    tensors: list  # the results, the inputs and the buffer after the call, and the gradients
+    sharing: list  # for each result and input, the first of them that has its memory
+
+
 def observe(function, inputs, grad, paged=False):
-    """The results, the inputs after the call, and the gradients."""
-    given = [tensor.clone() for tensor in inputs]
+    *given, buffer = [tensor.clone() for tensor in inputs]
+    memory.register_buffer("total", buffer)
     leaves = [given[place].requires_grad_(grad) for place in (0, *range(4, len(given)))]
+    given[0] = given[0].clone()  # a leaf cannot be edited
     if paged:
         given[4:6] = map(ragged_compile.PagedCache.from_dense, given[4:6])
     with torch.set_grad_enabled(grad):
         results = function(*given)
-    seen = [t if isinstance(t, torch.Tensor) else t.to_dense() for t in (*results, *given)]
+    seen = [t if isinstance(t, torch.Tensor) else t.to_dense() for t in (*results, *given, buffer)]
+    storages = [t.untyped_storage().data_ptr() if t.numel() else object() for t in seen]
     terms = [(r * torch.arange(r.numel()).view(r.shape).sin()).sum() for r in results if grad]
     if any(term.requires_grad for term in terms):
         seen += torch.autograd.grad(sum(terms), leaves, allow_unused=True, materialize_grads=True)
-    return len(results), seen
+    return Observed(len(results), seen, [storages.index(storage) for storage in storages])
 
 
 def compare_layouts(actual, expected, strides):
@@ -287,7 +373,7 @@ def run(seed, codegen="aten"):
     """Check one program, and return the passes that fired, or None if eager rejects it."""
     writer = Writer(seed)
     source, chooser = writer.source(), writer.random
-    scope = {"torch": torch, "F": F, "math": math}
+    scope = {"torch": torch, "F": F, "math": math, "memory": memory}
     exec(source, scope)
     torch.manual_seed(seed)
     torch.compiler.reset()
@@ -304,11 +390,12 @@ def run(seed, codegen="aten"):
         for _ in range(1 + dynamic):
             inputs = draw_inputs(chooser, kinds)
             try:
-                count, expected = observe(scope["program"], inputs, writer.grad)
+                count, expected, sharing = observe(scope["program"], inputs, writer.grad)
             except (RuntimeError, IndexError):
                 continue
             try:
-                _, actual = observe(compiled, inputs, writer.grad, writer.paged)
+                _, actual, our_sharing = observe(compiled, inputs, writer.grad, writer.paged)
+                assert our_sharing == sharing, "other tensors share memory"
                 assert len(actual) == len(expected) and report.graphs
                 for place, (ours, theirs) in enumerate(zip(actual, expected)):
                     compare_layouts(ours, theirs, strides=place < count and not writer.paged)
@@ -317,7 +404,7 @@ def run(seed, codegen="aten"):
                     except AssertionError:
                         # Eager's fused attention errs for a query that is NaN or sees no key.
                         with sdpa_kernel(SDPBackend.MATH):
-                            _, unfused = observe(scope["program"], inputs, writer.grad)
+                            unfused = observe(scope["program"], inputs, writer.grad).tensors
                         compare_values(ours, unfused[place], tolerance)
             except Exception as error:
                 shapes = [list(inputs[place].shape) for place in (0, 4)]
@@ -329,6 +416,7 @@ def run(seed, codegen="aten"):
 
 def main(first, last, codegen="aten"):
     os.environ["RAGGED_COMPILE_STRICT"] = "1"
+    guards.check_every_pass()
     # Both save time: ops seldom repeat in programs this small, and the imports are never garbage.
     torch._dynamo.config.fake_tensor_cache_enabled = False
     gc.freeze()

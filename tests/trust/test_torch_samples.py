@@ -10,12 +10,12 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_map_only
 
-from ragged_compile.aten import COPIES, PERMUTES, RESHAPES, rowwise
-from ragged_compile.passes.padding.row_maps import LOSSES, PRODUCTS
+from ragged_compile.aten import COPIES, rowwise
+from ragged_compile.passes.padding.rules import RULES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-TABLES = {*rowwise._ALONG, *PRODUCTS, *LOSSES, *COPIES, *PERMUTES, *RESHAPES}
+TABLES = {*RULES, *COPIES}
 MATCHED_BY_NAME = """__getitem__ baddbmm broadcast_to cat cross_entropy expand expand_as pad repeat
     linalg_multi_dot repeat_interleave reshape_as scaled_dot_product_attention stack take_along_dim
     tile view_as""".split()

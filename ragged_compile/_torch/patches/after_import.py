@@ -1,4 +1,8 @@
-"""Make our names known to other libraries as they load, without importing those for it."""
+"""Act on a library once it has loaded, without importing it for that.
+
+Importing torch takes seconds, and accelerate may not be installed. Python has no hook for this, so
+a finder at the head of ``sys.meta_path`` wraps the library's loader, and then removes itself.
+"""
 
 from __future__ import annotations
 
@@ -9,40 +13,10 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Saved files hold this name, so it never changes.
-STORED_NAME = "ragged_compile.tensors.rebuild_tensor"
-
 Action = Callable[[ModuleType], None]
 
 
-def register() -> None:
-    _after_import("torch", _allow_stored_tensors)
-    _after_import("accelerate.utils.dataclasses", _allow_backend_name)
-
-
-def _rebuild_tensor(*stored: Any) -> Any:
-    from ragged_compile.tensors import rebuild_tensor
-
-    return rebuild_tensor(*stored)
-
-
-def _allow_stored_tensors(torch: ModuleType) -> None:
-    """For ``torch.load(weights_only=True)``."""
-    torch.serialization.add_safe_globals([(_rebuild_tensor, STORED_NAME)])
-
-
-def _allow_backend_name(accelerate: ModuleType) -> None:
-    """The Trainer checks ``torch_compile_backend`` against this enum, not torch's registry."""
-    backends, name = getattr(accelerate, "DynamoBackend", None), "RAGGED"
-    if backends is None or name in backends.__members__:
-        return
-    member = str.__new__(backends, name)
-    vars(member).update(_name_=name, _value_=name, __objclass__=backends)
-    type.__setattr__(backends, name, member)
-    backends._member_map_[name] = backends._value2member_map_[name] = member
-
-
-def _after_import(name: str, action: Action) -> None:
+def after_import(name: str, action: Action) -> None:
     if (module := sys.modules.get(name)) is not None:
         action(module)
     else:

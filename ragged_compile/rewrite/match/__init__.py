@@ -9,8 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ragged_compile._torch.constants import real_tensors
-from ragged_compile._torch.graphs import arguments
+from ragged_compile._torch.graphs import arguments, real_tensors
 from ragged_compile._torch.shapes import Size, provably
 from ragged_compile.aten import CASTS, COPIES, PERMUTES, SHAPE_ONLY, overloads
 
@@ -56,6 +55,13 @@ def rank(node: Node) -> int:
 def operand(node: Node, index: int = 0) -> Node:
     found = node.args[index]
     assert isinstance(found, Node)
+    return found
+
+
+def nodes_in(arguments: Any) -> list[Node]:
+    """The nodes in nested arguments, once for each time that they appear."""
+    found: list[Node] = []
+    map_arg(arguments, found.append)
     return found
 
 
@@ -146,9 +152,9 @@ def constant_scalar(argument: Any) -> bool | int | float | None:
 def _is_constant_scalar(node: Node) -> bool:
     if not calls(node, _FILLS | _ARITHMETIC) or rank(node) > 0 or fake_value(node).is_complex():
         return False
-    return fake_value(node).device.type == "cpu" and all(
-        map(_is_constant_scalar, node.all_input_nodes)
-    )
+    # Evaluating it elsewhere would wait for the device, or need one while compiling.
+    on_host = fake_value(node).is_cpu
+    return on_host and all(map(_is_constant_scalar, node.all_input_nodes))
 
 
 def _evaluate(node: Node) -> Any:

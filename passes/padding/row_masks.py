@@ -1,0 +1,146 @@
+"""Compute a selector's rows in the graph, as a bool tensor of shape ``[batch, length]``."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ragged_compile.rewrite import Editor, arguments, provably
+from ragged_compile.rewrite.match import fake_value, operand, rank
+
+from .layouts import ONE, Grid, sizes
+from .pack_ops import reshape, rows_first, spread
+from .selectors import HIDDEN, SEEN, IndexedRows, MaskedRows, VisibleKeys
+from .variation import Variation
+
+aten = torch.ops.aten
+
+
+def over_heads(scores: Tensor, attention_rank: int) -> Tensor:
+    """A mask or bias as ``[batch, heads, queries, keys]``, any of which may be 1."""
+    scores = scores[(None,) * (attention_rank - scores.dim())]
+    return scores if attention_rank == 4 else scores[:, None]
+
+
+def _score_offsets(keys: VisibleKeys, mask: Tensor | None, biases: list[Tensor]) -> Tensor:
+    """What the mask and the biases add to the scores."""
+    terms = [over_heads(bias.detach(), keys.rank) for bias in biases]
+    if mask is None:
+        return functools.reduce(operator.add, terms)
+    added = functools.reduce(operator.add, terms).float() if terms else 0.0
+    # Any fill this low hides a key, and this one fits float32.
+    fill = keys.fill if keys.fill == -math.inf else max(keys.fill, -1e30)
+    return torch.where(over_heads(mask, keys.rank), added, fill)
+
+
+class RowMasks:
+    def __init__(self, editor: Editor, variation: Variation) -> None:
+        self.editor, self.variation = editor, variation
+
+    def without_repeats(self, mask: Node) -> Node:
+        """Cut a mask or bias to size 1 wherever it does not vary, so that less is computed."""
+        varying = self.variation.varying_dims(mask)
+        for dim, size in enumerate(fake_value(mask).shape):
+            if dim not in varying and provably(size > 1):
+                mask = self.editor.emit(aten.narrow.default, mask, dim, 0, 1)
+        return mask
+
+    def union(self, masks: list[Node]) -> Node:
+        return functools.reduce(functools.partial(self.editor.emit, aten.logical_or.default), masks)
+
+    def at(self, position: Node, grid: Grid) -> Node:
+        def mark(position: Tensor, length: int) -> Tensor:
+            return position[:, None] == torch.arange(length, device=position.device)
+
+        return self.editor.trace(mark, position, grid.length)
+
+    def masked(self, rows: MaskedRows) -> Node:
+        editor, layout = self.editor, rows.layout
+        mask = editor.emit(aten.ne.Scalar, self.without_repeats(rows.mask), rows.unread)
+        order = rows.order or (*[None] * (len(rows.shape) - rank(mask)), *range(rank(mask)))
+        own = [ONE if dim is None else sizes(mask)[dim] for dim in order]
+        placed = [dim for dim in order if dim is not None]
+        if placed != sorted(placed):
+            unused = [dim for dim in range(rank(mask)) if dim not in placed]
+            mask = editor.emit(aten.permute.default, mask, placed + unused)
+        mask = reshape(editor, mask, own)
+        shape = tuple(rows.shape[d] if d in layout.dims else size for d, size in enumerate(own))
+        if shape != sizes(mask):
+            mask = editor.emit(aten.expand.default, mask, list(shape))
+        mask = rows_first(editor, mask, layout, shape)
+        if within_row := list(range(len(layout.axes), rank(mask))):
+            mask = editor.emit(aten.any.dims, mask, within_row)
+        return reshape(editor, mask, layout.grid)
+
+    def indexed(self, rows: IndexedRows) -> Node:
+        """Run the indexing op on the rows' own numbers, to see which it takes."""
+        editor, user, grid = self.editor, rows.user, rows.layout.grid
+        op: Any = user.target
+        shape, device = sizes(operand(user)), fake_value(user).device
+        numbers = editor.emit(aten.arange.default, math.prod(grid), device=device)
+        numbers = spread(editor, numbers, rows.layout, shape)
+        numbers = editor.emit(aten.expand.default, numbers, list(shape))
+
+        def mark(taken: Tensor, batch: int, length: int) -> Tensor:
+            keep = taken.new_zeros(batch * length, dtype=torch.bool)
+            return keep.index_put([taken.flatten()], keep.new_ones(())).view(batch, length)
+
+        return editor.trace(mark, editor.emit(op, numbers, *user.args[1:], **user.kwargs), *grid)
+
+    def behind_slice(self, user: Node, inner: Node, grid: Grid) -> Node:
+        named = arguments(user)
+        nothing = self.editor.emit(aten.new_zeros.default, inner, list(grid))
+        bounds = named["start"], named["end"], named["step"]
+        return self.editor.emit(aten.slice_scatter.default, nothing, inner, 1, *bounds)
+
+    def visible(self, keys: VisibleKeys, grid: Grid) -> Node:
+        def mark(mask: Tensor | None, biases: list[Tensor], batch: int, length: int) -> Tensor:
+            if mask is not None and not biases:
+                seen = over_heads(mask, keys.rank)
+            else:
+                seen = ~(_score_offsets(keys, mask, biases) <= HIDDEN)
+            return seen.any((1, 2)).expand(batch, length)
+
+        return self.editor.trace(mark, *self._operands(keys), *grid)
+
+    def with_earlier_rows(self, keep: Node) -> Node:
+        """Under a causal mask alone, a row reads every row before it."""
+
+        def extend(keep: Tensor) -> Tensor:
+            steps = torch.arange(keep.shape[1], device=keep.device)
+            return steps <= torch.where(keep, steps, -1).amax(1, keepdim=True)
+
+        return self.editor.trace(extend, keep)
+
+    def with_fully_masked_sequences(
+        self, keep: Node, keys: VisibleKeys, holds_queries: bool, causal: bool
+    ) -> Node:
+        """Keep the whole of each sequence in which a query sees no key, yet has finite scores.
+
+        Its softmax spreads over the hidden keys.
+        """
+
+        def extend(keep: Tensor, mask: Tensor | None, biases: list[Tensor]) -> Tensor:
+            offsets = _score_offsets(keys, mask, biases)
+            seen, finite = offsets > SEEN, offsets > -math.inf
+            if causal:
+                # Query i sees keys 0 to i. With fewer queries than keys, extra ones do no harm.
+                steps = queries = torch.arange(keep.shape[1], device=keep.device)
+                if offsets.shape[2:3] != (1,):
+                    queries = torch.arange(offsets.shape[2], device=keep.device)
+                past = queries[:, None] >= steps
+                seen, finite = seen & past, finite & past
+            blind = (finite.any(3) & ~seen.any(3)).any(1)
+            return keep | (blind & keep if holds_queries else blind).any(1, keepdim=True)
+
+        return self.editor.trace(extend, keep, *self._operands(keys))
+
+    def _operands(self, keys: VisibleKeys) -> tuple[Node | None, list[Node]]:
+        mask = keys.mask and self.without_repeats(keys.mask)
+        return mask, [self.without_repeats(bias) for bias in keys.biases]
