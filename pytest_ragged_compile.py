@@ -1,4 +1,8 @@
-"""A pytest plugin: the ``max_graphs`` marker and the ``assert_max_graphs`` fixture."""
+"""A pytest plugin: the ``max_graphs`` marker and the ``assert_max_graphs`` fixture.
+
+Pytest loads it in every run in this environment. So it lies outside the package, and imports
+neither that nor torch until a test asks for the marker or the fixture.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +11,8 @@ from typing import Any
 
 import pytest
 
-from ragged_compile import testing
-
 
 def _forget_graphs() -> None:
-    # Imported here because pytest loads this plugin in projects' runs that never need torch.
     import torch
 
     torch.compiler.reset()
@@ -37,6 +38,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     marker = item.get_closest_marker("max_graphs")
     if marker is None:
         return (yield)
+    from ragged_compile import testing
+
     with testing.assert_max_graphs(*marker.args, **marker.kwargs):
         return (yield)
 
@@ -44,5 +47,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 @pytest.fixture
 def assert_max_graphs() -> Callable[..., Any]:
     """``ragged_compile.testing.assert_max_graphs``, with earlier tests' graphs forgotten."""
+    from ragged_compile import testing
+
     _forget_graphs()
     return testing.assert_max_graphs

@@ -21,7 +21,7 @@ def run(sources=None, **options):
     torch.manual_seed(0)
     if sources:
         codegen.source_digest = lambda: sources
-    block = Block()
+    block, options = Block(), {"codegen": "inductor"} | options
     compiled = torch.compile(block, backend="ragged", dynamic=True, options=options)
     with torch.no_grad(), recording() as report:
         error = max((compiled(*c) - block(*c)).abs().max() for c in every_padding()[:2])
@@ -66,17 +66,18 @@ def test_without_a_compiler_one_warning_says_what_to_install(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_damaged_cache_is_passed_over_or_named(tmp_path):
-    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+def test_a_damaged_cache_is_rebuilt(tmp_path):
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "RAGGED_COMPILE_STRICT": "0"}
     run_process([{}], **cache)
+    libraries = list(tmp_path.glob("*/*.main.so"))
+    for library in libraries:
+        library.write_bytes(b"")
+    (run,), warnings = run_process([{}], **cache)
+    assert libraries and run["hit"] and run["remarks"] and not warnings
     for graph in (*tmp_path.glob("aotautograd/*/*"), *tmp_path.glob("fxgraph/*/*/*")):
         graph.write_text("damaged")
-    (run,), _ = run_process([{}], **cache)
-    assert not run["hit"]
-    for library in tmp_path.glob("*/*.main.so"):
-        library.write_text("damaged")
-    with pytest.raises(AssertionError, match=r"cache does not load .* Delete it"):
-        run_process([{}], **cache)
+    (run,), warnings = run_process([{}], **cache)
+    assert not run["hit"] and not warnings
 
 
 def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path):

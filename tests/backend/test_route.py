@@ -13,6 +13,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 
 import ragged_compile
 from ragged_compile import pipeline
+from ragged_compile.report import recording
 from ragged_compile.rewrite import remarks
 from ragged_compile.testing import assert_max_graphs
 
@@ -215,3 +216,29 @@ def test_another_device_is_left_to_inductor():
     report = ragged_compile.explain(block, x.to("meta"), mask.to("meta"))
     assert not report.graphs[0].steps
     assert report.refused("padding") == ["packing has no kernels for meta"]
+
+
+@pytest.mark.parametrize("codegen", ["aten", "inductor"])
+def test_weights_that_inductors_freezing_makes_constants(codegen):
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        report = check(Block(), every_padding()[:2], codegen=codegen)
+    assert report.fired("padding") and report.fired("linear")
+
+
+def test_a_buffer_with_a_static_address():
+    block = Block(lambda hidden, mask: block.total.add_(hidden[:, 0].sum(0)) * 1)
+    block.register_buffer("total", torch.zeros(WIDTH))
+    torch._dynamo.mark_static_address(block.total, guard=True)
+    with torch.no_grad(), recording() as report:
+        first = ragged_compile.compile(block, codegen="aten")(*(call := inputs()))
+        torch.testing.assert_close(block(*call), 2 * first)
+    assert report.fired("padding")
+
+
+def test_each_new_cause_of_failure_gets_its_warning(monkeypatch):
+    monkeypatch.setattr(remarks, "_warned", set())
+    monkeypatch.delenv("RAGGED_COMPILE_STRICT")
+    with pytest.warns(UserWarning) as caught:
+        for cause in ("one", "other", "one"):
+            remarks.failure("padding", ValueError(cause))
+    assert len(caught) == 2

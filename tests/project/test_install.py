@@ -38,7 +38,7 @@ def repository(tmp_path_factory):
     for name in ("ragged_compile", "passes"):
         skipped = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=skipped)
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "pytest_ragged_compile.py"):
         shutil.copy(ROOT / name, copy)
     author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
@@ -57,6 +57,6 @@ def test_the_backend_works_without_an_import(repository, route, tmp_path):
     run(*pip, "install", *offline, "--target", site, package)
 
     assert sources(site / "ragged_compile") == sources(ROOT / "ragged_compile")
-    assert not (site / "passes").exists()
+    assert not (site / "passes").exists() and (site / "pytest_ragged_compile.py").exists()
     environment = os.environ | {"PYTHONPATH": str(site)}
     assert run(sys.executable, "-c", PROGRAM, env=environment, cwd=tmp_path).startswith(str(site))

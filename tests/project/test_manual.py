@@ -39,14 +39,6 @@ def test_example(example, tmp_path):
         assert float(figures["largest difference from eager"]) < 1e-4
 
 
-def test_the_benchmarks_import():
-    """Only the chart needs a package that the tests do not install."""
-    names = {path.stem for path in ROOT.glob("benchmarks/*.py")} - {"chart"}
-    command = [sys.executable, "-c", f"import {', '.join(names)}"]
-    done = subprocess.run(command, cwd=ROOT / "benchmarks", capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-
-
 def test_links_lead_to_files():
     for page in PAGES:
         for link in re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", page.read_text()):

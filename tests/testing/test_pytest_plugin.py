@@ -42,3 +42,14 @@ def test_marker_and_fixture_in_a_users_project(tmp_path):
     assert "1 failed, 3 passed" in result.stdout, result.stdout + result.stderr
     assert "FAILED test_user.py::test_marker_fails" in result.stdout
     assert "x: size of dimension 0 went from 8 to 1" in result.stdout
+
+
+def test_pytest_alone_imports_and_patches_nothing(tmp_path):
+    (tmp_path / "test_user.py").write_text(
+        "import sys\n"
+        "def test_untouched(pytestconfig):\n"
+        "    assert pytestconfig.pluginmanager.has_plugin('ragged_compile')\n"
+        "    assert 'ragged_compile' not in sys.modules\n"
+    )
+    result = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True)
+    assert b"1 passed" in result.stdout, result.stdout + result.stderr

@@ -2,6 +2,7 @@
 
 Its scheduler checks for this by the tensor's first name, but renames a tensor at each write. So in
 ``cache[:, i] = token; cache.copy_(cache[beams])``, the gather would read rows that it has replaced.
+https://github.com/pytorch/pytorch/issues/198270
 """
 
 from __future__ import annotations

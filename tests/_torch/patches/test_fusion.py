@@ -26,3 +26,16 @@ def test_no_row_is_read_after_it_was_replaced(dynamic):
     caches = [torch.randn(3, 2, 4, 4) for _ in range(7)]
     call = (caches, torch.randn(3, 2, 1, 4), torch.tensor([1]), torch.tensor([1, 2, 0]))
     assert_matches_eager(write_then_reorder, [call], dynamic=dynamic)
+
+
+def test_inductor_alone_still_gets_it_wrong():
+    def reorder(cache, token, position, beams):
+        cache.index_copy_(2, position, token)
+        cache.copy_(cache.index_select(0, beams))
+
+    call = torch.randn(3, 2, 1, 4), torch.tensor([1]), torch.tensor([1, 2, 0])
+    compiled = torch.randn(3, 2, 4, 4)
+    eager = compiled.clone()
+    torch.compile(reorder)(compiled, *call)
+    reorder(eager, *call)
+    assert not compiled.equal(eager), "Inductor is right now: remove the patch"

@@ -91,6 +91,13 @@ READERS = {
     "first and mean": lambda h, m: (h[:, 0], zoo.mean_pool(h, m)),
     "gather": lambda h, m: h.gather(1, m.argmax(1)[:, None, None].expand(-1, 1, WIDTH)),
     "loss": lambda h, m: F.cross_entropy(h.flatten(0, 1), (m * 103 - 100).flatten()),
+    "loss of two labels a token": lambda h, m: F.cross_entropy(
+        h.unflatten(-1, (2, -1)).movedim(-1, 1), torch.stack([m, m & m.roll(1, 1)], -1) * 103 - 100
+    ),
+    "last, by an int32 index": lambda h, m: h[
+        torch.arange(h.shape[0], dtype=torch.int32), m.sum(1) - 1
+    ],
+    "einsum with an ellipsis": lambda h, m: torch.einsum("...ld,...l->...d", h, m.float()),
     "loss per token": lambda h, m: F.cross_entropy(h.mT, m * 103 - 100, reduction="none"),
 }
 
@@ -290,6 +297,32 @@ def test_ignore_keeps_what_the_graph_reads_exact():
     torch.testing.assert_close((hidden, mean), (expected[0] * mask[..., None], expected[1]))
 
 
+class Translator(nn.Module):
+    """The source and the target share a table of positions, and so their shapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.positions = Block(), nn.Parameter(torch.randn(1, 7, WIDTH))
+        self.decoder = Block(attend=lambda q, k, v, mask: attention(q, k, v, is_causal=True))
+
+    def forward(self, source, mask, target):
+        places = self.positions.expand(source.shape[0], -1, -1)
+        memory, embedded = self.encoder.hidden(source + places, mask), target + places
+        seen = (mask != 0)[:, None]
+        decoded = self.decoder.hidden(embedded, None)
+        crossed = [x + attention(x, memory, memory, seen) for x in (decoded, embedded)]
+        return memory, embedded, *crossed, memory + decoded
+
+
+def test_ignore_zeroes_only_what_its_own_self_attention_masks():
+    model, (source, mask) = Translator(), inputs()
+    call = source, mask, torch.randn_like(source)
+    compiled = ragged_compile.compile(model, padding="ignore", codegen="aten", dynamic=False)
+    with torch.no_grad():
+        memory, *others = model(*call)
+        torch.testing.assert_close(compiled(*call), (memory * mask[..., None], *others))
+
+
 def test_ignore_without_fullgraph_warns_and_stays_exact():
     block, call = Block(lambda h, m: h), inputs()
     options = {"padding": "ignore", "codegen": "aten"}
@@ -336,6 +369,7 @@ def test_ops_that_ask_how_many_rows_there_are():
     call = x, torch.randn(2, WIDTH, WIDTH, requires_grad=True), mask
     report = check(pooled, [call], codegen="inductor", dynamic=False)
     assert report.fired("padding") == ["packed 2 matrix products onto the rows that are read"]
+    assert sum("needs the row count" in reason for reason in report.refused("padding")) == 5
 
 
 def test_a_custom_backward_is_kept():
