@@ -144,7 +144,7 @@ def _flags() -> list[str]:
 def _cache_folder() -> Path:
     facts = (torch.__version__, torch.version.git_version, platform.machine(), sys.platform)
     key = hashlib.sha256(repr((facts, os.environ.get("CXX"), _flags(), UNITS)).encode())
-    for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
+    for source in sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")]):
         key.update(source.read_bytes())
     root = os.environ.get("RAGGED_COMPILE_KERNEL_DIR") or cache_root() / "ragged_kernels"
     return Path(root).absolute() / key.hexdigest()[:24]

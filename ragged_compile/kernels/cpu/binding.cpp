@@ -4,8 +4,8 @@
 // it does not take. That call goes to the op's reference, which computes it or names the mistake.
 #include <algorithm>
 
-#include "attention_reader.h"
-#include "packed_weights.h"
+#include "attention/parser.h"
+#include "linear/prepacked_weights.h"
 
 namespace ragged {
 namespace {

@@ -1,4 +1,4 @@
 // One translation unit, so that the vector headers and the product tiles compile once.
-#include "attention_backward.h"
-#include "attention_forward.h"
-#include "linear.h"
+#include "attention/backward.h"
+#include "attention/forward.h"
+#include "linear/linear.h"

@@ -4,7 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <torch/library.h>
 
-#include "kernels.h"
+#include "../kernels.h"
 
 namespace ragged {
 

@@ -7,7 +7,7 @@
 #include <bit>
 #include <limits>
 
-#include "kernels.h"
+#include "../kernels.h"
 #include "workers.h"
 
 #define UNROLLED _Pragma("GCC unroll 32")

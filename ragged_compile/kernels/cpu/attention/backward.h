@@ -2,7 +2,7 @@
 //   dV = P^T dO      dS = P * (dO V^T - rowsum(dO * O))      dQ = dS K      dK = dS^T Q
 #pragma once
 
-#include "attention_block.h"
+#include "block.h"
 
 namespace ragged {
 namespace {

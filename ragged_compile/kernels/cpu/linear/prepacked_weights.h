@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "arguments.h"
+#include "../common/arguments.h"
 
 namespace ragged {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "arguments.h"
+#include "../common/arguments.h"
 
 namespace ragged {
 

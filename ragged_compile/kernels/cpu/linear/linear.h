@@ -6,7 +6,7 @@
 //   Stream  few rows, and a weight stored transposed: its columns are read where they are
 #pragma once
 
-#include "functions.h"
+#include "../common/functions.h"
 #include "panels.h"
 
 namespace ragged {

@@ -3,7 +3,7 @@
 
 #include <sys/mman.h>
 
-#include "product.h"
+#include "../common/product.h"
 
 namespace ragged {
 namespace {

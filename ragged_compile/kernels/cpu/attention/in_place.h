@@ -2,7 +2,7 @@
 // and in their own dtype. Their widths are whole vectors.
 #pragma once
 
-#include "attention_block.h"
+#include "block.h"
 
 namespace ragged {
 namespace {

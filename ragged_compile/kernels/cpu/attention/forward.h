@@ -1,8 +1,8 @@
 // The forward pass: each task runs its rows over blocks of keys, in one of two inner loops.
 #pragma once
 
-#include "attention_in_place.h"
-#include "attention_plan.h"
+#include "in_place.h"
+#include "plan.h"
 #include "running_softmax.h"
 
 namespace ragged {

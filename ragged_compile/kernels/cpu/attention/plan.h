@@ -5,7 +5,7 @@
 // read that prefix once, and threads take parts of its keys.
 #pragma once
 
-#include "attention_block.h"
+#include "block.h"
 
 namespace ragged {
 namespace {

@@ -1,7 +1,7 @@
 // A softmax over blocks of keys, which rescales its sums whenever a larger score turns up.
 #pragma once
 
-#include "attention_block.h"
+#include "block.h"
 
 namespace ragged {
 namespace {

@@ -7,8 +7,8 @@
 #include <cstring>
 #include <numeric>
 
-#include "functions.h"
-#include "product.h"
+#include "../common/functions.h"
+#include "../common/product.h"
 
 namespace ragged {
 namespace {
