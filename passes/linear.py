@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from ragged_compile import ops
 from ragged_compile.aten import CASTS, overloads
+from ragged_compile.ops.support import LINEAR
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, hint
 from ragged_compile.rewrite.match import (
     calls,
@@ -33,7 +34,6 @@ from ragged_compile.rewrite.match.products import match_product
 aten = torch.ops.aten
 
 _LAYERS = frozenset(overloads("linear addmm matmul mm einsum"))
-_TUNED_DTYPES = (torch.float32, torch.bfloat16)
 _ACTIVATIONS = {aten.gelu.default: "gelu", aten.relu.default: "relu", aten.silu.default: "silu"}
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv3d.default)
 
@@ -52,7 +52,8 @@ class Linear:
 
 
 def match_linear(node: Node) -> Linear | None:
-    product = match_product(node) if calls(node, _LAYERS) and fake_value(node).is_cpu else None
+    is_layer = calls(node, _LAYERS) and LINEAR.runs_on(fake_value(node).device)
+    product = match_product(node) if is_layer else None
     if product is None or product.alpha != 1 or product.beta != 1:
         return None
     right = product.right
@@ -114,7 +115,7 @@ def _rewrite(editor: Editor, node: Node) -> Replacement | None:
     first = match_linear(node)
     if first is None or not fake_value(node).is_floating_point():
         return None
-    if fake_value(node).dtype not in _TUNED_DTYPES:
+    if not LINEAR.is_tuned_for(fake_value(node)):
         raise Refusal(f"the linear kernel is not tuned for {fake_value(node).dtype}")
 
     siblings = [first] + [
@@ -185,5 +186,7 @@ def _replacement(
         message = f"merged {len(group)} linears of one input"
     else:
         message = "ran a linear on the tuned kernel"
+    if frozen:
+        message += ", with prepacked weights"
     inputs = (group[0].x, [linear.weight for linear in group], [linear.bias for linear in group])
-    return Replacement(run, inputs, message + ", with packed weights" * frozen, outputs)
+    return Replacement(run, inputs, message, outputs)

@@ -97,7 +97,7 @@ def refresh(model: Any = None) -> None:
 
     Every model's packed weights are dropped, and are packed again at its next call.
     """
-    ops.forget_packed_weights()
+    ops.forget_prepacked_weights()
 
 
 def _parse(keywords: dict[str, Any]) -> Options:

@@ -18,3 +18,12 @@ def fresh_compiler():
     """A graph cached by an earlier test would hide the pass under test."""
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def threads(request):
+    """Run with this many threads: the kernels cut their work by that number."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)

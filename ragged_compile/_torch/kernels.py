@@ -5,6 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 
 import torch
+from torch.autograd import forward_ad
+
+BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+# What `scaled_dot_product_attention` runs on a CPU. These also give and take the log-sum-exp.
+FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+FUSED_ATTENTION_BACKWARD = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+)
 
 
 def cache_root() -> Path:
@@ -16,6 +24,15 @@ def cache_root() -> Path:
 
 def uses_cxx11_abi() -> bool:
     return torch.compiled_with_cxx11_abi()
+
+
+def may_have_tangents() -> bool:
+    """Whether forward-mode differentiation is under way."""
+    return forward_ad._current_level >= 0
+
+
+def is_under_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def storage_address(storage: torch.UntypedStorage) -> int:

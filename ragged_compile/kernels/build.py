@@ -17,12 +17,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from ragged_compile._torch.kernels import cache_root, uses_cxx11_abi
 
@@ -33,8 +32,9 @@ ISA_FLAGS = {
     "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mf16c",
     "AVX2": "-mavx2 -mfma -mf16c",
 }
-# After this long, another process's build is taken to be stuck.
+# After this long, another process's build is taken to be stuck, and this one builds by itself.
 PATIENCE_SECONDS = 180
+_HASH_DIGITS = 24
 INSTALL_ADVICE = (
     "Install a C++20 compiler (`apt install g++`, `dnf install gcc-c++` or "
     "`xcode-select --install`), or set CXX to one."
@@ -105,14 +105,14 @@ def start_build() -> None:
         threading.Thread(target=_loader.prepare, name="ragged_compile build", daemon=True).start()
 
 
-def forget_packed(storage_address: int) -> None:
-    """Drop the packed copies of the weights in one storage, or in all for 0."""
+def forget_prepacked(storage_address: int) -> None:
+    """Drop the prepacked copies of the weights in one storage, or in all for 0."""
     if _loader.library is not None:
-        _loader.library.ragged_forget_packed(ctypes.c_int64(storage_address))
+        _loader.library.ragged_forget_prepacked(ctypes.c_int64(storage_address))
 
 
-def count_packed() -> int:
-    return 0 if _loader.library is None else _loader.library.ragged_count_packed()
+def count_prepacked() -> int:
+    return 0 if _loader.library is None else _loader.library.ragged_count_prepacked()
 
 
 def _load() -> ctypes.CDLL:
@@ -120,7 +120,7 @@ def _load() -> ctypes.CDLL:
     try:
         return ctypes.PyDLL(str(_find_or_build(_cache_folder())))
     except OSError:
-        # The cache cannot be written, or its library does not load on this system.
+        # The cache cannot be written or is stuck, or its library does not load on this system.
         with tempfile.TemporaryDirectory(prefix="ragged_kernels_") as folder:
             return ctypes.PyDLL(str(_build(Path(folder))))
 
@@ -147,11 +147,11 @@ def _cache_folder() -> Path:
     for source in sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")]):
         key.update(source.read_bytes())
     root = os.environ.get("RAGGED_COMPILE_KERNEL_DIR") or cache_root() / "ragged_kernels"
-    return Path(root).absolute() / key.hexdigest()[:24]
+    return Path(root).absolute() / key.hexdigest()[:_HASH_DIGITS]
 
 
 def _name_of(library: Path) -> str:
-    return f"{hashlib.sha256(library.read_bytes()).hexdigest()[:24]}.so"
+    return f"{hashlib.sha256(library.read_bytes()).hexdigest()[:_HASH_DIGITS]}.so"
 
 
 def _find(folder: Path) -> Path | None:
@@ -159,30 +159,26 @@ def _find(folder: Path) -> Path | None:
 
 
 def _find_or_build(folder: Path) -> Path:
+    _remove_leftovers(folder.parent)
     if found := _find(folder):
         return found
-    folder.mkdir(parents=True, exist_ok=True)
-    with _taking_turns(folder):
-        return _find(folder) or _build(folder)
-
-
-@contextlib.contextmanager
-def _taking_turns(folder: Path) -> Iterator[None]:
-    """Spare processes the same build. The lock dies with its owner, and no child inherits it."""
     if os.name != "posix":
         raise BuildError("They need Linux or macOS.")
-    import fcntl
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock", timeout=PATIENCE_SECONDS):
+        library = _find(folder) or _build(folder)
+        for damaged in set(folder.glob("*.so")) - {library}:
+            damaged.unlink()
+    # The process that this one waited for may have been killed.
+    _remove_leftovers(folder.parent)
+    return library
 
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    with (folder / "lock").open("a") as file:
-        while time.monotonic() < deadline:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                time.sleep(0.1)
-            else:
-                break
-        yield
+
+def _remove_leftovers(root: Path) -> None:
+    """A build holds its folder's lock, so scratch beside a free lock is that of a killed one."""
+    for scratch in root.glob(f"{'[0-9a-f]' * _HASH_DIGITS}/build_*"):
+        with contextlib.suppress(OSError), FileLock(scratch.parent / "lock", timeout=0):
+            shutil.rmtree(scratch)
 
 
 def _compiler() -> list[str]:

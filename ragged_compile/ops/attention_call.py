@@ -60,6 +60,11 @@ class AttentionCall(Scoring):
     def entries(self) -> int:
         return count_rows(self.key) if self.key_rows is None else self.key_rows.shape[0]
 
+    def inputs(self, with_bias: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """What the backward gives gradients for. An empty tensor stands in for no bias."""
+        bias = self.bias if with_bias and self.bias is not None else self.query.new_empty(0)
+        return self.query, self.key, self.value, bias
+
     @property
     def score_operands(self) -> dict[str, Tensor]:
         named = {"mask": self.mask, "bias": self.bias}
@@ -84,6 +89,10 @@ def check_shapes(call: AttentionCall) -> None:
     _check_heads(call.query, call.key, call.value)
     if not 0 <= call.dropout_p <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, but got {call.dropout_p}")
+    if call.softcap is not None and not 0 < call.softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, but got {call.softcap}")
+    if call.window is not None and call.window < 0:
+        raise ValueError(f"window must not be negative, but got {call.window}")
 
     for name in _TABLES:
         table = getattr(call, name)

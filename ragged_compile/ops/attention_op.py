@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ragged_compile._torch.shapes import provably
-from ragged_compile.ops import attention_reference
+from ragged_compile.ops import attention_reference as reference
 from ragged_compile.ops.attention_call import CALL_SCHEMA, OPERANDS, AttentionCall, check_shapes
 from ragged_compile.ops.library import define_public_op, define_raw_op, needs_gradient
-from ragged_compile.ops.scoring import SCORING_KEYWORDS, Scoring, without_none
+from ragged_compile.ops.scoring import SCORING_KEYWORDS, SETTINGS, Scoring, without_none
 
 _BIAS = OPERANDS.index("bias")
 
@@ -167,7 +168,6 @@ class _Attention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         output, stats, *tensors = ctx.saved_tensors
         needs = ctx.needs_input_grad
@@ -188,37 +188,42 @@ def _dispatch_autograd(*operands: Tensor, **keywords: Any) -> Tensor:
     return torch.ops.ragged._attention.default(*call.arguments)
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    call = AttentionCall.from_arguments(arguments)
+def _fake_forward(call: AttentionCall) -> tuple[Tensor, Tensor]:
     check_shapes(call)
     output = call.query.new_empty(call.output_shape)
     return output, output.new_empty((*output.shape[:2], 2), dtype=call.accumulator)
 
 
-def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = AttentionCall.from_arguments(arguments[:-4])
-    bias = call.bias if arguments[-1] and call.bias is not None else call.query.new_empty(0)
-    return tuple(x.new_empty(x.shape) for x in (call.query, call.key, call.value, bias))
+def _fake_backward(
+    call: AttentionCall, grad: Tensor, output: Tensor, stats: Tensor, bias_needs_grad: bool
+) -> tuple[Tensor, ...]:
+    return tuple(given.new_empty(given.shape) for given in call.inputs(bias_needs_grad))
 
 
-define_raw_op(
-    "_attention",
-    f"({CALL_SCHEMA}) -> Tensor",
-    lambda *call: attention_reference.forward(AttentionCall.from_arguments(call))[0],
-    lambda *call: _fake_forward(*call)[0],
-)
-define_raw_op(
-    "_attention_with_stats",
-    f"({CALL_SCHEMA}) -> (Tensor, Tensor)",
-    lambda *call: attention_reference.forward(AttentionCall.from_arguments(call)),
-    _fake_forward,
-)
-define_raw_op(
+def _define(
+    name: str, signature: str, *forms: Callable[..., Any], result: Any = slice(None)
+) -> None:
+    """Each form takes the call as a record, and the op returns a part of what it gives."""
+    count = len(OPERANDS) + len(SETTINGS)
+
+    def flat(form: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *given: form(AttentionCall.from_arguments(given[:count]), *given[count:])[
+            result
+        ]
+
+    define_raw_op(name, signature, *map(flat, forms))
+
+
+_FORWARD = (reference.forward, _fake_forward, partial(reference.forward, may_fuse=False))
+_define("_attention", f"({CALL_SCHEMA}) -> Tensor", *_FORWARD, result=0)
+_define("_attention_with_stats", f"({CALL_SCHEMA}) -> (Tensor, Tensor)", *_FORWARD)
+_define(
     "_attention_backward",
     f"({CALL_SCHEMA}, Tensor grad, Tensor output, Tensor stats, bool bias_needs_grad)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda *call: attention_reference.backward(AttentionCall.from_arguments(call[:-4]), *call[-4:]),
+    reference.backward,
     _fake_backward,
+    partial(reference.backward, may_fuse=False),
 )
 _HEADS = "Tensor query, Tensor key, Tensor value"
 _SCORES = f"Tensor? mask=None, Tensor? bias=None, {SCORING_KEYWORDS}"

@@ -1,179 +1,327 @@
-"""Attention and its backward in plain PyTorch, for any device and dtype.
+"""Attention and its derivatives in plain PyTorch, for any device and dtype.
 
-Sequences of similar length are padded and run together, a bounded number of scores at a time.
+Sequences of similar length are padded into a batch, and a batch is cut into tiles: some of its
+queries, with the keys in their reach. A tile goes to torch's fused attention where that can express
+the call, and otherwise through the formula, so that only one tile's scores are ever stored.
+The formula can be differentiated to any order and in forward mode, which the fused op cannot.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ragged_compile._torch.kernels import FUSED_ATTENTION, FUSED_ATTENTION_BACKWARD
 from ragged_compile.ops.attention_call import AttentionCall, check_shapes, check_tables
 
-ELEMENTS_PER_BATCH = 1 << 23
+ELEMENTS_PER_TILE = 1 << 20
+# With fewer queries to share them, a tile would spend its time on reading the keys.
+FEWEST_QUERIES = 192
+# A log-sum-exp beyond this has lost too much of the sum to rounding, as under ``finfo.min``.
+_LARGEST_LOG_SUM = 1e3
 _LOW_32_BITS = 0xFFFFFFFF
+_INT64 = torch.iinfo(torch.int64)
 
 
-def forward(call: AttentionCall) -> tuple[Tensor, Tensor]:
-    """Return the output, and each row's largest score and reciprocal softmax sum.
+def forward(call: AttentionCall, *, may_fuse: bool = True) -> tuple[Tensor, Tensor]:
+    """Return the output, and each row's ``peak`` and ``inverse``.
 
-    The two are kept apart because their log-sum-exp would round to the score under a fill such as
-    ``finfo.min``. A row that sees nothing has zero for both.
+    A weight is ``exp(score - peak) * inverse``. A row that sees nothing may have zero for both.
     """
-    batches = _batches(call)
     output = call.query.new_zeros(call.output_shape)
     stats = output.new_zeros((*output.shape[:2], 2), dtype=call.accumulator)
-    for batch in batches:
-        scores = batch.scores()
-        peak = scores.amax(-1, keepdim=True)
-        empty = peak == -math.inf
-        peak = peak.masked_fill(empty, 0)
-        weights = (scores - peak).exp()
-        inverse = weights.sum(-1, keepdim=True).reciprocal().masked_fill(empty, 0)
-        result = (weights * inverse * batch.dropout()) @ batch.value
-        result = result.masked_fill(empty, math.nan if call.nan_if_empty else 0)
-        batch.store(output, result)
-        batch.store(stats, torch.cat([peak, inverse], -1))
+    for tile in _tiles(call, may_fuse and _can_fuse(call)):
+        if tile.fused:
+            result, peak = FUSED_ATTENTION(*tile.heads, attn_mask=tile.addend(), scale=tile.scale)
+            peak, inverse = peak[..., None], torch.ones_like(peak[..., None])
+        else:
+            weights, peak, inverse = _softmax_terms(tile.scores(tile.products()))
+            result = _grouped_product(tile.drop(weights), tile.heads.value) * inverse
+            result = result.masked_fill(inverse == 0, 0)
+        tile.queries.add_to(output, result)
+        tile.queries.add_to(stats, torch.cat([peak, inverse], -1))
     if call.nan_if_empty:
-        keyless = (call.key_offsets.diff() == 0).repeat_interleave(call.query_offsets.diff())
-        output[int(call.query_offsets[0]) : int(call.query_offsets[-1])][keyless] = math.nan
+        inside = slice(int(call.query_offsets[0]), int(call.query_offsets[-1]))
+        output[inside].masked_fill_(stats[inside, :, 1:] == 0, math.nan)
     return output, stats
 
 
 def backward(
-    call: AttentionCall, grad: Tensor, output: Tensor, stats: Tensor, bias_needs_grad: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the gradients of query, key, value and bias; the last is empty unless asked for."""
-    batches = _batches(call)
+    call: AttentionCall,
+    grad: Tensor,
+    output: Tensor,
+    stats: Tensor,
+    bias_needs_grad: bool,
+    *,
+    may_fuse: bool = True,
+) -> tuple[Tensor, ...]:
+    """Return the gradients of `AttentionCall.inputs`."""
     if not grad.shape == output.shape == call.output_shape or stats.shape != (*grad.shape[:2], 2):
         raise ValueError("grad, output and stats must have the shapes that the forward returned")
-    bias = call.bias if bias_needs_grad and call.bias is not None else call.query.new_empty(0)
-    inputs = (call.query, call.key, call.value, bias)
+    inputs = call.inputs(bias_needs_grad)
     totals = [tensor.new_zeros(tensor.shape, dtype=call.accumulator) for tensor in inputs]
-    grad_query, grad_key, grad_value = (total.flatten(0, -3) for total in totals[:3])
-    for batch in batches:
-        peak, inverse = batch.load(stats, batch.query_rows).split(1, -1)
-        live = (inverse != 0) & batch.is_query[:, None, :, None]
-        weights = torch.where(live, (batch.scores() - peak).exp() * inverse, 0)
-        upstream = torch.where(live, batch.load(grad, batch.query_rows), 0)
-        dropout = batch.dropout()
-
-        # dS = P * (dP - rowsum(dO * O))
-        along = (upstream * batch.load(output, batch.query_rows)).sum(-1, keepdim=True)
-        grad_scores = weights * (upstream @ batch.value.mT * dropout - along)
-        visible = live if call.mask is None else live & call.mask[batch.index_of(call.mask)]
-        grad_scores = torch.where(visible, grad_scores, 0)
-
-        batch.store(grad_query, grad_scores @ batch.key * batch.scale)
-        batch.add_to_rows(grad_key, batch.key_rows, grad_scores.mT @ batch.query * batch.scale)
-        batch.add_to_rows(grad_value, batch.value_rows, (weights * dropout).mT @ upstream)
-        if bias is call.bias:
-            index = [part.expand(grad_scores.shape) for part in batch.index_of(bias)]
-            totals[3].index_put_(tuple(index), grad_scores, accumulate=True)
-    query, key, value, bias = (total.to(tensor.dtype) for total, tensor in zip(totals, inputs))
-    return query, key, value, bias
+    grad_bias = totals[3] if inputs[3] is call.bias else None
+    log_sums = stats[..., :1] - stats[..., 1:].log()
+    fused = may_fuse and _can_fuse(call) and grad_bias is None
+    fused = fused and bool((log_sums.abs() < _LARGEST_LOG_SUM).all())
+    for tile in _tiles(call, fused):
+        queries = tile.queries
+        upstream = queries.load(grad).masked_fill(~queries.is_real[:, None, :, None], 0)
+        if fused:
+            saved = queries.load(output), queries.load(log_sums)[..., 0]
+            grads = FUSED_ATTENTION_BACKWARD(
+                upstream, *tile.heads, *saved, 0.0, False, attn_mask=tile.addend(), scale=tile.scale
+            )
+        else:
+            grads = tile.gradients(upstream.to(call.accumulator), grad_bias)
+        for rows, total, part in zip((queries, tile.keys, tile.values), totals, grads):
+            rows.add_to(total.flatten(0, -3), part)
+    return tuple(total.to(tensor.dtype) for total, tensor in zip(totals, inputs))
 
 
-def _batches(call: AttentionCall) -> Iterator[_Batch]:
-    check_shapes(call)
-    check_tables(call)
+def _can_fuse(call: AttentionCall) -> bool:
+    """Whether the call says no more than `scaled_dot_product_attention` can, on a CPU."""
+    plain = AttentionCall(
+        *call.arguments[:5], scale=call.scale, causal=call.causal, window=call.window
+    )
+    return (
+        call.settings == plain.settings
+        and call.query.is_cpu
+        and call.key.shape[-2:] == call.value.shape[-2:]
+        and call.key.shape[-1] > 0
+        and (call.bias is None or call.bias.itemsize <= call.accumulator.itemsize)
+    )
+
+
+class _Rows(NamedTuple):
+    """The queries, keys or values of some sequences, each padded with its last one."""
+
+    rows: Tensor  # [batch, length], as are the next two
+    is_real: Tensor
+    positions: Tensor
+
+    @classmethod
+    def of(cls, sequences: Tensor, offsets: Tensor, positions: Tensor | None) -> _Rows:
+        starts = offsets[sequences, None]
+        lengths = offsets[sequences + 1, None] - starts
+        steps = torch.arange(int(lengths.max()), device=offsets.device)
+        within = steps.minimum(lengths - 1)
+        index = starts + within
+        return cls(index, steps < lengths, within if positions is None else positions[index])
+
+    def through(self, table: Tensor | None) -> _Rows:
+        return self if table is None else self._replace(rows=table[self.rows])
+
+    def part(self, span: slice) -> _Rows:
+        return self._make(field[:, span] for field in self)
+
+    def load(self, tensor: Tensor) -> Tensor:
+        """As ``[batch, heads, length, width]``. Rows that follow one another are not copied."""
+        (batch, length), index = self.rows.shape, self.rows.flatten()
+        first, page = int(index[0]), tensor.shape[1]
+        in_order = bool((index.diff() == 1).all())
+        if tensor.dim() == 3:
+            rows = tensor[first : first + len(index)] if in_order else tensor.index_select(0, index)
+            rows = rows.unflatten(0, (batch, length))
+        elif in_order and length == page and first % page == 0:
+            rows = tensor[first // page : first // page + batch]
+        else:
+            rows = tensor[self.rows // page, self.rows % page]
+        return (rows if rows.stride(-1) == 1 else rows.contiguous()).transpose(1, 2)
+
+    def add_to(self, target: Tensor, padded: Tensor) -> None:
+        rows, index = padded.transpose(1, 2).flatten(0, 1).to(target.dtype), self.rows.flatten()
+        if not self.is_real.all():
+            real = self.is_real.flatten().nonzero()[:, 0]
+            rows, index = rows.index_select(0, real), index[real]
+        target.index_put_((index,), rows, accumulate=True)
+
+
+class _Heads(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+
+
+def _batches(call: AttentionCall) -> Iterator[Tensor]:
+    """The numbers of some sequences that have queries and keys."""
     lengths = zip(call.query_offsets.diff().tolist(), call.key_offsets.diff().tolist())
     # Lengths in one bucket are within a factor of two, which bounds the padding.
     buckets: dict[tuple[int, int], list[int]] = {}
     for sequence, (queries, keys) in enumerate(lengths):
         if queries and keys:
             buckets.setdefault((queries.bit_length(), keys.bit_length()), []).append(sequence)
-
-    def split() -> Iterator[_Batch]:
-        heads, width = call.query.shape[-2:]
-        for (query_bits, key_bits), sequences in buckets.items():
-            elements = heads * (2**query_bits + width) * 2**key_bits
-            step = max(1, ELEMENTS_PER_BATCH // elements)
-            for start in range(0, len(sequences), step):
-                yield _Batch(call, call.query_offsets.new_tensor(sequences[start : start + step]))
-
-    return split()
-
-
-class _Batch:
-    """Some non-empty sequences as ``[batch, heads, length, width]``, padded with their last row."""
-
-    def __init__(self, call: AttentionCall, sequences: Tensor) -> None:
-        self.call, self.sequences = call, sequences
-        self.heads = torch.arange(call.query.shape[-2], device=sequences.device)
-        self.scale = max(call.query.shape[-1], 1) ** -0.5 if call.scale is None else call.scale
-        self.query_rows, self.is_query, self.query_positions = self._pad(
-            call.query_offsets, call.query_positions
+    heads, width = call.query.shape[-2:]
+    for (query_bits, key_bits), sequences in buckets.items():
+        step = max(
+            1, 4 * ELEMENTS_PER_TILE // max(heads * (2**query_bits + width) * 2**key_bits, 1)
         )
-        entries, self.is_key, self.key_positions = self._pad(call.key_offsets, call.key_positions)
-        self.key_rows = entries if call.key_rows is None else call.key_rows[entries]
-        self.value_rows = self.key_rows if call.value_rows is None else call.value_rows[entries]
-        self.query = self.load(call.query, self.query_rows)
-        self.key = self.load(call.key, self.key_rows)
-        self.value = self.load(call.value, self.value_rows)
+        yield from call.query_offsets.new_tensor(sequences).split(step)
 
-    def _pad(self, offsets: Tensor, positions: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        starts = offsets[self.sequences, None]
-        lengths = offsets[self.sequences + 1, None] - starts
-        steps = torch.arange(int(lengths.max()), device=offsets.device)
-        within = steps.minimum(lengths - 1)
-        rows = starts + within
-        return rows, steps < lengths, within if positions is None else positions[rows]
 
-    def load(self, tensor: Tensor, rows: Tensor) -> Tensor:
-        page = tensor.shape[1]
-        picked = tensor[rows] if tensor.dim() == 3 else tensor[rows // page, rows % page]
-        picked = picked.to(self.call.accumulator).transpose(1, 2)
-        return picked.repeat_interleave(len(self.heads) // tensor.shape[-2], dim=1)
-
-    def store(self, target: Tensor, padded: Tensor) -> None:
-        rows = padded.transpose(1, 2)[self.is_query]
-        target[self.query_rows[self.is_query]] = rows.to(target.dtype)
-
-    def add_to_rows(self, target: Tensor, rows: Tensor, padded: Tensor) -> None:
-        heads = target.shape[1]
-        grouped = padded.transpose(1, 2)[self.is_key].unflatten(
-            1, (heads, len(self.heads) // heads)
+def _tiles(call: AttentionCall, fused: bool) -> Iterator[_Tile]:
+    check_shapes(call)
+    check_tables(call)
+    operands = call.score_operands.values()
+    keys_only = not call.causal and call.window is None and all(x.shape[2] == 1 for x in operands)
+    stored_heads = max([1, *(x.shape[1] for x in operands)]) if fused else call.query.shape[-2]
+    dtype = call.query.dtype if fused else call.accumulator
+    for sequences in _batches(call):
+        queries = _Rows.of(sequences, call.query_offsets, call.query_positions)
+        entries = _Rows.of(sequences, call.key_offsets, call.key_positions)
+        keys = entries.through(call.key_rows)
+        values = keys if call.value_rows is None else entries.through(call.value_rows)
+        query, key, value = (
+            rows.load(tensor).to(dtype)
+            for rows, tensor in ((queries, call.query), (keys, call.key), (values, call.value))
         )
-        target.index_add_(0, rows[self.is_key], grouped.sum(2))
+        step = max(FEWEST_QUERIES, ELEMENTS_PER_TILE // max(stored_heads * keys.rows.numel(), 1))
+        step = query.shape[2] if fused and keys_only else step
+        for start in range(0, query.shape[2], step):
+            some = slice(start, start + step)
+            low, high = _reach(call, queries.positions[:, some])
+            near = (keys.positions >= low.amin(1, True)) & (keys.positions <= high.amax(1, True))
+            if len(places := near.any(0).nonzero()):
+                span = slice(int(places[0]), int(places[-1]) + 1)
+                heads = _Heads(query[:, :, some], key[:, :, span], value[:, :, span])
+                rows = queries.part(some), keys.part(span), values.part(span)
+                yield _Tile(call, sequences, *rows, heads, first_key=span.start, fused=fused)
 
-    def index_of(self, operand: Tensor) -> tuple[Tensor, ...]:
+
+def _reach(call: AttentionCall, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and the last position that `causal` and `window` leave to each query."""
+    if (window := call.window) is None:
+        low, high = (torch.full_like(positions, limit) for limit in (_INT64.min, _INT64.max))
+    else:
+        low = positions.clamp(min=_INT64.min + window) - window
+        high = positions.clamp(max=_INT64.max - window) + window
+    return low, positions if call.causal else high
+
+
+@dataclass
+class _Tile:
+    """Its scores are ``[batch, heads, queries, keys]``."""
+
+    call: AttentionCall
+    sequences: Tensor
+    queries: _Rows
+    keys: _Rows
+    values: _Rows
+    heads: _Heads
+    first_key: int
+    fused: bool
+
+    @property
+    def scale(self) -> float:
+        given = self.call.scale
+        return max(self.call.query.shape[-1], 1) ** -0.5 if given is None else given
+
+    def _index_of(self, operand: Tensor) -> list[Tensor]:
         """Where each score's element of a mask or bias is."""
         index = (
             self.sequences[:, None, None, None],
-            self.heads[None, :, None, None],
-            self.query_positions[:, None, :, None],
-            self.key_positions[:, None, None, :],
+            torch.arange(operand.shape[1], device=operand.device)[None, :, None, None],
+            self.queries.positions[:, None, :, None],
+            self.keys.positions[:, None, None, :],
         )
-        origin = self.heads.new_zeros(1, 1, 1, 1)
-        return tuple(origin if size == 1 else part for size, part in zip(operand.shape, index))
+        origin = self.sequences.new_zeros(1, 1, 1, 1)
+        return [origin if size == 1 else part for size, part in zip(operand.shape, index)]
 
-    def scores(self) -> Tensor:
+    def _read(self, operand: Tensor) -> Tensor:
+        # Whole lines and then a gather take a fraction of the time of one index for each score.
+        *outer, keys = self._index_of(operand)
+        lines = operand[tuple(part[..., 0] for part in outer)]
+        shape = (max(len(lines), len(keys)), *lines.shape[1:3], -1)
+        return lines.expand(shape).gather(3, keys.expand(shape))
+
+    def _exists(self) -> Tensor:
+        exists, positions = self.keys.is_real[:, None], self.keys.positions[:, None]
+        low, high = _reach(self.call, self.queries.positions[:, :, None])
+        if self.call.window is not None:
+            exists = exists & (positions >= low)
+        if self.call.window is not None or self.call.causal:
+            exists = exists & (positions <= high)
+        return exists[:, None]
+
+    def addend(self) -> Tensor:
+        """The mask, the bias and the reach, as torch's fused attention takes them."""
         call = self.call
-        scores = self.query @ self.key.mT * self.scale
+        visible = self._exists() if call.mask is None else self._exists() & self._read(call.mask)
+        bias = call.query.new_zeros(()) if call.bias is None else self._read(call.bias)
+        return torch.where(visible, bias.to(call.accumulator), -math.inf)
+
+    def products(self) -> Tensor:
+        """``cap(scale * query @ key.mT)``"""
+        products = _grouped_product(self.heads.query * self.scale, self.heads.key.mT)
+        cap = self.call.softcap
+        return products if cap is None else (products / cap).tanh() * cap
+
+    def scores(self, scores: Tensor) -> Tensor:
+        call = self.call
         if call.bias is not None:
-            scores = scores + call.bias[self.index_of(call.bias)].to(scores.dtype)
+            scores = scores + self._read(call.bias).to(scores.dtype)
         if call.mask is not None:
             fill = torch.tensor(call.fill, dtype=torch.float64).to(scores.dtype)
-            scores = torch.where(call.mask[self.index_of(call.mask)], scores, fill)
-        exists = self.is_key[:, None, :]
-        if call.causal:
-            exists = exists & (self.key_positions[:, None, :] <= self.query_positions[:, :, None])
-        return scores.masked_fill(~exists[:, None], -math.inf)
+            scores = torch.where(self._read(call.mask), scores, fill)
+        exists = self._exists()
+        return scores if exists.all() else torch.where(exists, scores, -math.inf)
 
-    def dropout(self) -> Tensor | float:
-        """Each weight's factor, from a hash of the seed, the query row and head, and the key."""
+    def gradients(self, upstream: Tensor, grad_bias: Tensor | None) -> _Heads:
+        call, (query, key, value), products = self.call, self.heads, self.products()
+        weights, _, inverse = _softmax_terms(self.scores(products))
+        weights, upstream = weights * inverse, upstream.masked_fill(inverse == 0, 0)
+        dropped = self.drop(weights)
+        # dS = P * (dP - rowsum(P * dP))
+        slopes = dropped * _grouped_product(upstream, value.mT)
+        slopes = slopes - weights * slopes.sum(-1, keepdim=True)
+        if call.mask is not None:
+            slopes = torch.where(self._read(call.mask), slopes, 0)
+        if grad_bias is not None:
+            index = torch.broadcast_tensors(*self._index_of(grad_bias))
+            grad_bias.index_put_(index, slopes.sum_to_size(index[0].shape), accumulate=True)
+        if call.softcap is not None:
+            slopes = slopes * (1 - (products / call.softcap).square())
+        # dQ = dS K, dK = dS^T Q, dV = P^T dO
+        return _Heads(
+            _grouped_product(slopes, key) * self.scale,
+            _by_group(slopes, key).mT @ _by_group(query * self.scale, key),
+            _by_group(dropped, value).mT @ _by_group(upstream, value),
+        )
+
+    def drop(self, weights: Tensor) -> Tensor:
+        """Apply dropout, by a hash of the seed, the query row and head, and the key."""
         seed, rate = self.call.seed, self.call.dropout_p
         if seed is None:
-            return 1.0
-        row = self.query_rows[:, None, :, None] * len(self.heads) + self.heads[:, None, None]
+            return weights
+        heads, keys = (torch.arange(weights.shape[dim], device=seed.device) for dim in (1, 3))
+        row = self.queries.rows[:, None, :, None] * len(heads) + heads[:, None, None]
         stream = _mix(_mix(row ^ seed) + (seed >> 32))
-        keys = torch.arange(self.is_key.shape[1], device=row.device)
-        kept = _mix(stream ^ _mix(keys)) >> 8 >= int(rate * 2**24)
-        return kept.to(self.call.accumulator) * (1 / (1 - rate) if rate < 1 else 0)
+        kept = _mix(stream ^ _mix(keys + self.first_key)) >> 8 >= int(rate * 2**24)
+        return weights * kept * (1 / (1 - rate) if rate < 1 else 0)
+
+
+def _softmax_terms(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """``exp(scores - peak)``, the peak, and the inverse of their sum, or 0 for an empty row."""
+    peak = scores.detach().amax(-1, keepdim=True)
+    empty = peak == -math.inf
+    peak = peak.masked_fill(empty, 0)
+    weights = (scores - peak).exp_()
+    total = weights.sum(-1, keepdim=True).masked_fill(empty, math.inf)
+    return weights, peak, total.reciprocal()
+
+
+def _by_group(per_query_head: Tensor, shared: Tensor) -> Tensor:
+    """Stack the rows of the query heads that share a head of ``shared``."""
+    return per_query_head.unflatten(1, (shared.shape[1], -1)).flatten(2, 3)
+
+
+def _grouped_product(left: Tensor, right: Tensor) -> Tensor:
+    return (_by_group(left, right) @ right).reshape(*left.shape[:3], right.shape[3])
 
 
 def _mix(word: Tensor) -> Tensor:

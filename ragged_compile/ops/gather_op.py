@@ -62,6 +62,13 @@ def _gather_into_place(
     return result
 
 
+def _gather_then_cat(
+    index: Tensor, parts: list[Tensor], gathered: list[bool], dim: int, cat_dim: int
+) -> Tensor:
+    parts = [part.index_select(dim, index) if on else part for part, on in zip(parts, gathered)]
+    return torch.cat(parts, cat_dim).contiguous()
+
+
 def _ask_for_huge_pages(tensor: Tensor) -> None:
     """Faulting in a new cache, one small page at a time, takes longer than copying it."""
     if tensor.nbytes < _ALWAYS_NEW_PAGES or not tensor.is_cpu or not hasattr(mmap, "MADV_HUGEPAGE"):
@@ -102,13 +109,12 @@ class _GatherCat(torch.autograd.Function):
         return tuple(grads)
 
 
-def _choose(index: Tensor, parts: list[Tensor], *layout: Any) -> Tensor:
+def _dispatch_autograd(index: Tensor, parts: list[Tensor], *layout: Any) -> Tensor:
     if torch.compiler.is_compiling():
-        result, (gathered, dim, cat_dim) = _empty_result(index, parts, *layout), layout
+        result = _empty_result(index, parts, *layout)
         if hint(result.numel()) * result.element_size() < _ALWAYS_NEW_PAGES or not result.is_cpu:
             # Inductor makes one loop of this, which spares the call into Python.
-            parts = [p.index_select(dim, index) if on else p for p, on in zip(parts, gathered)]
-            return torch.cat(parts, cat_dim).contiguous()
+            return _gather_then_cat(index, parts, *layout)
     if needs_gradient(*parts):
         return _GatherCat.apply(index, layout, *parts)
     return torch.ops.ragged._gather_cat.default(index, parts, *layout)
@@ -121,5 +127,7 @@ define_opaque_op(
     _check_index,
     lambda index, size, wraps: index.new_empty(index.shape, dtype=torch.int64),
 )
-define_opaque_op("_gather_cat", _GATHER_CAT, _gather_into_place, _empty_result)
-define_public_op("gather_cat", _GATHER_CAT, _choose)
+define_opaque_op(
+    "_gather_cat", _GATHER_CAT, _gather_into_place, _empty_result, differentiable=_gather_then_cat
+)
+define_public_op("gather_cat", _GATHER_CAT, _dispatch_autograd)

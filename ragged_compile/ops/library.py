@@ -1,13 +1,19 @@
-"""Registration of our ops: the public ones, and those that a compiled graph calls."""
+"""Registration of our ops: the public ones, and those that a compiled graph calls.
+
+No op that is defined here drops a derivative. An opaque op that meets a tangent, or a tensor that
+needs a gradient, runs its ``differentiable`` form in plain PyTorch, or raises if it has none.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
+from ragged_compile._torch.kernels import BELOW_AUTOGRAD, is_under_func_transform, may_have_tangents
 from ragged_compile.kernels.build import kernels_available
 
 LIBRARY = torch.library.Library("ragged", "FRAGMENT")
@@ -21,19 +27,54 @@ def define_opaque_op(
     run: Callable[..., Any],
     fake: Callable[..., Any],
     *,
+    differentiable: Callable[..., Any] | None = None,
     any_strides: bool = True,
 ) -> Any:
-    """Define and return ``ragged::<name>``, which has no autograd and which no compiler enters."""
+    """Define and return ``ragged::<name>``, which has no backward and which no compiler enters."""
     layout = [torch.Tag.flexible_layout] if any_strides else []
     LIBRARY.define(name + signature, tags=(*layout, torch.Tag.pt2_compliant_tag))
+    op = getattr(torch.ops.ragged, name).default
+
+    def guard_derivatives(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
+        if (torch.is_grad_enabled() or may_have_tangents()) and _needs_derivative(arguments):
+            if differentiable is None:
+                raise NotImplementedError(
+                    f"ragged::{name} has no derivative, but one of its inputs needs a gradient or "
+                    "has a tangent. Call it under torch.no_grad(), or detach that input."
+                )
+            return differentiable(*arguments)
+        keys &= BELOW_AUTOGRAD
+        # Where only the backend is left, this spares a second trip through the dispatcher.
+        if keys.highestPriorityTypeId() == torch.DispatchKey.CPU:
+            return run(*arguments)
+        return op.redispatch(keys, *arguments)
+
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    LIBRARY.impl(name, guard_derivatives, "Autograd", with_keyset=True)
+    if differentiable is not None:
+        LIBRARY.impl(name, differentiable, "FuncTorchBatchedDecomposition")
     torch.library.register_fake(f"ragged::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.ragged, name).default
+    return op
+
+
+def _needs_derivative(arguments: Iterable[Any]) -> bool:
+    for given in arguments:
+        if isinstance(given, torch.Tensor):
+            if given.requires_grad and torch.is_grad_enabled():
+                return True
+            if may_have_tangents() and unpack_dual(given).tangent is not None:
+                return True
+        elif isinstance(given, list) and _needs_derivative(given):
+            return True
+    return False
 
 
 def define_raw_op(
-    name: str, signature: str, reference: Callable[..., Any], fake: Callable[..., Any]
+    name: str,
+    signature: str,
+    reference: Callable[..., Any],
+    fake: Callable[..., Any],
+    differentiable: Callable[..., Any],
 ) -> None:
     """Define an opaque op that has a C++ kernel.
 
@@ -42,9 +83,7 @@ def define_raw_op(
     message is written once.
     """
 
-    def run_reference(first: torch.Tensor, *rest: Any) -> Any:
-        with torch.no_grad(), torch.autocast(first.device.type, enabled=False):
-            return reference(first, *rest)
+    run_reference, differentiable = map(_without_autocast, (reference, differentiable))
 
     def load_and_run(first: torch.Tensor, *rest: Any) -> Any:
         # The second try comes back here for another layout or a mix of devices, and under a
@@ -57,15 +96,32 @@ def define_raw_op(
         finally:
             _is_second_try.reset(token)
 
-    define_opaque_op(name, signature, load_and_run, fake)
-    define_opaque_op(f"{name}_reference", signature, run_reference, fake)
+    for op_name, run in ((name, load_and_run), (f"{name}_reference", run_reference)):
+        define_opaque_op(op_name, signature, run, fake, differentiable=differentiable)
 
 
-def define_public_op(name: str, signature: str, choose: Callable[..., Any]) -> None:
-    """Define ``ragged::<name>``: one node before autograd, and raw ops after it."""
+def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(first: torch.Tensor, *rest: Any) -> Any:
+        with torch.autocast(first.device.type, enabled=False):
+            return function(first, *rest)
+
+    return run
+
+
+def define_public_op(name: str, signature: str, dispatch: Callable[..., Any]) -> None:
+    """Define ``ragged::<name>``: one node before autograd, and opaque ops after it."""
     LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(name, choose, "CompositeImplicitAutograd")
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        LIBRARY.impl(name, dispatch, key)
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    """Whether a public op should go through its `autograd.Function`.
+
+    Those serve plain reverse mode. Anything else goes to the opaque op, as described above.
+    """
+    return (
+        torch.is_grad_enabled()
+        and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        and not (may_have_tangents() or is_under_func_transform())
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,8 @@ from torch import Tensor
 
 from ragged_compile._torch.kernels import storage_address
 from ragged_compile._torch.shapes import provably
-from ragged_compile.kernels.build import forget_packed
-from ragged_compile.ops.library import (
-    LIBRARY,
-    define_public_op,
-    define_raw_op,
-    needs_gradient,
-)
+from ragged_compile.kernels.build import forget_prepacked
+from ragged_compile.ops.library import LIBRARY, define_public_op, define_raw_op, needs_gradient
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -47,17 +42,19 @@ def linear(
     The result has the dtype of ``x``, under autocast too. Float32 weights and biases may serve a
     16-bit ``x``, as if they were cast to it.
 
-    ``frozen`` allows a packed copy of the weights to be kept for as long as they live. Pass it only
-    for tensors that outlive the call, or views of them, and never for a computed weight.
+    ``frozen`` allows a prepacked copy of the weights to be kept for as long as they live. Pass it
+    only for tensors that outlive the call, or views of them, and never for a computed weight.
     """
     return torch.ops.ragged.linear.default(
         x, list(weights), list(biases), activation=activation, gated=gated, frozen=frozen
     )
 
 
-def forget_packed_weights() -> None:
-    """Drop every packed copy, so that the next call with ``frozen=True`` reads the weights."""
-    forget_packed(0)
+def forget_prepacked_weights() -> None:
+    """Drop every prepacked copy, so that the next call with ``frozen=True`` reads the weights."""
+    forget_prepacked(0)
+    for casts in _watched.copy().values():
+        casts.clear()
 
 
 def _check(
@@ -91,13 +88,6 @@ def _check(
         raise ValueError(f"gated=True needs two weights of one shape, but got {shapes}")
 
 
-def _activate(product: Tensor, activation: str, gated: bool) -> Tensor:
-    if not gated:
-        return ACTIVATIONS[activation](product)
-    gate, up = product.unflatten(-1, (2, product.shape[-1] // 2)).unbind(-2)
-    return ACTIVATIONS[activation](gate) * up
-
-
 def _reference(
     x: Tensor,
     weights: list[Tensor],
@@ -107,12 +97,31 @@ def _reference(
     frozen: bool,
 ) -> Tensor:
     _check(x, weights, biases, activation, gated)
+    cast = _cast_once if frozen else Tensor.to
     parts = [
-        F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        F.linear(x, cast(weight, x.dtype), None if bias is None else bias.to(x.dtype))
         for weight, bias in zip(weights, biases)
     ]
-    product = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-    return _activate(product, activation, gated).contiguous()
+    activated = ACTIVATIONS[activation](
+        parts[0] if gated or len(parts) == 1 else torch.cat(parts, -1)
+    )
+    return (activated * parts[1] if gated else activated).contiguous()
+
+
+def _differentiable(*arguments: Any) -> Tensor:
+    return _reference(*arguments[:-1], frozen=False)  # type: ignore[misc]
+
+
+def _cast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The reference's form of a prepacked copy."""
+    if weight.dtype == dtype:
+        return weight
+    _watch(weight)
+    casts = _watched[storage_address(weight.untyped_storage())]
+    key = (weight.storage_offset(), weight.shape, weight.stride(), dtype)
+    if (cast := casts.get(key)) is None:
+        cast = casts[key] = weight.detach().to(dtype)
+    return cast
 
 
 def _fake(
@@ -157,7 +166,7 @@ class _Product(torch.autograd.Function):
         return None, grad_x, *grads
 
 
-def _choose(
+def _dispatch_autograd(
     x: Tensor,
     weights: list[Tensor],
     biases: list[Tensor | None],
@@ -172,24 +181,29 @@ def _choose(
     # A weight that is being trained is about to change, whatever the caller said.
     frozen = frozen and not needs_gradient(*weights)
     parameters = [parameter for pair in zip(weights, biases) for parameter in pair]
-    return _activate(_Product.apply(frozen, x, *parameters), activation, gated).contiguous()
+    product = _Product.apply(frozen, x, *parameters)
+    if not gated:
+        return ACTIVATIONS[activation](product)
+    gate, up = product.unflatten(-1, (2, product.shape[-1] // 2)).unbind(-2)
+    return (ACTIVATIONS[activation](gate) * up).contiguous()
 
 
-_watched: set[int] = set()
+# For the address of each storage that has prepacked copies, those that the reference made.
+_watched: dict[int, dict[Hashable, Tensor]] = {}
 
 
 def _watch(weight: Tensor) -> None:
-    """Free the packed copies of ``weight`` with its storage. The kernel calls this as it packs."""
+    """Free the prepacked copies of ``weight`` with its storage. The kernel calls this too."""
     storage = weight.untyped_storage()
     address = storage_address(storage)
     if address not in _watched:
-        _watched.add(address)
+        _watched[address] = {}
         weakref.finalize(storage, _release, address).atexit = False
 
 
 def _release(address: int) -> None:
-    _watched.discard(address)
-    forget_packed(address)
+    _watched.pop(address, None)
+    forget_prepacked(address)
 
 
 _OPERANDS = "Tensor x, Tensor[] weights, Tensor?[] biases"
@@ -198,11 +212,12 @@ define_raw_op(
     f"({_OPERANDS}, str activation, bool gated, bool frozen) -> Tensor",
     _reference,
     _fake,
+    _differentiable,
 )
 define_public_op(
     "linear",
     f'({_OPERANDS}, *, str activation="none", bool gated=False, bool frozen=False) -> Tensor',
-    _choose,
+    _dispatch_autograd,
 )
-LIBRARY.define("_watch_packed(Tensor weight) -> ()")
-LIBRARY.impl("_watch_packed", _watch, "CompositeExplicitAutograd")
+LIBRARY.define("_watch_prepacked(Tensor weight) -> ()")
+LIBRARY.impl("_watch_prepacked", _watch, "CompositeExplicitAutograd")

@@ -17,17 +17,24 @@ _SCHEMA_TYPES = {"float": "float", "float | None": "float?", "int | None": "int?
 class Scoring:
     """How products of queries and keys become weights.
 
-    ``softmax(where(mask, scale * query @ key.mT + bias, fill))``
+    ``softmax(where(mask, cap(scale * query @ key.mT) + bias, fill))``
+
+    `causal` and `window` hold the structure of a mask, and remove keys whatever the fill. A mask
+    that depends on the keys only says so by its shape, which has one query.
     """
 
     fill: float = -math.inf
     # The default is ``width ** -0.5``.
     scale: float | None = None
-    # Removes the keys at later positions than the query, whatever the fill.
+    # Removes the keys at later positions than the query.
     causal: bool = False
     dropout_p: float = 0.0
     # Whether a query with no score above ``-inf`` gives NaN, as softmax does, or zeros.
     nan_if_empty: bool = False
+    # ``cap(x) = softcap * tanh(x / softcap)``
+    softcap: float | None = None
+    # Removes the keys that are more than this many positions from the query, on either side.
+    window: int | None = None
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -105,14 +105,26 @@ def test_two_processes_build_once(sandbox):
     assert builds(sandbox) == 1
 
 
-def test_a_killed_build_does_not_block_the_next(sandbox):
+def test_a_killed_build_blocks_nothing_and_leaves_nothing(sandbox):
     (sandbox / "hold").touch()
     child = in_child(expect_answer)
     wait_for(sandbox / "calls")
     os.killpg(child.pid, signal.SIGKILL)
     child.join()
     (sandbox / "hold").unlink()
+    assert list(sandbox.glob("cache/*/build_*"))
     assert answer() == 42
+    assert not list(sandbox.glob("cache/*/build_*"))
+
+
+def test_a_running_build_of_other_sources_is_left_alone(sandbox, monkeypatch):
+    (sandbox / "hold").touch()
+    child = in_child(expect_answer)
+    wait_for(sandbox / "calls")
+    monkeypatch.delenv("CXX")
+    assert answer() == 42
+    (sandbox / "hold").unlink()
+    assert succeeded(child) and len(list(sandbox.glob("cache/*/*.so"))) == 2
 
 
 def test_a_fork_during_the_build_can_load_it(sandbox):
@@ -125,10 +137,11 @@ def test_a_fork_during_the_build_can_load_it(sandbox):
     assert succeeded(child) and ops.kernels_available()
 
 
-def test_a_damaged_library_is_rebuilt(sandbox):
+@pytest.mark.parametrize("length", [0, 5000])
+def test_a_damaged_library_is_rebuilt(sandbox, length):
     assert succeeded(in_child(expect_answer))
     (library,) = sandbox.glob("cache/*/*.so")
-    library.write_bytes(library.read_bytes()[:5000])
+    library.write_bytes(library.read_bytes()[:length])
     assert (answer(), builds(sandbox)) == (42, 2)
 
 
@@ -140,7 +153,7 @@ def test_a_cache_that_cannot_be_written_is_left_alone(sandbox):
 def test_a_read_only_cache_still_serves_its_library(sandbox):
     assert answer() == 42
     (folder,) = sandbox.glob("cache/*")
-    (folder / "lock").unlink()
+    (folder / "lock").unlink(missing_ok=True)
     folder.chmod(0o555)
     try:
         assert (answer(), builds(sandbox), len(list(folder.iterdir()))) == (42, 1, 1)
@@ -163,7 +176,7 @@ x = torch.randn(2, 2, 5, 8)
 torch.testing.assert_close(ops.linear(x, [x[0, 0]], [None], frozen=True), x @ x[0, 0].t())
 expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
 torch.testing.assert_close(ops.dense_attention(x, x, x), expected)
-ops.forget_packed_weights()
+ops.forget_prepacked_weights()
 """
     env = os.environ | {"CXX": "no-such-compiler", "RAGGED_COMPILE_KERNEL_DIR": str(tmp_path)}
     result = subprocess.run(

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from ragged_compile import ops
 from ragged_compile.ops import attention_reference
+from ragged_compile.ops.attention_call import AttentionCall
 
 MIN = torch.finfo(torch.float32).min
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
@@ -33,6 +34,8 @@ def written_out(
     fill=-math.inf,
     scale=None,
     causal=False,
+    softcap=None,
+    window=None,
 ):
     """The contract, one sequence at a time."""
     query, key, value = (t.flatten(0, -3).double() for t in (query, key, value))
@@ -52,12 +55,16 @@ def written_out(
 
         scores = torch.einsum("qhd,khd->hqk", query[queries], key[rows])
         scores = scores * (query.shape[2] ** -0.5 if scale is None else scale)
+        if softcap is not None:
+            scores = (scores / softcap).tanh() * softcap
         if bias is not None:
             scores = scores + read(bias)
         if mask is not None:
             scores = scores.masked_fill(~read(mask), fill)
         if causal:
             scores = scores.masked_fill(j > i[:, None], -math.inf)
+        if window is not None:
+            scores = scores.masked_fill((j - i[:, None]).abs() > window, -math.inf)
         empty = (scores == -math.inf).all(-1, keepdim=True)
         weights = scores.masked_fill(empty, 0).softmax(-1) * ~empty
         values = value[rows if value_rows is None else value_rows[entries]]
@@ -145,6 +152,8 @@ def random_call(seed, dtype):
         options["value_rows"] = options.get("key_rows", torch.arange(entries)) % rows
         options["value_rows"][::50] = torch.randint(rows, options["value_rows"][::50].shape)
     value = random_rows(rng, rows, value_heads, value_width, dtype)
+    options["softcap"] = rng.choice([None, None, None, 0.7, 30.0])
+    options["window"] = rng.choice([None, None, None, 0, 9, 140])
     return (query, key, value, query_offsets, key_offsets), options
 
 
@@ -186,6 +195,34 @@ def test_random_calls_match_the_written_out_form(dtype, seeds, threads):
         tolerance = max(TOLERANCE[dtype], 1e-6 if "bias" in options else 0)
         assert_all_close([inferred], expected[:1], tolerance)
         assert_all_close(actual, expected, tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_reference_is_right_in_small_tiles(dtype, monkeypatch):
+    monkeypatch.setattr(attention_reference, "ELEMENTS_PER_TILE", 1)
+    monkeypatch.setattr(attention_reference, "FEWEST_QUERIES", 20)
+    for name in ("_attention_with_stats", "_attention_backward"):
+        monkeypatch.setattr(torch.ops.ragged, name, getattr(torch.ops.ragged, f"{name}_reference"))
+    for seed in range(800, 840):
+        print("seed", seed)
+        arguments, options = random_call(seed, dtype)
+        if seed % 2:  # a call that torch can fuse
+            arguments = (*arguments[:2], torch.randn_like(arguments[1]), *arguments[3:])
+            options |= {"fill": -math.inf, "softcap": None, "value_rows": None, "bias": None}
+        expected = with_gradients(written_out, arguments, options)
+        actual = with_gradients(ops.attention, arguments, options)
+        assert_all_close(actual, expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("cap", [0.01, 1.0, 50.0, 1e6])
+def test_a_cap_is_accurate_for_small_and_large_scores(cap):
+    # Each query has one key, so its peak is its score.
+    scores = torch.cat([torch.logspace(-6, 4, 500), -torch.logspace(-6, 4, 500)])[:, None, None]
+    offsets = torch.arange(len(scores) + 1)
+    call = AttentionCall(scores, torch.ones_like(scores), scores, offsets, offsets, softcap=cap)
+    _, stats = torch.ops.ragged._attention_with_stats(*call.arguments)
+    expected = ((scores.double() / cap).tanh() * cap).float()
+    torch.testing.assert_close(stats[..., :1], expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)
@@ -346,6 +383,9 @@ BAD_CALLS = [
     ({"value": torch.ones(4, 2, 8)}, ValueError, "key has 5 rows, but value has 4"),
     ({"value": torch.ones(5, 2, 8).half()}, TypeError, "one floating-point dtype"),
     ({"query": torch.ones(5, 8)}, ValueError, "query must be"),
+    ({"softcap": 0.0}, ValueError, "softcap must be positive"),
+    ({"window": -1}, ValueError, "window must not be negative"),
+    ({"is_causal": True}, TypeError, "is_causal"),
     ({"dropout_p": 1.5}, ValueError, "dropout_p must be"),
 ]
 

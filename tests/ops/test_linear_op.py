@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ragged_compile import ops
-from ragged_compile.kernels.build import count_packed
+from ragged_compile.kernels.build import count_prepacked
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
@@ -132,9 +132,9 @@ def test_plain_weights_are_read_on_every_call(rows):
     assert ops.linear(x, [weight], [None]).sum() == rows
 
 
-def test_packed_copies_follow_their_weight():
+def test_prepacked_copies_follow_their_weight():
     gc.collect()
-    ops.forget_packed_weights()
+    ops.forget_prepacked_weights()
     x, weight = torch.ones(50, 32), torch.zeros(64, 32)
 
     def total():
@@ -145,7 +145,7 @@ def test_packed_copies_follow_their_weight():
     assert total() == 1
     weight.data[5, 7] += 1
     assert total() == 1
-    ops.forget_packed_weights()
+    ops.forget_prepacked_weights()
     assert total() == 2
     weight.data += 1
     assert total() == 2 + 64 * 32
@@ -154,16 +154,16 @@ def test_packed_copies_follow_their_weight():
         weight = torch.zeros(64, 32)
         weight.data[5, 7] = value
         assert total() == value
-    assert count_packed() == 1
+    assert count_prepacked() == 1
     weight = None
-    assert count_packed() == 0
+    assert count_prepacked() == 0
 
 
 def test_weights_that_only_meet_few_rows_are_not_copied():
-    ops.forget_packed_weights()
+    ops.forget_prepacked_weights()
     x, weight = torch.randn(4, 64), torch.randn(32, 64)
     assert_near(ops.linear(x, [weight], [None], frozen=True), x @ weight.t(), x.dtype)
-    assert ops.kernels_available() and count_packed() == 0
+    assert ops.kernels_available() and count_prepacked() == 0
 
 
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)

@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from ragged_compile import ops
+from ragged_compile.ops.scoring import Scoring
 from ragged_compile.testing import assert_matches_eager
 
 OFFSETS = torch.tensor([0, 3, 3, 7])
@@ -34,7 +35,7 @@ def test_opcheck_accepts_the_raw_ops(dtype):
         torch.randn(s, dtype=dtype) for s in ((7, 4, 3), (1, 7, 2, 3), (1, 4, 4, 4))
     )
     call = (query, key, key, OFFSETS, OFFSETS, *[None] * 5, bias, torch.tensor(5))
-    call += (-1e9, None, True, 0.25, False)
+    call += tuple(Scoring(fill=-1e9, causal=True, dropout_p=0.25).settings.values())
     output, stats = torch.ops.ragged._attention_with_stats(*call)
     for op, arguments in (
         (torch.ops.ragged._attention, call),

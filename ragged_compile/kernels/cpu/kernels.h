@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace ragged {
@@ -27,18 +28,23 @@ struct Matrix {
   Matrix transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
 };
 
+inline Matrix row_major(const void* data, Dtype dtype, int64_t rows, int64_t columns,
+                        int64_t stride) {
+  return {static_cast<const char*>(data), dtype, rows, columns, stride, 1};
+}
+
 enum class Activation { None, Gelu, GeluTanh, Relu, Silu };
 
-// A weight as the tiles read it. It is narrow if it holds floats by their upper 16 bits alone.
-struct Packed {
+// A weight in the layout that the tiles read.
+struct Prepacked {
   std::shared_ptr<const float> words;
-  bool narrow = false;
+  bool stored_as_bf16 = false;  // floats whose lower 16 bits are zero, and are left out
 };
 
 struct Projection {
-  Matrix weight;  // [outputs, inputs]
-  Matrix bias;    // [1, outputs], or no data
-  Packed packed;  // from pack_weight, or no words
+  Matrix weight;        // [outputs, inputs]
+  Matrix bias;          // [1, outputs], or no data
+  Prepacked prepacked;  // from prepack_weight, or no words
 };
 
 struct LinearCall {
@@ -50,8 +56,8 @@ struct LinearCall {
 };
 
 bool library_is_faster(const Matrix& x);
-bool packing_pays(const Matrix& x, const Matrix& weight);
-Packed pack_weight(const Matrix& weight, Dtype x_dtype);
+bool prepacking_pays(const Matrix& x, const Matrix& weight);
+Prepacked prepack_weight(const Matrix& weight, Dtype x_dtype);
 void linear(const LinearCall& call);
 
 // [pages, page_size, heads, width], contiguous along the width.
@@ -72,6 +78,16 @@ struct ScoreOperand {
   }
 };
 
+// The fields of `Scoring` in ops/scoring.py, which says what they mean.
+struct Scoring {
+  float fill, scale;
+  bool causal;
+  double dropout_p;
+  bool nan_if_empty;
+  std::optional<float> softcap;
+  std::optional<int64_t> window;
+};
+
 struct AttentionCall {
   Dtype dtype = Dtype::Float;
   Heads query, key, value;
@@ -80,12 +96,13 @@ struct AttentionCall {
   const int64_t *key_rows = nullptr, *value_rows = nullptr;
   const int64_t *query_positions = nullptr, *key_positions = nullptr;
   ScoreOperand mask, bias;
-  float fill = 0, scale = 1;
-  double dropout_p = 0;
+  Scoring scoring = {};
   int64_t seed = 0;
-  bool causal = false, nan_if_empty = false;
   char* output = nullptr;  // [query rows, heads, value width]
   float* stats = nullptr;  // [query rows, heads, 2]: largest score, 1 / softmax sum; or null
+
+  // Whether the mask and the bias are the same for all queries of a sequence.
+  bool keys_only() const { return !mask.query_stride && !bias.query_stride; }
 };
 
 // The results are contiguous and start as zeros.

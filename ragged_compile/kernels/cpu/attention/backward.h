@@ -1,5 +1,6 @@
 // The gradients of attention. The weights P are computed again, block by block:
 //   dV = P^T dO      dS = P * (dO V^T - rowsum(dO * O))      dQ = dS K      dK = dS^T Q
+// dS is the bias's gradient. The scale, and the slope of a cap, apply on the way to dQ and dK.
 #pragma once
 
 #include "block.h"
@@ -17,7 +18,7 @@ class Backward {
         key_stride_(round_up(call.key.width, kLanes)),
         value_stride_(round_up(call.value.width, kLanes)),
         cover_(call) {
-    static thread_local Buffer buffers[12];
+    static thread_local Buffer buffers[13];
     Buffer* next = buffers;
     const int64_t rows = queries_per_block_ * group_, widest = max(key_stride_, value_stride_);
     queries_ = next++->reserve(rows * key_stride_);
@@ -28,6 +29,7 @@ class Backward {
     along_ = next++->reserve(rows);
     weights_ = next++->reserve(rows * kBlockKeys);
     slopes_ = next++->reserve(rows * kBlockKeys);
+    cap_slopes_ = next++->reserve(call.scoring.softcap ? rows * kBlockKeys : 0);
     keys_ = next++->reserve(kBlockKeys * key_stride_);
     transposed_ = next++->reserve(widest * kBlockKeys);
     key_sums_ = next++->reserve(kBlockKeys * widest);
@@ -41,10 +43,15 @@ class Backward {
       const int64_t last = min(first + queries_per_block_, end), width = call_.key.width;
       begin_queries(first, last, head);
       for (int64_t key = 0; key < keys; key += kBlockKeys) {
-        run_block({sequence, first, last, key, min(kBlockKeys, keys - key)}, head);
+        const Block block{.sequence = sequence,
+                          .first = first,
+                          .last = last,
+                          .key = key,
+                          .count = min(kBlockKeys, keys - key)};
+        if (!is_out_of_reach(call_, block)) run_block(block, head);
       }
       for_rows(first, last, head, [&](int64_t row, int64_t query, int64_t h) {
-        store_row(query_sums_ + row * key_stride_, width, call_.scale,
+        store_row(query_sums_ + row * key_stride_, width, call_.scoring.scale,
                   gradients_.query + (query * call_.query.heads + h) * width);
       });
     }
@@ -61,7 +68,13 @@ class Backward {
   void begin_queries(int64_t first, int64_t last, int64_t head) {
     const int64_t heads = call_.query.heads, width = call_.value.width, rows = call_.query.rows;
     const auto like_output = [&](const char* data) {
-      return Heads{data, rows, rows, heads, width, 0, heads * width, width};
+      return Heads{.data = data,
+                   .rows = rows,
+                   .page_size = rows,
+                   .heads = heads,
+                   .width = width,
+                   .slot_stride = heads * width,
+                   .head_stride = width};
     };
     const auto stage = [&](const Heads& source, float* target) {
       stage_queries(source, call_.dtype, first, last, head, head + group_, group_, target);
@@ -74,6 +87,7 @@ class Backward {
       peaks_[row] = call_.stats[2 * (query * heads + h)];
       inverses_[row] = call_.stats[2 * (query * heads + h) + 1];
       float *upstream = upstream_ + row * value_stride_, *output = outputs_ + row * value_stride_;
+      // along = rowsum(dO * O)
       Vec along(0.f);
       for (int64_t j = 0; j < value_stride_; j += kLanes) {
         // A row that saw nothing passes nothing back, even where it was made NaN.
@@ -98,42 +112,84 @@ class Backward {
     const int64_t key_head = head_offset(call_, call_.key, head);
     const int64_t key_width = call_.key.width, value_width = call_.value.width;
 
+    // S = Q K^T
     copy_transposed(call_.dtype, key_rows_.address + from, count, key_head, key_width, transposed_,
                     kBlockKeys);
-    multiply(
-        {queries_, key_stride_, 1, transposed_, kBlockKeys, key_width, weights_ + from, kBlockKeys},
-        rows, count);
+    multiply({.a = queries_,
+              .a_row = key_stride_,
+              .b = transposed_,
+              .b_stride = kBlockKeys,
+              .depth = key_width,
+              .c = weights_ + from,
+              .c_row = kBlockKeys},
+             rows, count);
+    // dP = dO V^T
     copy_transposed(call_.dtype, value_rows_.address + from, count,
                     head_offset(call_, call_.value, head), value_width, transposed_, kBlockKeys);
-    multiply({upstream_, value_stride_, 1, transposed_, kBlockKeys, value_width, slopes_ + from,
-              kBlockKeys},
+    multiply({.a = upstream_,
+              .a_row = value_stride_,
+              .b = transposed_,
+              .b_stride = kBlockKeys,
+              .depth = value_width,
+              .c = slopes_ + from,
+              .c_row = kBlockKeys},
              rows, count);
     differentiate_softmax(block, head, range);
     if (gradients_.bias) add_to_bias(block, head, from, count);
+    // dS *= 1 - tanh^2
+    for (int64_t at = 0; call_.scoring.softcap && at < rows * kBlockKeys; at += kBlockKeys) {
+      for (int64_t j = at + range.begin; j < at + range.end; ++j) slopes_[j] *= cap_slopes_[j];
+    }
 
+    // dQ += dS K
     copy_rows(call_.dtype, key_rows_.address + from, count, key_head, key_width, keys_,
               key_stride_);
-    multiply({slopes_ + from, kBlockKeys, 1, keys_, key_stride_, count, query_sums_, key_stride_,
-              query_sums_, key_stride_},
+    multiply({.a = slopes_ + from,
+              .a_row = kBlockKeys,
+              .b = keys_,
+              .b_stride = key_stride_,
+              .depth = count,
+              .c = query_sums_,
+              .c_row = key_stride_,
+              .start = query_sums_,
+              .start_row = key_stride_},
              rows, key_stride_);
-    multiply({slopes_ + from, 1, kBlockKeys, queries_, key_stride_, rows, key_sums_, key_stride_},
-             count, key_stride_);
-    add_to_rows(gradients_.key, call_.key, head, key_rows_.index + from, count, call_.scale);
-    multiply(
-        {weights_ + from, 1, kBlockKeys, upstream_, value_stride_, rows, key_sums_, value_stride_},
-        count, value_stride_);
+    // key_sums = by_key^T by_row
+    const auto sum_over_rows = [&](const float* by_key, const float* by_row, int64_t stride) {
+      multiply({.a = by_key + from,
+                .a_row = 1,
+                .a_step = kBlockKeys,
+                .b = by_row,
+                .b_stride = stride,
+                .depth = rows,
+                .c = key_sums_,
+                .c_row = stride},
+               count, stride);
+    };
+    // dK += dS^T Q
+    sum_over_rows(slopes_, queries_, key_stride_);
+    add_to_rows(gradients_.key, call_.key, head, key_rows_.index + from, count,
+                call_.scoring.scale);
+    // dV += P^T dO
+    sum_over_rows(weights_, upstream_, value_stride_);
     add_to_rows(gradients_.value, call_.value, head, value_rows_.index + from, count, 1.f);
   }
 
-  // Turns q.k into P, after dropout, and dO V^T into dS.
+  // Turns S into P * dropout, and dP into dS = P * (dP * dropout - along).
   void differentiate_softmax(const Block& block, int64_t head, KeyRange range) {
     float factors[kBlockKeys];
     std::fill(factors + range.begin, factors + range.end, 1.f);
     for_rows(block.first, block.last, head, [&](int64_t row, int64_t query, int64_t h) {
-      if (call_.dropout_p > 0) dropout_factors(call_, query, h, block.key, range, factors);
+      if (call_.scoring.dropout_p > 0) dropout_factors(call_, query, h, block.key, range, factors);
       const CoverRow& cover = cover_[row];
-      const Vec scale(call_.scale), peak(peaks_[row]), inverse(inverses_[row]), along(along_[row]);
+      const Vec scale(product_factor(call_.scoring)), peak(peaks_[row]), inverse(inverses_[row]),
+          along(along_[row]);
       float *weights = weights_ + row * kBlockKeys, *slopes = slopes_ + row * kBlockKeys;
+      apply_cap(call_.scoring, weights, range);
+      for (int64_t j = range.begin; call_.scoring.softcap && j < range.end; j += kLanes) {
+        const Vec capped = vload(weights + j);
+        vstore(cap_slopes_ + row * kBlockKeys + j, cover.kept(Vec(1.f) - capped * capped, j));
+      }
       for (int64_t j = range.begin; j < range.end; j += kLanes) {
         const Vec weight = exp_below(cover.score(vload(weights + j), scale, j), peak) * inverse;
         const Vec factor = vload(factors + j);
@@ -174,8 +230,8 @@ class Backward {
   Cover cover_;
   BlockRows key_rows_, value_rows_;
   float *queries_, *query_sums_, *upstream_, *outputs_, *peaks_, *inverses_, *along_;  // by row
-  float *weights_, *slopes_;               // by row and key
-  float *keys_, *transposed_, *key_sums_;  // by key
+  float *weights_, *slopes_, *cap_slopes_;  // by row and key
+  float *keys_, *transposed_, *key_sums_;   // by key
 };
 
 }  // namespace

@@ -101,7 +101,56 @@ inline int64_t query_position(const AttentionCall& call, int64_t sequence, int64
   return call.query_positions ? call.query_positions[query] : query - call.query_offsets[sequence];
 }
 
-// Mask, bias, fill, causality and the end of the block, for one row: score = (q.k & keep) * scale
+// The positions from `low` to `high`, both included.
+struct Span {
+  int64_t low, high;
+};
+
+// The positions of entries [first, last) of a sequence whose entries begin at `start`.
+inline Span span_of(const int64_t* positions, int64_t start, int64_t first, int64_t last) {
+  if (!positions) return {first - start, last - 1 - start};
+  const auto [low, high] = std::minmax_element(positions + first, positions + last);
+  return {*low, *high};
+}
+
+// The keys that `causal` and `window` leave to a query.
+inline Span reach_of(const Scoring& scoring, int64_t position) {
+  Span reach{INT64_MIN, INT64_MAX};
+  if (const auto window = scoring.window) {
+    reach = {max(position, reach.low + *window) - *window,
+             min(position, reach.high - *window) + *window};
+  }
+  if (scoring.causal) reach.high = position;
+  return reach;
+}
+
+enum class Overlap { None, Partial, Whole };
+
+// How far a block's keys lie within the reach of those of its queries that are in `sequence`.
+inline Overlap overlap_in(const AttentionCall& call, const Block& block, int64_t sequence) {
+  if (!call.scoring.causal && !call.scoring.window) return Overlap::Whole;
+  const int64_t start = call.query_offsets[sequence], key_start = call.key_offsets[sequence];
+  const int64_t first = max(block.first, start),
+                last = min(block.last, call.query_offsets[sequence + 1]);
+  if (first >= last) return Overlap::None;
+  const int64_t entry = key_start + block.key;
+  const Span queries = span_of(call.query_positions, start, first, last);
+  const Span keys = span_of(call.key_positions, key_start, entry, entry + block.count);
+  const Span earliest = reach_of(call.scoring, queries.low),
+             latest = reach_of(call.scoring, queries.high);
+  if (keys.high < earliest.low || keys.low > latest.high) return Overlap::None;
+  return keys.low >= latest.low && keys.high <= earliest.high ? Overlap::Whole : Overlap::Partial;
+}
+
+// Such a block is skipped without a look at its keys, its mask or its bias.
+inline bool is_out_of_reach(const AttentionCall& call, const Block& block) {
+  for (int64_t sequence = block.sequence; call.query_offsets[sequence] < block.last; ++sequence) {
+    if (overlap_in(call, block, sequence) != Overlap::None) return false;
+  }
+  return true;
+}
+
+// Mask, bias, fill, reach and the end of the block, for one row: score = (product & keep) * factor
 // + add. The keys outside [begin, end), a range of whole vectors, are faint or hidden.
 struct alignas(kCacheLine) CoverRow {
   int32_t keep[kBlockKeys];
@@ -110,8 +159,8 @@ struct alignas(kCacheLine) CoverRow {
   bool has_faint;
 
   INLINE Vec kept(Vec values, int64_t key) const { return values & Vec::loadu(keep + key); }
-  INLINE Vec score(Vec product, Vec scale, int64_t key) const {
-    return fmadd(kept(product, key), scale, vload(add + key));
+  INLINE Vec score(Vec product, Vec factor, int64_t key) const {
+    return fmadd(kept(product, key), factor, vload(add + key));
   }
 };
 
@@ -120,14 +169,26 @@ struct KeyRange {
   bool empty() const { return begin >= end; }
 };
 
+// Under a cap, products = tanh(q.k * scale / cap), and the cap is their factor in the score.
+INLINE void apply_cap(const Scoring& scoring, float* products, KeyRange range) {
+  if (!scoring.softcap) return;
+  const Vec inner(scoring.scale / *scoring.softcap);
+  for (int64_t j = range.begin; j < range.end; j += kLanes) {
+    vstore(products + j, tanh_of(vload(products + j) * inner));
+  }
+}
+
+inline float product_factor(const Scoring& scoring) {
+  return scoring.softcap.value_or(scoring.scale);
+}
+
 // The cover of every row of a block. Rows that cannot differ share one.
 class Cover {
  public:
   explicit Cover(const AttentionCall& call)
       : call_(call),
         group_(group_size(call)),
-        per_head_(call.mask.head_stride || call.bias.head_stride),
-        per_query_(call.mask.query_stride || call.bias.query_stride || call.causal) {}
+        per_head_(call.mask.head_stride || call.bias.head_stride) {}
 
   bool per_head() const { return per_head_; }
   const CoverRow& operator[](int64_t row) const { return rows_[index_[row]]; }
@@ -143,11 +204,12 @@ class Cover {
     for (int64_t sequence = block.sequence, query = block.first; query < block.last; ++sequence) {
       positions.find(call_, block, sequence);
       const int64_t first = query, last = min(block.last, call_.query_offsets[sequence + 1]);
+      const bool partial = overlap_in(call_, block, sequence) != Overlap::Whole;
       for (; query < last; ++query) {
-        if (per_query_ || query == first) {
+        if (partial || !call_.keys_only() || query == first) {
           const int64_t position = query_position(call_, sequence, query);
           for (int64_t h = 0; h < heads; ++h) {
-            fill(rows_[built++], positions, sequence, head + h, position);
+            fill(rows_[built++], positions, sequence, head + h, position, partial);
           }
         }
         for (int64_t h = 0; h < group_; ++h) index_[row++] = built - (per_head_ ? heads - h : 1);
@@ -168,7 +230,7 @@ class Cover {
 
  private:
   void fill(CoverRow& row, const KeyPositions& positions, int64_t sequence, int64_t head,
-            int64_t position) const {
+            int64_t position, bool partial) const {
     const int64_t count = count_, padded = round_up(count, kLanes);
     const int64_t* at = positions.at;
     int32_t* __restrict keep = row.keep;
@@ -177,6 +239,7 @@ class Cover {
       at::vec::Vectorized<int32_t>(-1).store(keep + j);
       vstore(add + j, Vec(0.f));
     }
+    // add = bias
     if (const ScoreOperand& bias = call_.bias; bias.data) {
       const char* line = bias.data + bias.row(sequence, head, position) * size_of(bias.dtype);
       if (positions.adjacent && bias.key_stride == 1) {
@@ -188,6 +251,7 @@ class Cover {
         });
       }
     }
+    // keep = mask, add = where(mask, add, fill)
     if (const ScoreOperand& mask = call_.mask; mask.data) {
       const char* line = mask.data + mask.row(sequence, head, position);
       if (positions.adjacent && mask.key_stride == 1) {
@@ -197,14 +261,16 @@ class Cover {
         for (int64_t j = 0; j < count; ++j) keep[j] = -(line[at[j] * mask.key_stride] != 0);
       }
       for (int64_t j = 0; j < padded; j += kLanes) {
-        vstore(add + j, Vec::blendv(Vec(call_.fill), vload(add + j), Vec::loadu(keep + j)));
+        vstore(add + j, Vec::blendv(Vec(call_.scoring.fill), vload(add + j), Vec::loadu(keep + j)));
       }
     }
-    if (call_.causal) {
+    // Out of reach, and past the end of the block: keep = 0, add = -inf
+    if (partial) {
+      const auto [low, high] = reach_of(call_.scoring, position);
       for (int64_t j = 0; j < count; ++j) {
-        const bool later = at[j] > position;
-        keep[j] &= -!later;
-        add[j] = later ? -kInfinity : add[j];
+        const bool outside = (at[j] < low) | (at[j] > high);
+        keep[j] &= -!outside;
+        add[j] = outside ? -kInfinity : add[j];
       }
     }
     for (int64_t j = count; j < padded; ++j) keep[j] = 0, add[j] = -kInfinity;
@@ -223,7 +289,7 @@ class Cover {
 
   const AttentionCall& call_;
   const int64_t group_;
-  const bool per_head_, per_query_;
+  const bool per_head_;
   int64_t count_ = 0;
   CoverRow* rows_ = nullptr;
   std::vector<int32_t> index_;
@@ -242,8 +308,8 @@ inline void dropout_factors(const AttentionCall& call, int64_t query, int64_t he
                             KeyRange range, float* factors) {
   const uint32_t stream =
       mix(mix((query * call.query.heads + head) ^ call.seed) + (call.seed >> 32));
-  const int32_t threshold = call.dropout_p * (1 << 24);
-  const float factor = call.dropout_p < 1 ? 1 / (1 - call.dropout_p) : 0;
+  const int32_t threshold = call.scoring.dropout_p * (1 << 24);
+  const float factor = call.scoring.dropout_p < 1 ? 1 / (1 - call.scoring.dropout_p) : 0;
   uint32_t counter = key + range.begin;
   for (int64_t j = range.begin; j < range.end; ++j, ++counter) {
     factors[j] = static_cast<int32_t>(mix(stream ^ mix(counter)) >> 8) >= threshold ? factor : 0.f;

@@ -52,13 +52,13 @@ class Forward {
         if (head == task.head || cover_.per_head()) cover_.build(block, head);
         const int64_t row = (head - task.head) * count + (block.first - bundle.first) * group_;
         const bool last = head + group_ == task.head_end;
-        const Step step{block,
-                        head,
-                        (block.last - block.first) * group_,
-                        staged + row * key_stride_,
-                        running.from(row),
-                        head_of(now, head),
-                        last ? head_of(next, task.head) : head_of(now, head + group_)};
+        const Step step{.block = block,
+                        .head = head,
+                        .rows = (block.last - block.first) * group_,
+                        .queries = staged + row * key_stride_,
+                        .running = running.from(row),
+                        .now = head_of(now, head),
+                        .next = last ? head_of(next, task.head) : head_of(now, head + group_)};
         const KeyRange range = cover_.range(0, step.rows, step.running.peaks);
         if (range.empty()) continue;
         const bool few = step.rows <= kFewQueryRows && key_stride_ == call_.key.width &&
@@ -93,8 +93,9 @@ class Forward {
   }
 
   Operands head_of(const BlockRows* rows, int64_t head) const {
-    return {{rows, head_offset(call_, call_.key, head), call_.key.width, call_.dtype},
-            {rows + 1, head_offset(call_, call_.value, head), call_.value.width, call_.dtype}};
+    return {
+        .key = {rows, head_offset(call_, call_.key, head), call_.key.width, call_.dtype},
+        .value = {rows + 1, head_offset(call_, call_.value, head), call_.value.width, call_.dtype}};
   }
 
   // Bound by arithmetic: the keys are transposed once, and every tile of rows reads them from L1.
@@ -107,22 +108,35 @@ class Forward {
               values_ + from * value_stride_, value_stride_);
 
     alignas(kCacheLine) float scores[kTileRows * kBlockKeys];
-    Fetcher fetcher{step.next, 0, step.next.key.rows->count};
+    Fetcher fetcher{.operands = step.next, .next = 0, .end = step.next.key.rows->count};
     fetcher.spread_over(2 * ceil_div(step.rows, kTileRows));
     for (int64_t first = 0; first < step.rows; first += kTileRows) {
       const int64_t height = min(kTileRows, step.rows - first);
       const KeyRange range = cover_.range(first, height, step.running.peaks);
       if (range.empty()) continue;
       fetcher.step();
-      multiply({step.queries + first * key_stride_, key_stride_, 1, keys_ + range.begin, kBlockKeys,
-                key.width, scores + range.begin, kBlockKeys},
+      // S = Q K^T
+      multiply({.a = step.queries + first * key_stride_,
+                .a_row = key_stride_,
+                .b = keys_ + range.begin,
+                .b_stride = kBlockKeys,
+                .depth = key.width,
+                .c = scores + range.begin,
+                .c_row = kBlockKeys},
                height, range.end - range.begin);
       weigh(step, scores, first, height, range);
       fetcher.step();
       float* sums = step.running.weighted + first * value_stride_;
-      multiply({scores + range.begin, kBlockKeys, 1, values_ + range.begin * value_stride_,
-                value_stride_, min(range.end, step.block.count) - range.begin, sums, value_stride_,
-                sums, value_stride_},
+      // O += P V
+      multiply({.a = scores + range.begin,
+                .a_row = kBlockKeys,
+                .b = values_ + range.begin * value_stride_,
+                .b_stride = value_stride_,
+                .depth = min(range.end, step.block.count) - range.begin,
+                .c = sums,
+                .c_row = value_stride_,
+                .start = sums,
+                .start_row = value_stride_},
                height, value_stride_);
     }
   }
@@ -133,15 +147,18 @@ class Forward {
     alignas(kCacheLine) float scores[kFewQueryRows * kBlockKeys];
     const auto& [key, value] = step.now;
     const int64_t next = step.next.key.rows->count, half = next / 2;
+    // S = Q K^T, then O += P V
     score_in_place(step.queries, step.rows, key, range.begin, end, scores, {step.next, 0, half});
     weigh(step, scores, 0, step.rows, range);
     add_values_in_place(scores, step.rows, value, range.begin, end, step.running.weighted,
                         {step.next, half, next});
   }
 
+  // P = exp(score - peak) * dropout
   void weigh(const Step& step, float* scores, int64_t first, int64_t count, KeyRange range) const {
-    step.running.weigh(scores, first, count, cover_, range, call_.scale);
-    if (call_.dropout_p == 0) return;
+    for (int64_t i = 0; i < count; ++i) apply_cap(call_.scoring, scores + i * kBlockKeys, range);
+    step.running.weigh(scores, first, count, cover_, range, product_factor(call_.scoring));
+    if (call_.scoring.dropout_p == 0) return;
     float factors[kBlockKeys];
     for (int64_t row = first; row < first + count; ++row, scores += kBlockKeys) {
       dropout_factors(call_, step.block.first + row / group_, step.head + row % group_,
@@ -150,6 +167,7 @@ class Forward {
     }
   }
 
+  // output = O / sum(P)
   void write(const Bundle& bundle, int64_t head, int64_t head_end, const Running& running) const {
     const int64_t width = call_.value.width, count = bundle.last - bundle.first;
     with_type(call_.dtype, [&]<typename T>(T) {
@@ -163,7 +181,7 @@ class Forward {
             const float total = sum_lanes(vload(running.totals + row * kLanes));
             const float inverse = total == 0 ? 0.f : 1 / total;
             float* sums = running.weighted + row * value_stride_;
-            if (total == 0) std::fill_n(sums, width, call_.nan_if_empty ? NAN : 0.f);
+            if (total == 0) std::fill_n(sums, width, call_.scoring.nan_if_empty ? NAN : 0.f);
             store_row(sums, width, inverse, output + place * width);
             if (call_.stats) {
               call_.stats[2 * place] = running.origin(row);

@@ -51,7 +51,7 @@ void score_tile(const float* queries, const BlockHead& keys, int64_t begin, int6
   for (int64_t first = begin; first < end; first += kDotColumns) {
     fetcher.step();
     const T* key[kDotColumns];
-    UNROLLED for (int j = 0; j < kDotColumns; ++j) key[j] = keys.row<T>(min(first + j, end - 1));
+  UNROLLED for (int j = 0; j < kDotColumns; ++j) key[j] = keys.row<T>(min(first + j, end - 1));
     const Dots<false, rows> dots(queries, keys.width, key, keys.width, [] {});
     UNROLLED for (int i = 0; i < rows; ++i) {
       std::memcpy(scores + i * kBlockKeys + first, dots.at[i], sizeof(dots.at[i]));

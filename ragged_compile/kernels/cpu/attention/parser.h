@@ -8,7 +8,7 @@
 
 namespace ragged {
 
-// The places of the arguments in the attention ops' schemas.
+// The places of the tensors in the attention ops' schemas. The settings follow them.
 enum {
   kQuery,
   kKey,
@@ -22,20 +22,34 @@ enum {
   kMask,
   kBias,
   kSeed,
-  kFill,
-  kScale,
-  kCausal,
-  kDropout,
-  kNanIfEmpty,
-  kGrad,
-  kOutput,
-  kStats,
-  kBiasGrad
+  kOperands
 };
+
+// Gives nothing for a value that is out of range, or if Python has a setting that this lacks.
+inline std::optional<Scoring> parse_scoring(Arguments settings, int64_t width) {
+  auto next = settings.begin();
+  const Scoring scoring{
+      .fill = static_cast<float>(next++->toDouble()),
+      .scale = static_cast<float>(next++->toOptional<double>().value_or(1 / std::sqrt(width))),
+      .causal = next++->toBool(),
+      .dropout_p = next++->toDouble(),
+      .nan_if_empty = next++->toBool(),
+      .softcap = next++->toOptional<double>(),
+      .window = next++->toOptional<int64_t>(),
+  };
+  const float cap = scoring.softcap.value_or(1);
+  const bool valid = next == settings.end() && 0 <= scoring.dropout_p && scoring.dropout_p <= 1 &&
+                     cap > 0 && std::isnormal(cap) && scoring.window.value_or(0) >= 0;
+  return valid ? std::optional(scoring) : std::nullopt;
+}
 
 inline ScoreOperand layout_of(const Tensor& tensor) {
   const auto stride = [&](int dim) { return tensor.size(dim) == 1 ? 0 : tensor.stride(dim); };
-  return {bytes_of(tensor), Dtype::Float, stride(0), stride(1), stride(2), stride(3)};
+  return {.data = bytes_of(tensor),
+          .sequence_stride = stride(0),
+          .head_stride = stride(1),
+          .query_stride = stride(2),
+          .key_stride = stride(3)};
 }
 
 inline bool all_below(const int64_t* first, const int64_t* last, int64_t limit) {
@@ -43,44 +57,41 @@ inline bool all_below(const int64_t* first, const int64_t* last, int64_t limit) 
 }
 
 // Fills in an AttentionCall, and keeps alive the copies that it points to.
-class AttentionReader {
+class AttentionParser {
  public:
   AttentionCall call;
 
-  explicit AttentionReader(Arguments arguments) : arguments_(arguments) {}
+  explicit AttentionParser(Arguments arguments) : arguments_(arguments) {}
 
-  bool read() {
+  bool parse() {
     const auto dtype = dtype_of(tensor(kQuery));
-    if (!dtype || !read_heads(kQuery, call.query) || !read_heads(kKey, call.key) ||
-        !read_heads(kValue, call.value) || call.key.width != call.query.width ||
+    if (!dtype || !parse_heads(kQuery, call.query) || !parse_heads(kKey, call.key) ||
+        !parse_heads(kValue, call.value) || call.key.width != call.query.width ||
         (call.key.rows != call.value.rows && !has(kValueRows))) {
       return false;
     }
+    const auto scoring = parse_scoring(arguments_.slice(kOperands), call.query.width);
+    if (!scoring) return false;
     call.dtype = *dtype;
-    call.fill = arguments_[kFill].toDouble();
-    call.scale = arguments_[kScale].isNone() ? 1 / std::sqrt(call.query.width)
-                                             : arguments_[kScale].toDouble();
-    call.causal = arguments_[kCausal].toBool();
-    call.dropout_p = arguments_[kDropout].toDouble();
-    call.nan_if_empty = arguments_[kNanIfEmpty].toBool();
-    if (!(0 <= call.dropout_p && call.dropout_p <= 1)) return false;
-    if (call.dropout_p > 0) {
+    call.scoring = *scoring;
+    if (scoring->dropout_p > 0) {
       if (!has(kSeed) || tensor(kSeed).scalar_type() != at::kLong || tensor(kSeed).dim())
         return false;
       call.seed = *tensor(kSeed).const_data_ptr<int64_t>();
     }
-    return read_tables() && read_operand(kMask, call.mask) && read_operand(kBias, call.bias);
+    return parse_tables() && parse_operand(kMask, call.mask) && parse_operand(kBias, call.bias);
   }
 
   bool has(int place) const { return arguments_[place].isTensor() && tensor(place).defined(); }
   const Tensor& tensor(int place) const { return arguments_[place].toTensor(); }
+
+ private:
   const Tensor& contiguous(int place) {
     if (tensor(place).is_contiguous()) return tensor(place);
     return copies_[place] = tensor(place).contiguous();
   }
 
- private:
-  bool read_heads(int place, Heads& heads) {
+  bool parse_heads(int place, Heads& heads) {
     const int64_t rank = tensor(place).dim();
     if ((rank != 3 && rank != 4) || tensor(place).numel() == 0 ||
         tensor(place).scalar_type() != tensor(kQuery).scalar_type()) {
@@ -90,14 +101,18 @@ class AttentionReader {
     const int64_t page = source.size(-3), rows = rank == 4 ? source.size(0) * page : page;
     // Pages that follow one another are one page, which saves a division for each row.
     const bool flat = source.stride(0) == page * source.stride(-3);
-    heads = {bytes_of(source),   rows,
-             flat ? rows : page, source.size(-2),
-             source.size(-1),    source.stride(0),
-             source.stride(-3),  source.stride(-2)};
+    heads = {.data = bytes_of(source),
+             .rows = rows,
+             .page_size = flat ? rows : page,
+             .heads = source.size(-2),
+             .width = source.size(-1),
+             .page_stride = source.stride(0),
+             .slot_stride = source.stride(-3),
+             .head_stride = source.stride(-2)};
     return call.query.heads % heads.heads == 0;
   }
 
-  bool read_table(int place, int64_t size, const int64_t*& table) {
+  bool parse_table(int place, int64_t size, const int64_t*& table) {
     if (!has(place)) return true;
     const Tensor& source = tensor(place);
     if (source.scalar_type() != at::kLong || source.dim() != 1 || source.numel() != size)
@@ -106,21 +121,21 @@ class AttentionReader {
     return true;
   }
 
-  bool read_offsets(int place, int64_t limit, const int64_t*& offsets) {
-    if (!read_table(place, call.sequences + 1, offsets) || !offsets) return false;
+  bool parse_offsets(int place, int64_t limit, const int64_t*& offsets) {
+    if (!parse_table(place, call.sequences + 1, offsets) || !offsets) return false;
     return offsets[0] >= 0 && offsets[call.sequences] <= limit &&
            std::is_sorted(offsets, offsets + call.sequences + 1);
   }
 
-  bool read_tables() {
+  bool parse_tables() {
     call.sequences = tensor(kQueryOffsets).numel() - 1;
     const int64_t entries = has(kKeyRows) ? tensor(kKeyRows).numel() : call.key.rows;
-    if (call.sequences < 0 || !read_offsets(kQueryOffsets, call.query.rows, call.query_offsets) ||
-        !read_offsets(kKeyOffsets, entries, call.key_offsets) ||
-        !read_table(kKeyRows, entries, call.key_rows) ||
-        !read_table(kValueRows, entries, call.value_rows) ||
-        !read_table(kQueryPositions, call.query.rows, call.query_positions) ||
-        !read_table(kKeyPositions, entries, call.key_positions)) {
+    if (call.sequences < 0 || !parse_offsets(kQueryOffsets, call.query.rows, call.query_offsets) ||
+        !parse_offsets(kKeyOffsets, entries, call.key_offsets) ||
+        !parse_table(kKeyRows, entries, call.key_rows) ||
+        !parse_table(kValueRows, entries, call.value_rows) ||
+        !parse_table(kQueryPositions, call.query.rows, call.query_positions) ||
+        !parse_table(kKeyPositions, entries, call.key_positions)) {
       return false;
     }
     if (call.key_rows && !indices_fit(call.key_offsets, call.key_rows, call.key.rows)) return false;
@@ -138,7 +153,7 @@ class AttentionReader {
     return true;
   }
 
-  bool read_operand(int place, ScoreOperand& operand) const {
+  bool parse_operand(int place, ScoreOperand& operand) const {
     if (!has(place)) return true;
     const Tensor& source = tensor(place);
     const auto dtype = dtype_of(source);
@@ -154,7 +169,7 @@ class AttentionReader {
   }
 
   Arguments arguments_;
-  Tensor copies_[kBiasGrad];
+  Tensor copies_[kOperands];
 };
 
 }  // namespace ragged

@@ -74,10 +74,14 @@ class Plan {
     const int64_t step = count ? ceil_div(count, ceil_div(count, queries_)) : 1;
     for (int64_t first = offsets[sequence]; first < offsets[end]; first += step) {
       const int64_t last = min(first + step, offsets[end]), block = blocks.size();
-      bundles.push_back({first, last, block, block, 0});
-      add_blocks({sequence, first, last, 0, shared});
+      bundles.push_back({.first = first, .last = last, .block = block, .block_end = block});
+      add_blocks({.sequence = sequence, .first = first, .last = last, .count = shared});
       for (int64_t own = sequence; own < end && end > sequence + 1; ++own) {
-        add_blocks({own, offsets[own], offsets[own + 1], shared, keys_of(own) - shared});
+        add_blocks({.sequence = own,
+                    .first = offsets[own],
+                    .last = offsets[own + 1],
+                    .key = shared,
+                    .count = keys_of(own) - shared});
       }
     }
     return end;
@@ -87,13 +91,19 @@ class Plan {
     if (span.first == span.last) return;
     const int64_t rows = (span.last - span.first) * group_;
     const int64_t step = rows <= kFewQueryRows ? kBlockKeys / 2 : kBlockKeys;
+    const int64_t per_key = (call_.key.width + call_.value.width) * (call_.query.heads / group_);
     for (int64_t key = 0; key < span.count; key += step) {
       const int64_t count = min(step, span.count - key);
-      blocks.push_back({span.sequence, span.first, span.last, span.key + key, count});
+      const Block block{.sequence = span.sequence,
+                        .first = span.first,
+                        .last = span.last,
+                        .key = span.key + key,
+                        .count = count};
+      if (is_out_of_reach(call_, block)) continue;
+      blocks.push_back(block);
+      bundles.back().cost += (rows + kStagingRows) * round_up(count, kLanes) * per_key;
     }
     bundles.back().block_end = blocks.size();
-    bundles.back().cost += (rows + kStagingRows) * round_up(span.count, kLanes) *
-                           (call_.key.width + call_.value.width) * (call_.query.heads / group_);
   }
 
   void add_tasks(int64_t index, int64_t share) {
@@ -118,7 +128,8 @@ class Plan {
     const int64_t step = std::clamp<int64_t>(fitting, 1, wanted) * group_;
     for (int64_t part = 0; part < bundle.parts; ++part) {
       for (int64_t head = 0; head < heads; head += step) {
-        tasks.push_back({index, head, min(head + step, heads), part});
+        tasks.push_back(
+            {.bundle = index, .head = head, .head_end = min(head + step, heads), .part = part});
       }
     }
   }

@@ -14,7 +14,10 @@ struct Running {
 
   static int64_t floats(int64_t rows, int64_t stride) { return rows * (stride + kLanes + 1); }
   static Running over(float* memory, int64_t rows, int64_t stride) {
-    return {memory, memory + rows * stride, memory + rows * (stride + kLanes), stride};
+    return {.weighted = memory,
+            .totals = memory + rows * stride,
+            .peaks = memory + rows * (stride + kLanes),
+            .stride = stride};
   }
   Running from(int64_t row) const {
     return {weighted + row * stride, totals + row * kLanes, peaks + row, stride};
@@ -26,6 +29,7 @@ struct Running {
     std::fill_n(peaks, rows, -kInfinity);
   }
 
+  // sums *= exp(old peak - new peak)
   INLINE void raise_peak(int64_t row, float peak) const {
     if (!(peak > peaks[row])) return;
     if (peaks[row] > -kInfinity) {
@@ -40,15 +44,15 @@ struct Running {
   // What scores are measured from: -inf would turn scores of -inf into NaN.
   float origin(int64_t row) const { return peaks[row] > -kInfinity ? peaks[row] : 0.f; }
 
-  // Turns some rows of products q.k into weights exp(score - peak).
+  // Turns some rows of products into weights exp(score - peak).
   void weigh(float* scores, int64_t first, int64_t count, const Cover& cover, KeyRange range,
-             float scale) const {
+             float factor) const {
     for (int64_t i = 0; i < count; ++i) {
       const CoverRow& row_cover = cover[first + i];
       float* row = scores + i * kBlockKeys;
       Vec peak(-kInfinity);
       for (int64_t j = range.begin; j < range.end; j += kLanes) {
-        const Vec score = row_cover.score(vload(row + j), Vec(scale), j);
+        const Vec score = row_cover.score(vload(row + j), Vec(factor), j);
         vstore(row + j, score);
         peak = clamp_min(peak, score);
       }
@@ -67,6 +71,7 @@ struct Running {
     }
   }
 
+  // sums += other's sums * exp(other's peak - peak)
   void absorb(const Running& other, int64_t rows) const {
     for (int64_t row = 0; row < rows; ++row) {
       raise_peak(row, other.peaks[row]);

@@ -1,7 +1,7 @@
-// The exponential and the activations.
+// The exponential, tanh and the activations.
 //
-// Each is one long chain of dependent steps. So they work on a few vectors side by side, in place,
-// which keeps the CPU busy while one chain waits.
+// Each is one long chain of dependent steps. So they work on a few vectors side by side, which
+// keeps the CPU busy while one chain waits.
 #pragma once
 
 #include "simd.h"
@@ -45,6 +45,15 @@ INLINE Vec exp_below(Vec score, Vec peak) {
   return x[0];
 }
 
+// tanh(|x|) = (1 - e) / (1 + e), with e = exp(-2|x|). That cancels near 0, where the series serves.
+INLINE Vec tanh_of(Vec x) {
+  const Vec size = x.abs(), decay = exp_below(Vec(0.f), size + size), square[] = {x * x};
+  Vec series[1];
+  polynomial(series, square, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835, -1382.f / 155925);
+  const Vec far = ((Vec(1.f) - decay) / (Vec(1.f) + decay)) | (x & Vec(-0.f));
+  return Vec::blendv(far, x * series[0], size < Vec(0.4f));
+}
+
 template <Activation kind, int n>
 INLINE void activate(float* values) {
   const auto x = [&](int i) { return vload(values + i * kLanes); };
@@ -77,7 +86,7 @@ INLINE void activate(float* values) {
 }
 
 template <Activation kind>
-void activate_in_place(float* values, int64_t vectors) {
+void apply_activation(float* values, int64_t vectors) {
   constexpr int kTogether = 6;
   for (; vectors >= kTogether; vectors -= kTogether, values += kTogether * kLanes) {
     activate<kind, kTogether>(values);
@@ -85,18 +94,18 @@ void activate_in_place(float* values, int64_t vectors) {
   for (; vectors > 0; --vectors, values += kLanes) activate<kind, 1>(values);
 }
 
-inline void activate_in_place(Activation kind, float* values, int64_t vectors) {
+inline void apply_activation(Activation kind, float* values, int64_t vectors) {
   switch (kind) {
     case Activation::None:
       return;
     case Activation::Gelu:
-      return activate_in_place<Activation::Gelu>(values, vectors);
+      return apply_activation<Activation::Gelu>(values, vectors);
     case Activation::GeluTanh:
-      return activate_in_place<Activation::GeluTanh>(values, vectors);
+      return apply_activation<Activation::GeluTanh>(values, vectors);
     case Activation::Relu:
-      return activate_in_place<Activation::Relu>(values, vectors);
+      return apply_activation<Activation::Relu>(values, vectors);
     case Activation::Silu:
-      return activate_in_place<Activation::Silu>(values, vectors);
+      return apply_activation<Activation::Silu>(values, vectors);
   }
 }
 

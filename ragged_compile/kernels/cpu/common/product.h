@@ -1,6 +1,6 @@
 // The register tiles behind every matrix product, in linear layers and in attention.
 //
-// Operands are 32-bit words: floats, or pairs of bfloat16 where the CPU multiplies those directly.
+// Operands are 32-bit words: floats, or two bfloat16 (bf16x2) where the CPU multiplies those.
 #pragma once
 
 #include <array>
@@ -21,19 +21,19 @@ constexpr int64_t kTileColumns = kTileVectors * kLanes;
 constexpr int64_t kDotColumns = 4, kDotRows = kTileRows * kTileVectors / kDotColumns;
 
 #if defined(CPU_CAPABILITY_AVX512) && defined(__AVX512BF16__)
-constexpr bool kHasPairs = true;
-INLINE Register multiply_pairs(Register a, Register b, Register sum) {
+constexpr bool kHasBf16x2 = true;
+INLINE Register multiply_bf16x2(Register a, Register b, Register sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 #else
-constexpr bool kHasPairs = false;
-Register multiply_pairs(Register a, Register b, Register sum);
+constexpr bool kHasBf16x2 = false;
+Register multiply_bf16x2(Register a, Register b, Register sum);
 #endif
 
-template <bool pairs>
+template <bool bf16x2>
 INLINE Register multiply_add(Register a, Register b, Register sum) {
-  if constexpr (pairs) {
-    return multiply_pairs(a, b, sum);
+  if constexpr (bf16x2) {
+    return multiply_bf16x2(a, b, sum);
   } else {
     return a * b + sum;
   }
@@ -42,7 +42,7 @@ INLINE Register multiply_add(Register a, Register b, Register sum) {
 // c[i][j] = start[i][j] + sum over k of a[i][k] * b[k][j]
 struct Product {
   const float* a;
-  int64_t a_row, a_step;
+  int64_t a_row, a_step = 1;
   const float* b;
   int64_t b_stride;
   int64_t depth;
@@ -82,22 +82,22 @@ INLINE void fetch_ahead(const char* ahead, int64_t gap) {
 }
 
 // What a tile asks memory for while it works.
-enum class Fetch {
+enum class Prefetch {
   Nothing,
-  Trickle,  // a line of `ahead` a step, the next tile's rows of `a`, and the destination
-  Flood,    // `ahead`, as fast as `b` is read
+  L2,         // a line of `ahead` a step, the next tile's rows of `a`, and the destination
+  Streaming,  // `ahead`, as fast as `b` is read
 };
 
 using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
-// Vector `j` of a narrow row, where each vector of words holds the upper halves of two.
-INLINE Register load_narrow(const float* row, int j) {
+// Vector `j` of a row stored as bfloat16: each vector of words holds the upper halves of two.
+INLINE Register load_bf16(const float* row, int j) {
   const Bits words = std::bit_cast<Bits>(vload(row + j / 2 * kLanes));
   return std::bit_cast<Register>(j % 2 ? words & 0xFFFF0000 : words << 16);
 }
 
 // Columns lie across the lanes, and each word of `a` is broadcast.
-template <bool pairs, int rows, int vectors, Fetch fetch, bool narrow = false>
+template <bool bf16x2, int rows, int vectors, Prefetch fetch, bool stored_as_bf16 = false>
 void outer_tile(const Product& p) {
   Register sums[rows][vectors];
   UNROLLED for (int i = 0; i < rows; ++i) {
@@ -109,25 +109,26 @@ void outer_tile(const Product& p) {
   const char* ahead = p.ahead;
   const int64_t a_row = p.a_row, a_step = p.a_step, b_stride = p.b_stride, step = p.ahead_step;
   const int64_t gap = p.ahead_gap;
-  const int64_t run = fetch == Fetch::Trickle ? kCacheLine / sizeof(float) : p.depth;
+  constexpr int runs = stored_as_bf16 ? vectors / 2 : vectors;
+  const int64_t run = fetch == Prefetch::L2 ? kCacheLine / sizeof(float) : p.depth;
   for (int64_t left = p.depth; left > 0; left -= run) {
-    if constexpr (fetch == Fetch::Trickle) {
+    if constexpr (fetch == Prefetch::L2) {
       UNROLLED for (int i = 0; i < rows; ++i) __builtin_prefetch(a + (rows + i) * a_row, 0, 2);
       if (const int64_t row = (left - 1) / run; row < rows) {
         prefetch(p.destination + row * p.destination_row, vectors * sizeof(Vec));
       }
     }
     for (int64_t k = min(left, run); k > 0; --k, a += a_step, b += b_stride, ahead += step) {
-      if constexpr (fetch == Fetch::Trickle) __builtin_prefetch(ahead, 0, 2);
-      if constexpr (fetch == Fetch::Flood) fetch_ahead<narrow ? vectors / 2 : vectors>(ahead, gap);
+      if constexpr (fetch == Prefetch::L2) __builtin_prefetch(ahead, 0, 2);
+      if constexpr (fetch == Prefetch::Streaming) fetch_ahead<runs>(ahead, gap);
       Register columns[vectors];
       UNROLLED for (int j = 0; j < vectors; ++j) {
-        columns[j] = narrow ? load_narrow(b, j) : as_register(vload(b + j * kLanes));
+        columns[j] = stored_as_bf16 ? load_bf16(b, j) : as_register(vload(b + j * kLanes));
       }
       UNROLLED for (int i = 0; i < rows; ++i) {
         const Register word = as_register(Vec(a[i * a_row]));
         UNROLLED for (int j = 0; j < vectors; ++j) {
-          sums[i][j] = multiply_add<pairs>(word, columns[j], sums[i][j]);
+          sums[i][j] = multiply_add<bf16x2>(word, columns[j], sums[i][j]);
         }
       }
     }
@@ -170,7 +171,7 @@ INLINE void sum_each(const Register* values, float* totals) {
 
 // at[i][j] = the dot product of a[i] and b[j]. The depth lies across the lanes, which is how
 // weights and keys are stored, and is a whole number of vectors.
-template <bool pairs, int rows>
+template <bool bf16x2, int rows>
 struct Dots {
   float at[round_up(rows * kDotColumns, kLanes) / kDotColumns][kDotColumns];
 
@@ -189,7 +190,7 @@ struct Dots {
         const Register column = as_register(held(vload(b[j] + k)));
         UNROLLED for (int i = 0; i < rows; ++i) {
           Register& sum = sums[i * kDotColumns + j];
-          sum = multiply_add<pairs>(words[i], column, sum);
+          sum = multiply_add<bf16x2>(words[i], column, sum);
         }
       }
     }
@@ -198,7 +199,7 @@ struct Dots {
 };
 
 // A product whose `b` holds T and is read as b[j][k], and whose `start` is not null.
-template <bool pairs, int rows, typename T>
+template <bool bf16x2, int rows, typename T>
 void dot_tile(const Product& p) {
   const T* b[kDotColumns];
   UNROLLED for (int j = 0; j < kDotColumns; ++j) {
@@ -206,7 +207,7 @@ void dot_tile(const Product& p) {
   }
   const char* ahead = p.ahead;
   const int64_t step = p.ahead_step, gap = p.ahead_gap;
-  const Dots<pairs, rows> dots(p.a, p.a_row, b, p.depth, [&] {
+  const Dots<bf16x2, rows> dots(p.a, p.a_row, b, p.depth, [&] {
     fetch_ahead<kDotColumns>(ahead, gap);
     ahead += step;
   });
@@ -240,29 +241,30 @@ INLINE void with_constant(int64_t count, const Body& body) {
 
 using Tile = void (*)(const Product&);
 
-template <bool pairs>
+template <bool bf16x2>
 inline Tile find_outer_tile(int64_t rows, int64_t vectors) {
   static constexpr auto tiles = []<int... n>(std::integer_sequence<int, n...>) {
     return std::array<Tile, sizeof...(n)>{
-        outer_tile<pairs, n / kTileVectors + 1, n % kTileVectors + 1, Fetch::Nothing>...};
+        outer_tile<bf16x2, n / kTileVectors + 1, n % kTileVectors + 1, Prefetch::Nothing>...};
   }(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   return tiles[(rows - 1) * kTileVectors + vectors - 1];
 }
 
-template <bool pairs, Fetch fetch, bool narrow = false>
+template <bool bf16x2, Prefetch fetch, bool stored_as_bf16 = false>
 inline Tile find_wide_tile(int64_t rows) {
   static constexpr auto tiles = []<int... n>(std::integer_sequence<int, n...>) {
-    return std::array<Tile, sizeof...(n)>{outer_tile<pairs, n + 1, kTileVectors, fetch, narrow>...};
+    return std::array<Tile, sizeof...(n)>{
+        outer_tile<bf16x2, n + 1, kTileVectors, fetch, stored_as_bf16>...};
   }(std::make_integer_sequence<int, kTileRows>());
   return tiles[rows - 1];
 }
 
-template <bool pairs>
+template <bool bf16x2>
 inline Tile find_dot_tile(int64_t rows, Dtype b_dtype) {
   Tile tile = nullptr;
   with_type(b_dtype, [&]<typename T>(T) {
-    using Word = std::conditional_t<pairs, float, T>;
-    with_constant<kDotRows>(rows, [&](auto height) { tile = dot_tile<pairs, height(), Word>; });
+    using Word = std::conditional_t<bf16x2, float, T>;
+    with_constant<kDotRows>(rows, [&](auto height) { tile = dot_tile<bf16x2, height(), Word>; });
   });
   return tile;
 }

@@ -67,11 +67,10 @@ void run_in_order(int64_t tasks, int64_t threads, const Body& body) {
   });
 }
 
-inline float* allocate(int64_t floats, int64_t alignment = kCacheLine) {
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, max<int64_t>(floats, 1) * sizeof(float))) {
-    throw std::bad_alloc();
-  }
+inline float* allocate(int64_t floats) {
+  void* memory =
+      std::aligned_alloc(kCacheLine, round_up(max<int64_t>(floats, 1) * sizeof(float), kCacheLine));
+  if (!memory) throw std::bad_alloc();
   return static_cast<float*>(memory);
 }
 

@@ -1,28 +1,18 @@
 // Puts operands into the layouts that the product tiles read: rows of words, and panels.
 #pragma once
 
-#include <sys/mman.h>
-
 #include "../common/product.h"
 
 namespace ragged {
 namespace {
 
-constexpr int64_t kHugePage = 2 << 20;
-constexpr int64_t kFewestSlabWords = 1 << 15;  // a smaller copy is not worth a huge page
-#ifdef __SANITIZE_ADDRESS__
-constexpr int64_t kSlabWords = 0;  // a slab would hide a read past the end of a copy
-#else
-constexpr int64_t kSlabWords = 8 * kHugePage / sizeof(float);
-#endif
+bool uses_bf16x2(Dtype x_dtype) { return kHasBf16x2 && x_dtype == Dtype::BFloat16; }
 
-bool uses_pairs(Dtype x_dtype) { return kHasPairs && x_dtype == Dtype::BFloat16; }
+int64_t count_words(int64_t inputs, bool bf16x2) { return bf16x2 ? ceil_div(inputs, 2) : inputs; }
 
-int64_t count_words(int64_t inputs, bool pairs) { return pairs ? ceil_div(inputs, 2) : inputs; }
-
-bool is_words(const Matrix& matrix, bool pairs) {
+bool is_words(const Matrix& matrix, bool bf16x2) {
   if (matrix.column_stride != 1) return false;
-  if (!pairs) return matrix.dtype == Dtype::Float;
+  if (!bf16x2) return matrix.dtype == Dtype::Float;
   return matrix.dtype == Dtype::BFloat16 && matrix.columns % 2 == 0 && matrix.row_stride % 2 == 0 &&
          reinterpret_cast<uintptr_t>(matrix.data) % sizeof(float) == 0;
 }
@@ -32,18 +22,15 @@ const float* words_at(const Matrix& matrix, int64_t row, int64_t column = 0) {
 }
 
 // The words of a matrix that is_words, as if each were a float.
-Matrix as_words(const Matrix& matrix, bool pairs) {
-  if (!pairs) return matrix;
-  return {matrix.data, Dtype::Float, matrix.rows, matrix.columns / 2, matrix.row_stride / 2, 1};
-}
-
-Matrix float_matrix(const float* data, int64_t rows, int64_t columns, int64_t stride) {
-  return {reinterpret_cast<const char*>(data), Dtype::Float, rows, columns, stride, 1};
+Matrix as_words(const Matrix& matrix, bool bf16x2) {
+  if (!bf16x2) return matrix;
+  return row_major(matrix.data, Dtype::Float, matrix.rows, matrix.columns / 2,
+                   matrix.row_stride / 2);
 }
 
 // Writes each row of `source` as words, padded with zeros to whole vectors.
-void copy_as_words(const Matrix& source, bool pairs, float* target, int64_t stride) {
-  if (!pairs) return copy_matrix(source, target, stride);
+void copy_as_words(const Matrix& source, bool bf16x2, float* target, int64_t stride) {
+  if (!bf16x2) return copy_matrix(source, target, stride);
   constexpr int64_t kRows = 16, kColumns = 256;
   alignas(kCacheLine) float wide[kRows * kColumns];
   for (int64_t row = 0; row < source.rows; row += kRows) {
@@ -59,7 +46,7 @@ void copy_as_words(const Matrix& source, bool pairs, float* target, int64_t stri
   }
 }
 
-// The panel of a bfloat16 weight that is stored transposed: each word pairs two of its columns.
+// The panel of a bfloat16 weight that is stored transposed: each word joins two of its columns.
 void interleave_columns(const Matrix& weight, uint32_t* panel) {
   static constexpr uint16_t kZeros[kTileColumns] = {};
   const auto column = [&](int64_t k) {
@@ -73,24 +60,24 @@ void interleave_columns(const Matrix& weight, uint32_t* panel) {
 }
 
 // panel[word][output], for at most kTileColumns outputs.
-void pack_panel(const Matrix& weight, bool pairs, float* panel, Buffer& staging) {
-  if (pairs && weight.dtype == Dtype::BFloat16 && weight.row_stride == 1) {
+void fill_panel(const Matrix& weight, bool bf16x2, float* panel, Buffer& staging) {
+  if (bf16x2 && weight.dtype == Dtype::BFloat16 && weight.row_stride == 1) {
     return interleave_columns(weight, reinterpret_cast<uint32_t*>(panel));
   }
-  Matrix words = as_words(weight, pairs);
-  if (pairs && !is_words(weight, pairs)) {
-    const int64_t depth = count_words(weight.columns, pairs), stride = round_up(depth, kLanes);
+  Matrix words = as_words(weight, bf16x2);
+  if (bf16x2 && !is_words(weight, bf16x2)) {
+    const int64_t depth = count_words(weight.columns, bf16x2), stride = round_up(depth, kLanes);
     float* rows = staging.reserve(weight.rows * stride);
-    copy_as_words(weight, pairs, rows, stride);
-    words = float_matrix(rows, weight.rows, depth, stride);
+    copy_as_words(weight, bf16x2, rows, stride);
+    words = row_major(rows, Dtype::Float, weight.rows, depth, stride);
   }
   copy_matrix(words.transposed(), panel, kTileColumns);
 }
 
-// Many checkpoints are bfloat16 values, whatever dtype they are loaded in. A narrow copy of such a
-// weight loses nothing, and halves what there is to read. This looks at a sample.
-bool may_be_narrow(const Matrix& weight, Dtype x_dtype) {
-  if (uses_pairs(x_dtype)) return false;
+// Many checkpoints are bfloat16 values, whatever dtype they are loaded in. Storing such a weight
+// as bfloat16 loses nothing, and halves what there is to read. This looks at a sample.
+bool may_fit_bf16(const Matrix& weight, Dtype x_dtype) {
+  if (uses_bf16x2(x_dtype)) return false;
   if (weight.dtype != Dtype::Float) return weight.dtype == Dtype::BFloat16;
   uint32_t bits = 0;
   for (int64_t k = 0; k < min<int64_t>(weight.columns, 8); ++k) {
@@ -100,7 +87,7 @@ bool may_be_narrow(const Matrix& weight, Dtype x_dtype) {
 }
 
 // Returns whether nothing was lost.
-bool narrow_panel(const float* panel, int64_t depth, float* target) {
+bool store_as_bf16(const float* panel, int64_t depth, float* target) {
   Bits all = {};
   for (int64_t at = 0; at < depth * kTileColumns; at += 2 * kLanes) {
     const Bits even = std::bit_cast<Bits>(vload(panel + at));
@@ -114,59 +101,42 @@ bool narrow_panel(const float* panel, int64_t depth, float* target) {
   return true;
 }
 
-void widen_panel(const float* narrow, int64_t depth, float* panel) {
+void widen_panel(const float* stored, int64_t depth, float* panel) {
   for (int64_t at = 0; at < depth * kTileColumns; at += 2 * kLanes) {
-    vstore(panel + at, as_vec(load_narrow(narrow + at / 2, 0)));
-    vstore(panel + at + kLanes, as_vec(load_narrow(narrow + at / 2, 1)));
+    vstore(panel + at, as_vec(load_bf16(stored + at / 2, 0)));
+    vstore(panel + at + kLanes, as_vec(load_bf16(stored + at / 2, 1)));
   }
 }
 
-std::shared_ptr<float> allocate_pages(int64_t words) {
-  const int64_t bytes = words * sizeof(float);
-  float* memory = allocate(words, bytes >= kHugePage ? kHugePage : kCacheLine);
-#ifdef MADV_HUGEPAGE
-  if (bytes >= kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-  return {memory, [](float* start) { std::free(start); }};
-}
-
-// Huge pages stream faster, so small copies share a slab of them, which goes with its last copy.
-std::shared_ptr<float> allocate_packed(int64_t words) {
-  if (words < kFewestSlabWords || words > kSlabWords / 4) return allocate_pages(words);
-  static thread_local std::weak_ptr<float> current;
-  static thread_local int64_t used = 0;
-  std::shared_ptr<float> slab = current.lock();
-  if (!slab || used + words > kSlabWords) current = slab = allocate_pages(kSlabWords), used = 0;
-  return {slab, slab.get() + std::exchange(used, used + words)};
-}
-
-// Gives no words if the weight does not fit in a narrow copy.
-Packed pack_panels(const Matrix& weight, bool pairs, bool narrow) {
-  const int64_t depth = count_words(weight.columns, pairs), whole = depth * kTileColumns;
-  const int64_t panels = ceil_div(weight.rows, kTileColumns), size = narrow ? whole / 2 : whole;
-  const auto words = allocate_packed(panels * size);
+// Gives no words if the weight is to be stored as bfloat16 and does not fit.
+Prepacked prepack_panels(const Matrix& weight, bool bf16x2, bool stored_as_bf16) {
+  const int64_t depth = count_words(weight.columns, bf16x2), whole = depth * kTileColumns;
+  const int64_t panels = ceil_div(weight.rows, kTileColumns);
+  const int64_t size = stored_as_bf16 ? whole / 2 : whole;
+  const std::shared_ptr<float> words(allocate(panels * size), std::free);
   std::atomic<bool> fits{true};
   in_parallel(panels, usable_threads(), [&](int64_t begin, int64_t end) {
     Buffer staging, wide;
     for (int64_t i = begin; i < end && fits; ++i) {
       const int64_t first = i * kTileColumns, count = min(kTileColumns, weight.rows - first);
-      float *target = words.get() + i * size, *panel = narrow ? wide.reserve(whole) : target;
+      float* target = words.get() + i * size;
+      float* panel = stored_as_bf16 ? wide.reserve(whole) : target;
       if (count < kTileColumns) std::fill_n(panel, whole, 0.f);
-      pack_panel(weight.block(first, 0, count, weight.columns), pairs, panel, staging);
-      if (narrow && !narrow_panel(panel, depth, target)) fits = false;
+      fill_panel(weight.block(first, 0, count, weight.columns), bf16x2, panel, staging);
+      if (stored_as_bf16 && !store_as_bf16(panel, depth, target)) fits = false;
     }
   });
-  return fits ? Packed{words, narrow} : Packed{};
+  return fits ? Prepacked{.words = words, .stored_as_bf16 = stored_as_bf16} : Prepacked{};
 }
 
 }  // namespace
 
-Packed pack_weight(const Matrix& weight, Dtype x_dtype) {
-  const bool pairs = uses_pairs(x_dtype);
-  if (may_be_narrow(weight, x_dtype)) {
-    if (Packed packed = pack_panels(weight, pairs, true); packed.words) return packed;
+Prepacked prepack_weight(const Matrix& weight, Dtype x_dtype) {
+  const bool bf16x2 = uses_bf16x2(x_dtype);
+  if (may_fit_bf16(weight, x_dtype)) {
+    if (Prepacked halved = prepack_panels(weight, bf16x2, true); halved.words) return halved;
   }
-  return pack_panels(weight, pairs, false);
+  return prepack_panels(weight, bf16x2, false);
 }
 
 }  // namespace ragged

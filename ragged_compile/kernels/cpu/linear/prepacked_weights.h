@@ -1,4 +1,4 @@
-// The packed copies of frozen weights.
+// The prepacked copies of frozen weights.
 #pragma once
 
 #include <array>
@@ -10,15 +10,15 @@
 
 namespace ragged {
 
-class PackedWeights {
+class PrepackedWeights {
  public:
   // Never destroyed: weights may be freed while the process exits.
-  static PackedWeights& instance() {
-    static auto* cache = new PackedWeights;
+  static PrepackedWeights& instance() {
+    static auto* cache = new PrepackedWeights;
     return *cache;
   }
 
-  Packed get(const Tensor& tensor, const Matrix& weight, Dtype x_dtype) {
+  Prepacked get(const Tensor& tensor, const Matrix& weight, Dtype x_dtype) {
     const Key key = {reinterpret_cast<int64_t>(tensor.storage().unsafeGetStorageImpl()),
                      reinterpret_cast<int64_t>(weight.data),
                      weight.rows,
@@ -31,15 +31,15 @@ class PackedWeights {
     {
       std::lock_guard lock(mutex_);
       const auto found = entries_.find(key);
-      if (found != entries_.end() && found->second.stamp == stamp) return found->second.packed;
+      if (found != entries_.end() && found->second.stamp == stamp) return found->second.prepacked;
     }
     // Python calls forget() when the storage dies, which is before its address can be used again.
     torch::jit::Stack stack{tensor};
-    find_op("ragged::_watch_packed").callBoxed(stack);
-    auto packed = pack_weight(weight, x_dtype);
+    find_op("ragged::_watch_prepacked").callBoxed(stack);
+    auto prepacked = prepack_weight(weight, x_dtype);
     std::lock_guard lock(mutex_);
-    entries_[key] = {stamp, packed};
-    return packed;
+    entries_[key] = {.stamp = stamp, .prepacked = prepacked};
+    return prepacked;
   }
 
   // Drops the copies of one storage, or of all for 0.
@@ -60,7 +60,7 @@ class PackedWeights {
   using Stamp = std::array<uint32_t, kSamples + 1>;
   struct Entry {
     Stamp stamp;
-    Packed packed;
+    Prepacked prepacked;
   };
 
   // The version counter misses writes through `.data`, and the views that Inductor makes have their
