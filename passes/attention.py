@@ -2,6 +2,8 @@
 
 softmax((q @ k.mT * scale + bias).masked_fill(~mask, fill)) @ v
 -> dense_attention(q, k, v, mask=mask, bias=bias, fill=fill, scale=scale)
+
+A mask that is proven to be causal, or a window, then becomes a setting of the call.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +20,7 @@ from torch.fx import Node
 
 from ragged_compile import ops
 from ragged_compile.aten import CASTS, COPIES, MASKED_FILLS, RESHAPES, WHERES, overloads
+from ragged_compile.ops.support import ATTENTION
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
 from ragged_compile.rewrite.match import (
     calls,
@@ -35,9 +38,10 @@ from ragged_compile.rewrite.match import (
     shape,
     without_copies,
 )
-from ragged_compile.rewrite.match.grouped_attention import KERNEL_DTYPES, require_cpu
+from ragged_compile.rewrite.match.attention import SDPA, Attention, match_attention
 from ragged_compile.rewrite.match.index_map import match_gathered
 from ragged_compile.rewrite.match.lazy_view import Step, View, run_steps, with_later_views
+from ragged_compile.rewrite.match.mask_structure import NEGATIONS, MaskProver, Term
 from ragged_compile.rewrite.match.products import (
     Product,
     Scale,
@@ -55,7 +59,8 @@ _SOFTMAXES = frozenset(overloads("softmax.int _softmax special_softmax"))
 _SIGNS = dict.fromkeys(overloads("add.Tensor add.Scalar"), 1) | dict.fromkeys(
     overloads("sub.Tensor sub.Scalar subtract.Tensor"), -1
 )
-_NEGATIONS = frozenset(overloads("bitwise_not logical_not"))
+# A key with this score has no weight beside any ordinary one, as in the kernel.
+_FAINT = -1e30
 
 
 class Bias(NamedTuple):
@@ -69,42 +74,51 @@ class Mask(NamedTuple):
     fill: Any
 
 
+class Tanh(NamedTuple):
+    """With the scales around it, a soft cap."""
+
+
 Edit = Scale | Bias | Mask
 
 
 @dataclass(frozen=True)
-class WrittenOut:
-    scores: Product
-    mixture: Product
-    edits: list[tuple[Edit, Node]]  # in program order, each with the node that makes it
+class UnfusedAttention:
+    score_matmul: Product
+    value_matmul: Product
+    edits: list[tuple[Edit | Tanh, Node]]  # in program order, each with the node that makes it
     path: list[Node]  # from the first product to the probabilities
     softmax: Node
 
 
 def fuse_attention(editor: Editor) -> None:
     apply(editor, _fuse)
+    apply(editor, partial(_state_structure, editor))
 
 
 def _fuse(node: Node) -> Replacement | None:
     """softmax(q @ k.mT) @ v -> dense_attention(q, k, v)"""
-    found = match_written_out(node)
+    found = match_unfused(node)
     if found is None:
         return None
     _check_path(found, node)
     groups = _batch_and_heads(found, node)
-    query, query_scales = _without_scales(found.scores.left)
-    key, key_scales = _without_scales(found.scores.right.transpose())
+    query, query_scales = _without_scales(found.score_matmul.left)
+    key, key_scales = _without_scales(found.score_matmul.right.transpose())
     scored, mixed = shape(found.path[0])[:-2], shape(found.path[-1])[:-2]
     query = query.regroup(scored, groups).expand([*groups, *query.shape[-2:]])
-    key, values = key.regroup(scored, groups), found.mixture.right.regroup(mixed, groups)
+    key, values = key.regroup(scored, groups), found.value_matmul.right.regroup(mixed, groups)
 
     edits: list[Edit] = [*query_scales, *key_scales]
-    edits += [_regrouped(edit, shape(at)[:-2], groups) for edit, at in found.edits]
-    attend = partial(_attend, fill=_fill(found), dropout_p=_dropout(found.path))
+    for edit, at in found.edits:
+        if not isinstance(edit, Tanh):
+            edits.append(_regrouped(edit, shape(at)[:-2], groups))
+    attend = partial(
+        _attend, softcap=_softcap(found), fill=_fill(found), dropout_p=_dropout(found.path)
+    )
 
     sizes = [*mixed, query.shape[2], values.shape[3]]
     result = View(node).then(aten.reshape.default, sizes, sizes=sizes)
-    last, steps = with_later_views(node, result.permute(found.mixture.order))
+    last, steps = with_later_views(node, result.permute(found.value_matmul.order))
     message = "fused two products and a softmax into one attention call"
     return Replacement(attend, (query, key, values, edits, steps), message, outputs=[last])
 
@@ -147,12 +161,12 @@ def _attend(
     return run_steps(output, steps)
 
 
-def match_written_out(node: Node) -> WrittenOut | None:
+def match_unfused(node: Node) -> UnfusedAttention | None:
     """Match at the second product."""
-    mixture = match_product(node, in_order_of_left=True)
-    if mixture is None or mixture.has_vector or mixture.left.steps:
+    value_matmul = match_product(node, in_order_of_left=True)
+    if value_matmul is None or value_matmul.has_vector or value_matmul.left.steps:
         return None
-    after = [mixture.left.source]
+    after = [value_matmul.left.source]
     while _keeps_scores(after[-1]) or calls(after[-1], (aten.dropout.default,)):
         after.append(operand(after[-1]))
     softmax = after[-1]
@@ -163,11 +177,13 @@ def match_written_out(node: Node) -> WrittenOut | None:
         return None
     scores = match_product(route[0][1])
     assert scores is not None
-    edits: list[tuple[Edit, Node]] = [(Scale(scores.alpha), route[0][1])]
+    edits: list[tuple[Edit | Tanh, Node]] = [(Scale(scores.alpha), route[0][1])]
     if scores.addend is not None:
         edits.append((Bias(scores.addend, scores.beta), route[0][1]))
     edits += [(edit, at) for edit, at in route if edit is not None]
-    return WrittenOut(scores, mixture, edits, [at for _, at in route] + after[::-1], softmax)
+    return UnfusedAttention(
+        scores, value_matmul, edits, [at for _, at in route] + after[::-1], softmax
+    )
 
 
 def _same_matrices(first: Node, second: Node) -> bool:
@@ -188,7 +204,7 @@ def _keeps_scores(node: Node) -> bool:
     )
 
 
-def _route_to_product(node: Node, seen: set[Node]) -> list[tuple[Edit | None, Node]] | None:
+def _route_to_product(node: Node, seen: set[Node]) -> list[tuple[Edit | Tanh | None, Node]] | None:
     """The nodes from a product up to this one, each with what it does to the scores."""
     if node in seen:
         return None
@@ -203,7 +219,7 @@ def _route_to_product(node: Node, seen: set[Node]) -> list[tuple[Edit | None, No
     return None
 
 
-def _readings(node: Node) -> Iterator[tuple[Any, Edit | None]]:
+def _readings(node: Node) -> Iterator[tuple[Any, Edit | Tanh | None]]:
     """Each operand that may be the scores, with what the node then does to them."""
     if _keeps_scores(node):
         yield operand(node), None
@@ -213,6 +229,8 @@ def _readings(node: Node) -> Iterator[tuple[Any, Edit | None]]:
             yield first, Bias(second, _SIGNS[node.target] * alpha)
         if alpha == _SIGNS[node.target] == 1:
             yield second, Bias(first)
+    elif calls(node, (aten.tanh.default,)):
+        yield operand(node), Tanh()
     elif calls(node, MASKED_FILLS):
         yield node.args[0], Mask(node.args[1], True, node.args[2])
     elif calls(node, WHERES):
@@ -226,10 +244,11 @@ def _readings(node: Node) -> Iterator[tuple[Any, Edit | None]]:
                 yield scaled, scale
 
 
-def _check_path(found: WrittenOut, node: Node) -> None:
-    first, mixture = found.path[0], found.mixture
+def _check_path(found: UnfusedAttention, node: Node) -> None:
+    first, value_matmul = found.path[0], found.value_matmul
     dtype = fake_value(first).dtype
-    require_cpu(node)
+    if not ATTENTION.runs_on(device := fake_value(node).device):
+        raise Refusal(f"there is no attention kernel for {device.type}")
     for step in found.path:
         if len(data_users(step)) > 1:
             what = "scores" if step < found.softmax else "attention probabilities"
@@ -238,23 +257,25 @@ def _check_path(found: WrittenOut, node: Node) -> None:
             raise Refusal(f"the scores are rounded to {fake_value(step).dtype} on the way")
     if fake_value(node).dtype != dtype:
         raise Refusal(f"the scores are {dtype}, but the values {fake_value(node).dtype}")
-    if mixture.addend is not None or mixture.alpha != 1:
+    if value_matmul.addend is not None or value_matmul.alpha != 1:
         raise Refusal("the product with the values is scaled or added to in the same call")
-    batch = mixture.left.shape[:-2]
-    if not provably(math.prod(broadcast(mixture.right.shape[:-2], batch)) == math.prod(batch)):
+    batch = value_matmul.left.shape[:-2]
+    if not provably(math.prod(broadcast(value_matmul.right.shape[:-2], batch)) == math.prod(batch)):
         raise Refusal("one set of probabilities mixes several sets of values")
     if any(
-        provably(size == 0) for size in (*shape(first), *shape(node), found.scores.left.shape[-1])
+        provably(size == 0)
+        for size in (*shape(first), *shape(node), found.score_matmul.left.shape[-1])
     ):
         raise Refusal("an operand is empty")
-    caches = (found.scores.right.source, mixture.right.source)
-    if dtype not in KERNEL_DTYPES and not any(match_gathered(cache).gathers for cache in caches):
+    caches = (found.score_matmul.right.source, value_matmul.right.source)
+    is_tuned = ATTENTION.is_tuned_for(fake_value(node))
+    if not is_tuned and not any(match_gathered(cache).gathers for cache in caches):
         raise Refusal(f"the attention kernel has no fast path for {dtype}")
 
 
-def _batch_and_heads(found: WrittenOut, node: Node) -> tuple[Size, Size]:
+def _batch_and_heads(found: UnfusedAttention, node: Node) -> tuple[Size, Size]:
     """Split the batch of matrices as the program does, even if its products are 3-D."""
-    operands = (found.scores.left, found.scores.right, found.mixture.right)
+    operands = (found.score_matmul.left, found.score_matmul.right, found.value_matmul.right)
     around = [operand(v.source) for v in operands if calls(v.source, RESHAPES) and not v.steps]
     around += [user for user in data_users(node) if calls(user, RESHAPES)]
     batch = shape(found.softmax)[:-2]
@@ -290,7 +311,7 @@ def _regrouped(edit: Edit, batch: Sequence[Size], groups: Sequence[Size]) -> Edi
     hides = isinstance(edit, Mask) and edit.hides
     while True:
         given = look_through(given, lambda step: step.target in COPIES | {aten.expand.default})
-        if not isinstance(edit, Mask) or not calls(given, _NEGATIONS):
+        if not isinstance(edit, Mask) or not calls(given, NEGATIONS):
             break
         if fake_value(operand(given)).dtype != torch.bool:
             break
@@ -301,7 +322,28 @@ def _regrouped(edit: Edit, batch: Sequence[Size], groups: Sequence[Size]) -> Edi
     return Bias(view, edit.weight) if isinstance(edit, Bias) else Scale(view, edit.divides)
 
 
-def _fill(found: WrittenOut) -> float:
+def _softcap(found: UnfusedAttention) -> float | None:
+    """``c * tanh(x)`` is ``|c| * tanh(c * x / |c|)``, so later scales still multiply the scale."""
+    cap: float | None = None
+    only_scaled = True
+    for edit, _ in found.edits:
+        if isinstance(edit, Tanh):
+            if not only_scaled:
+                raise Refusal(
+                    "the scores are capped after a mask, a bias or another cap", "Cap them first."
+                )
+            cap = 1.0
+        elif cap is not None and isinstance(edit, Scale):
+            if isinstance(edit.factor, Node):
+                raise Refusal("the cap of the scores is not a constant")
+            cap = abs(edit.apply(cap))
+        only_scaled = only_scaled and isinstance(edit, Scale)
+    if cap is not None and not 0 < cap < math.inf:
+        raise Refusal(f"the scores are capped at {cap}")
+    return cap
+
+
+def _fill(found: UnfusedAttention) -> float:
     """What a masked score is by the time of the softmax."""
     fill = None
     for edit, at in found.edits:
@@ -338,3 +380,42 @@ def _dropout(path: list[Node]) -> float:
                 raise Refusal("the dropout probability is not a constant")
             kept *= 1 - arguments(step)["p"]
     return round(1 - kept, 15)
+
+
+def _state_structure(editor: Editor, node: Node) -> Replacement | None:
+    """attention(mask=band & rest) -> dense_attention(mask=rest, causal=..., window=...)"""
+    call = match_attention(node)
+    if call is None or call.mask is None or not _may_take_structure(call, node):
+        return None
+    queries, keys = shape(call.query)[-2], shape(call.key)[-2]
+    lowest, highest, rest = MaskProver(editor.effects, queries, keys).structure(call.mask)
+    causal, window = highest == 0, None if lowest == -math.inf else int(-lowest)
+    if lowest > 0 or not (causal or highest == window):
+        return None
+    # Torch's kernel is left alone unless there are keys before a window to skip.
+    if node.target is SDPA and (window is None or provably(window >= keys)):
+        return None
+    # A finite fill gives weight to the masked keys of a query that sees no other.
+    if call.fill > -math.inf and (call.fill > _FAINT or rest or not provably(queries <= keys)):
+        return None
+
+    def attend(operands: list[Tensor], rest: Sequence[Term]) -> Tensor:
+        terms = [~mask if negated else mask for mask, negated in rest]
+        mask = reduce(torch.logical_and, terms) if terms else None
+        settings = call.settings | {"causal": causal, "window": window}
+        return ops.dense_attention(*operands, mask=mask, **settings)
+
+    found = ["causal"] * causal + [f"a window of {window}"] * (window is not None)
+    message = f"proved the mask to be {' and '.join(found)}, so other keys are skipped"
+    return Replacement(attend, ([call.query, call.key, call.value], rest), message)
+
+
+def _may_take_structure(call: Attention, node: Node) -> bool:
+    result, operands = fake_value(node), (call.query, call.key, call.value)
+    return (
+        ATTENTION.is_tuned_for(result)
+        and not (call.bias or call.key_batch or call.causal or call.has_symbolic_settings)
+        and call.window is None
+        and all(rank(x) == 4 and fake_value(x).dtype == result.dtype for x in operands)
+        and same_sizes(shape(call.query)[:3], result.shape[:3])
+    )

@@ -1,8 +1,11 @@
 import math
 
+import blocks
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+import zoo
 from expecttest import assert_expected_inline
 from rewriting import body, check, nodes_named, tensors
 
@@ -78,6 +81,12 @@ SPELLINGS = {
     "small fill": lambda q, k, v, b, m: mix((q @ k.mT).masked_fill(m, 1.5) / 2, v),
     "fill first": lambda q, k, v, b, m: mix(torch.where(~m, torch.tensor(-1e4), q @ k.mT), v),
     "bias after -inf": lambda q, k, v, b, m: mix((q @ k.mT).masked_fill(~m, -math.inf) + b, v),
+    "capped": lambda q, k, v, b, m: mix(
+        ((q @ k.mT * 0.4 / 1.5).tanh() * 1.5 + b).masked_fill(~m, LOWEST), v
+    ),
+    "bare tanh": lambda q, k, v, b, m: mix((q @ k.mT).tanh(), v),
+    "scaled after the cap": lambda q, k, v, b, m: mix((3 * (q @ k.mT).tanh() + b) / -2, v),
+    "tensor scale in the cap": lambda q, k, v, b, m: mix((q @ k.mT * b[:, :1, :1]).tanh() * 2, v),
     "two masks": lambda q, k, v, b, m: mix(
         (q @ k.mT).masked_fill(m, LOWEST).masked_fill(b > 1, LOWEST), v
     ),
@@ -88,7 +97,9 @@ SPELLINGS = {
 def test_each_spelling_becomes_one_call(name):
     report = check(SPELLINGS[name], inputs())
     assert len(nodes_named(report, "dense_attention")) == 1
-    assert not nodes_named(report, "softmax", "matmul", "bmm", "baddbmm", "einsum", "linear")
+    assert not nodes_named(
+        report, "softmax", "matmul", "bmm", "baddbmm", "einsum", "linear", "tanh"
+    )
 
 
 def test_the_mask_stays_a_mask_and_the_bias_stays_small():
@@ -193,6 +204,11 @@ NEAR_MISSES = {
     ),
     "one constant": lambda q, k, v, b, m: mix(torch.where(m, q @ k.mT, b), v),
     "may not be positive": lambda q, k, v, b, m: mix((q @ k.mT).masked_fill(m, -2.0) * -1, v),
+    "capped after a mask": lambda q, k, v, b, m: mix((q @ k.mT).masked_fill(m, LOWEST).tanh(), v),
+    "a bias or": lambda q, k, v, b, m: mix((q @ k.mT + b).tanh() * 2, v),
+    "another cap": lambda q, k, v, b, m: mix(((q @ k.mT).tanh() * 2).tanh(), v),
+    "cap of the scores is not": lambda q, k, v, b, m: mix((q @ k.mT).tanh() * b[0, 0, 0], v),
+    "capped at 0": lambda q, k, v, b, m: mix((q @ k.mT).tanh() * 0, v),
     "rounded": lambda q, k, v, b, m: mix((q @ k.mT).bfloat16().float(), v),
     "several sets of values": lambda q, k, v, b, m: mix(q[0] @ k[0].mT, v),
     "no fast path": lambda q, k, v, b, m: mix(q.double() @ k.double().mT, v.double()),
@@ -231,7 +247,6 @@ def test_other_programs_are_left_alone(fn):
     ],
 )
 def test_transformers_models(name):
-    transformers = pytest.importorskip("transformers")
     config = getattr(transformers, f"{name}Config")(
         vocab_size=50,
         hidden_size=32,
@@ -249,3 +264,35 @@ def test_transformers_models(name):
         report = check(lambda i, m: model(i, attention_mask=m).last_hidden_state, (ids, mask))
     (call,) = nodes_named(report, "dense_attention")
     assert call.meta["val"].shape == (2, 4, 6, 8)
+
+
+# The small cap and the large scale make the cap change the result.
+GEMMA_2 = {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "setting", "expected"),
+    [
+        ("Gemma2", GEMMA_2, "softcap", 0.5),
+        pytest.param("Mistral", {}, "window", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_caps_and_windows_reach_the_packed_call(name, options, setting, expected):
+    config = getattr(transformers, f"{name}Config")(
+        vocab_size=zoo.VOCABULARY,
+        hidden_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=8,
+        intermediate_size=48,
+        sliding_window=3,
+        initializer_range=0.2,
+        use_cache=False,
+        **options,
+    )
+    model = zoo.Pooled(transformers.AutoModel.from_config(config)).eval()
+    report = blocks.check(model, zoo.every_padding(), tolerance=3e-4)
+    assert report.fired("padding") and not blocks.padded_products(report.graph)
+    (call,) = nodes_named(report, "attention")
+    assert call.kwargs[setting] == expected
