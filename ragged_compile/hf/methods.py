@@ -18,15 +18,17 @@ from ragged_compile._torch.layers import forward_hooks_of
 
 from ..api import compile_with
 from ..options import Options
-from . import readers
+from . import outputs_used
 from .generation import is_generating
-from .readers import Reader
+from .outputs_used import Reader
 
 # Where an object lists its methods. Other libraries wrap ``forward`` too, and may bury ours.
 _LIST = "_ragged_methods"
 
 # The module that a library call is about to run, and what that call reads of its output.
-_reading: ContextVar[tuple[Any, Reader]] = ContextVar("reading", default=(None, readers.everything))
+_reading: ContextVar[tuple[Any, Reader]] = ContextVar(
+    "reading", default=(None, outputs_used.everything)
+)
 
 
 class Method:
@@ -87,8 +89,8 @@ class CompiledForward(Method):
         module, reader = _reading.get()
         # A hook is a second reader of the output, and may keep the input.
         if module is not self.owner or forward_hooks_of(module):
-            reader = readers.everything
-        if reader in readers.TAKE_FEATURES:
+            reader = outputs_used.everything
+        if reader in outputs_used.TAKE_FEATURES:
             args = (dict(args[0]), *args[1:])
         if reader not in self.compiled:
             function = modules.with_own_graphs(reader)
@@ -117,19 +119,19 @@ class Encode(Entry):
         given = {**dict(zip(self.__signature__.parameters, args)), **keywords}
         wanted = given.get("output_value", "sentence_embedding")
         if wanted == "sentence_embedding":
-            return self.owner, readers.sentence_embedding
+            return self.owner, outputs_used.sentence_embedding
         if wanted == "token_embeddings":
-            return self.owner, readers.token_embeddings
-        return self.owner, readers.everything
+            return self.owner, outputs_used.token_embeddings
+        return self.owner, outputs_used.everything
 
 
 class Predict(Entry):
     def reading(self, args: Any, keywords: Any) -> tuple[Any, Reader]:
-        return self.owner, readers.scores
+        return self.owner, outputs_used.scores
 
 
 class TokenStep(Entry):
     """The model step of a pipeline that reads logits at real tokens only."""
 
     def reading(self, args: Any, keywords: Any) -> tuple[Any, Reader]:
-        return self.owner.model, readers.token_logits
+        return self.owner.model, outputs_used.token_logits

@@ -17,7 +17,7 @@ from transformers.cache_utils import (
 
 from ragged_compile.ops.page_pool import PagePool, first_copies
 
-from .shadow import Unsupported
+from .proxy import Unsupported
 
 
 class SharedTable:

@@ -19,10 +19,10 @@ from ragged_compile._torch.layers import compile_for_layers, tracing_layers
 from ragged_compile.backend import compile_graph
 from ragged_compile.options import Options
 
-from .blocks import run_block, run_encoder
 from .decoder import Compiled, PagedDecoder
+from .layer import run_block, run_encoder
+from .proxy import Unsupported, check_modules, path_of, shadow
 from .replay import replayable
-from .shadow import Unsupported, check_modules, path_of, shadow
 
 # Settings under which generate does more with the model than step it and reorder its beams.
 _STOCK_ONLY = (

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from ragged_compile import ops
 from ragged_compile.options import Options
 
-from . import prompts
-from .blocks import NoPast
+from . import prefill
 from .cache import PagedLayer, PagedState
+from .layer import NoPast
+from .proxy import Unsupported, find_blocks, path_of, shadow
 from .replay import LayerRunner
-from .shadow import Unsupported, find_blocks, path_of, shadow
 
 
 class Compiled(NamedTuple):
@@ -54,15 +54,15 @@ class PagedDecoder:
 
     def first_step(self, inputs: Mapping[str, Any]) -> Any:
         """Run each distinct prompt once, and point all its beams at the same pages."""
-        tensors, tables = prompts.per_sequence(inputs), self.state.tables
+        tensors, tables = prefill.per_sequence(inputs), self.state.tables
         pasts = [shared.table for shared in tables if shared.table is not None]
-        firsts, runs = prompts.distinct_rows([*tensors.values(), *pasts])
+        firsts, runs = prefill.distinct_rows([*tensors.values(), *pasts])
         tensors = {name: tensor[firsts] for name, tensor in tensors.items()}
         for shared in tables:
             shared.reorder(firsts)
-        paddings = None if pasts else prompts.left_padding(tensors, self.model.config)
+        paddings = None if pasts else prefill.left_padding(tensors, self.model.config)
         if paddings is None:
-            output = self.step(prompts.select(inputs, tensors, slice(None), None))
+            output = self.step(prefill.select(inputs, tensors, slice(None), None))
         else:
             output = self._unpadded_step(inputs, tensors, paddings)
         for shared in tables:
@@ -74,7 +74,7 @@ class PagedDecoder:
         """The tables move on only once every layer has run, so a failure leaves them whole."""
         for shared in self.state.own.tables:
             if shared.table is not None:
-                shared.begin_step(*prompts.new_tokens(inputs).shape[:2])
+                shared.begin_step(*prefill.new_tokens(inputs).shape[:2])
         self.blocks_run.clear()
         output = self.model(**{**inputs, "cache": self.state.cache})
         self.run_later.end_step()
@@ -98,7 +98,7 @@ class PagedDecoder:
         self.padding_is_dropped = any(paddings)
         for padding in sorted(set(paddings)):
             rows = [row for row, found in enumerate(paddings) if found == padding]
-            output = self.step(prompts.select(inputs, tensors, rows, padding))
+            output = self.step(prefill.select(inputs, tensors, rows, padding))
             logits.update(zip(rows, output.logits[:, -1:]))
             for shared, table in zip(tables, padded):
                 assert shared.table is not None

@@ -15,7 +15,7 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 
 from ragged_compile.ops.paged import READ
 
-from .shadow import Unsupported
+from .proxy import Unsupported
 
 
 @dataclass

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from .shadow import Unsupported
+from .proxy import Unsupported
 
 # Each has a row for each sequence, and then a column for each token.
 _PER_TOKEN = (
