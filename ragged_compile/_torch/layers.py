@@ -1,41 +1,56 @@
-"""Private torch API that paged generation needs."""
+"""The private parts of Dynamo that compiling a model's forward, or one of its layers, needs."""
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+import torch._dynamo
+from torch._dynamo.exc import TorchDynamoException
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from .settings import CallSettings
 
-# Kinds of layer, times one sequence or more, a mask or none, each dtype and each autograd mode.
+# Batch 1 or more, times length 1 or more, times each autograd mode and set of arguments.
+MODEL_GRAPHS = 32
+# Kinds of layer, times one sequence or more, a mask or none, each dtype and each adapter.
 LAYER_GRAPHS = 48
 
+CompileError = TorchDynamoException
+TooManyGraphs = torch._dynamo.exc.FailOnRecompileLimitHit
+leaves = tree_leaves
 
-def shallow_copy(module: nn.Module) -> nn.Module:
-    """A module that shares everything but its list of children, and is not compiled."""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
-    return copy
-
-
-def children_of(module: nn.Module) -> dict[str, Any]:
-    return module._modules
+_dynamo_config: Any = torch._dynamo.config
 
 
-def forward_hooks_of(module: nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+def is_being_traced() -> bool:
+    """Whether Dynamo, export or TorchScript is recording this call."""
+    compiler = torch.compiler
+    return compiler.is_dynamo_compiling() or compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def with_own_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy on a new code object, which is where Dynamo keeps graphs and counts them.
+
+    ``isolate_recompiles`` alone still shares one total between models, the dead ones included.
+    """
+    return types.FunctionType(function.__code__.replace(), function.__globals__)
+
+
+def room_for_graphs() -> AbstractContextManager[Any]:
+    limit = max(MODEL_GRAPHS, _dynamo_config.recompile_limit)
+    return _dynamo_config.patch(recompile_limit=limit)
 
 
 def compile_for_layers(function: Callable[..., Any], backend: Callable[..., Any]) -> Any:
     """Compile whole and dynamic, apart from other models. Call it inside `tracing_layers`."""
     return torch._dynamo.optimize(
         backend, nopython=True, dynamic=True, isolate_recompiles=True, recompile_limit=LAYER_GRAPHS
-    )(function)
+    )(with_own_graphs(function))
 
 
 def changes_python_state() -> bool:
@@ -75,7 +90,10 @@ def inputs_taken_from(module: GraphModule, argument: str) -> tuple[int, ...]:
 
 @contextmanager
 def tracing_layers() -> Iterator[None]:
-    """Keep a layer's head counts and scales constant, but not its number, which differs."""
+    """Keep a layer's head counts and scales constant, but not its number, which differs.
+
+    A layer that computes with its number under another name gets a graph of its own.
+    """
     sources = ",".join(filter(None, (torch.compiler.config.dynamic_sources, r".*\.layer_idx$")))
     with (
         torch.compiler.config.patch(dynamic_sources=sources),  # type: ignore[attr-defined]

@@ -1,19 +1,14 @@
-"""Private torch API that compiling a module in place needs."""
+"""The private parts of ``nn.Module``: its hooks, its children and its compiled call."""
 
 from __future__ import annotations
 
-import types
+import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch._dynamo
 from torch import nn
-
-# Batch 1 or more, times length 1 or more, times each autograd mode and set of arguments.
-MODEL_GRAPHS = 32
-
-_dynamo_config: Any = torch._dynamo.config
+from torch.nn.modules import module as every_module
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -21,20 +16,48 @@ def is_compiled(module: nn.Module) -> bool:
     return wrapped or module._compiled_call_impl is not None
 
 
-def is_being_traced() -> bool:
-    """Whether Dynamo, export or TorchScript is recording this call."""
-    compiler = torch.compiler
-    return compiler.is_dynamo_compiling() or compiler.is_exporting() or torch.jit.is_tracing()
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
-def with_own_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy on a new code object, which is where Dynamo keeps graphs and counts them.
+def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that are registered for every module are included."""
+    return [
+        *every_module._global_forward_pre_hooks.values(),
+        *module._forward_pre_hooks.values(),
+        *every_module._global_forward_hooks.values(),
+        *module._forward_hooks.values(),
+    ]
 
-    ``isolate_recompiles`` alone still shares one total between models, the dead ones included.
+
+class _Proxy:
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        """Keeps the proxy's class out of any registry that the module's class has."""
+
+    def __getattr__(self: Any, name: str) -> Any:
+        if name in self._modules:
+            return self._modules[name]
+        return super().__getattr__(name)  # type: ignore[misc]
+
+
+@functools.lru_cache(maxsize=256)
+def _proxy_class(kind: type, bases: tuple[type, ...]) -> type:
+    # A slot hides the entry of the same name in the instance's dict.
+    slots = ("forward", "_modules", "_compiled_call_impl")
+    names = {"__module__": kind.__module__, "__class__": property(lambda _: kind)}
+    return type(kind.__name__, (_Proxy, kind, *bases), {"__slots__": slots, **names})
+
+
+def proxy_of(module: nn.Module, *bases: type) -> Any:
+    """A second object with the module's own ``__dict__``, so each sees what is set on the other.
+
+    Only its ``forward``, which starts as the class's, and its table of children are its own.
     """
-    return types.FunctionType(function.__code__.replace(), function.__globals__)
-
-
-def room_for_graphs() -> Any:
-    limit = max(MODEL_GRAPHS, _dynamo_config.recompile_limit)
-    return _dynamo_config.patch(recompile_limit=limit)
+    proxy: Any = object.__new__(_proxy_class(type(module), bases))
+    object.__setattr__(proxy, "__dict__", vars(module))
+    object.__setattr__(proxy, "_modules", dict(module._modules))
+    proxy._compiled_call_impl = None
+    proxy.forward = type(module).forward.__get__(proxy)
+    return proxy

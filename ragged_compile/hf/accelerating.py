@@ -5,16 +5,17 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from ragged_compile._torch import compiler, modules
+from ragged_compile.options import Options
 
-from ..options import Options
-from . import generation, libraries
-from .methods import CompiledForward, methods_of, remove_methods
+from . import libraries
+from .methods import CompiledForward, Entry, entry_for
+from .overrides import overrides_of, remove_overrides
 
 Target = TypeVar("Target")
 
 
 def accelerate(target: Target, /, *, fullgraph: bool = False, **options: Any) -> Target:
-    """Speed up a SentenceTransformer, a CrossEncoder, a pipeline or a model in place.
+    """Speed up a sentence-transformers model, a pipeline or a bare model in place.
 
     The keyword arguments are the backend's options. Each graph is compiled by the first call that
     needs it, or by ``warm_up``. Returns ``target``.
@@ -26,18 +27,18 @@ def accelerate(target: Target, /, *, fullgraph: bool = False, **options: Any) ->
 def restore(target: Target, /) -> Target:
     """Undo ``accelerate``. Returns ``target``."""
     module = libraries.module_of(target)
-    remove_methods(target)
-    remove_methods(module)
-    generation.uninstall(module)
+    for owner in (target, module, libraries.generator_of(module)):
+        if owner is not None:
+            remove_overrides(owner)
     return target
 
 
 def forward_of(target: Any) -> CompiledForward | None:
-    methods = methods_of(libraries.module_of(target))
-    return next((method for method in methods if isinstance(method, CompiledForward)), None)
+    return next(iter(overrides_of(libraries.module_of(target), CompiledForward)), None)
 
 
 def install(target: Any, options: Options, fullgraph: bool) -> None:
+    """Whatever was installed with the same options stays, and so keeps its graphs."""
     module = libraries.module_of(target)
     if modules.is_compiled(module):
         raise ValueError(
@@ -48,11 +49,16 @@ def install(target: Any, options: Options, fullgraph: bool) -> None:
 
     current = forward_of(target)
     if current is None or (current.options, current.fullgraph) != (options, fullgraph):
-        remove_methods(module)
+        remove_overrides(module, CompiledForward)
         CompiledForward(module, options, fullgraph).install()
-    if target is not module:
-        remove_methods(target)
-    if entry := libraries.entry_for(target):
+
+    remove_overrides(target, Entry)
+    if entry := entry_for(target):
         entry.install()
-    if libraries.can_generate(module):
-        generation.install(module, options)
+
+    if (generator := libraries.generator_of(module)) is not None:
+        from .generation import PagedGenerate  # imports transformers
+
+        if not any(found.options == options for found in overrides_of(generator, PagedGenerate)):
+            remove_overrides(generator, PagedGenerate)
+            PagedGenerate(generator, options).install()

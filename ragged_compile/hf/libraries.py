@@ -7,48 +7,46 @@ from typing import Any
 
 from torch import nn
 
-from .methods import Encode, Entry, Predict, TokenStep
 
-_SENTENCES, _PIPELINES = "sentence_transformers", "transformers.pipelines"
-
-# Library, class, its call, our stand-in, and the methods that handle the model's output.
-_ENTRIES: tuple[tuple[str, str, str, type[Entry], tuple[str, ...]], ...] = (
-    (_SENTENCES, "SentenceTransformer", "encode", Encode, ("_inference",)),
-    (_SENTENCES, "CrossEncoder", "predict", Predict, ("_inference",)),
-    (_PIPELINES, "TokenClassificationPipeline", "forward", TokenStep, ("_forward", "postprocess")),
-    (_PIPELINES, "FillMaskPipeline", "forward", TokenStep, ("_forward", "postprocess")),
-)
-
-
-def _class(library: str, name: str) -> Any:
-    return getattr(sys.modules.get(library), name, ())
+def _is_a(target: Any, module: str, name: str) -> bool:
+    return isinstance(target, getattr(sys.modules.get(module), name, ()))
 
 
 def is_pipeline(target: Any) -> bool:
-    return isinstance(target, _class(_PIPELINES, "Pipeline"))
+    return _is_a(target, "transformers.pipelines", "Pipeline")
 
 
 def is_cross_encoder(target: Any) -> bool:
-    return isinstance(target, _class(_SENTENCES, "CrossEncoder"))
+    return _is_a(target, "sentence_transformers", "CrossEncoder")
 
 
 def is_text_encoder(target: Any) -> bool:
-    return isinstance(target, _class("sentence_transformers.base.model", "BaseModel"))
+    return _is_a(target, "sentence_transformers.base.model", "BaseModel")
 
 
-def can_generate(module: Any) -> bool:
-    is_model = isinstance(module, _class("transformers.modeling_utils", "PreTrainedModel"))
-    return is_model and module.can_generate()
+def library_class(target: Any) -> type | None:
+    """The nearest of the object's classes that is a library's own, and not the user's."""
+    libraries = ("transformers.", "sentence_transformers.")
+    return next((c for c in type(target).__mro__ if c.__module__.startswith(libraries)), None)
+
+
+def generator_of(module: Any) -> Any:
+    """The transformers model that runs ``module.generate``, if any. A PeftModel wraps one."""
+    if isinstance(module, nn.Module) and hasattr(module, "generate"):
+        for inner in module.modules():
+            if _is_a(inner, "transformers.generation.utils", "GenerationMixin"):
+                return inner
+    return None
 
 
 def usual_method(target: Any) -> str:
     if is_text_encoder(target):
         return "predict" if is_cross_encoder(target) else "encode"
-    return "generate" if can_generate(target) else "__call__"
+    return "__call__" if generator_of(target) is None else "generate"
 
 
 def module_of(target: Any) -> nn.Module:
-    module = target.model if is_pipeline(target) else target
+    module = target if isinstance(target, nn.Module) or not is_pipeline(target) else target.model
     if not isinstance(module, nn.Module):
         raise TypeError(
             "Expected a SentenceTransformer, a CrossEncoder, a pipeline or a PyTorch model, but "
@@ -60,21 +58,16 @@ def module_of(target: Any) -> nn.Module:
 def length_limit(model: Any) -> int | None:
     """The most tokens that a model takes, if it says."""
     limit = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-    for name, module in model.named_modules():
-        # Some models number their positions from just past the padding index.
-        offset = getattr(module, "padding_idx", None)
-        if limit and offset is not None and name.endswith("position_embeddings"):
-            return limit - offset - 1
-    return limit if limit and limit > 0 else None
+    if not limit or limit < 0:
+        return None
+    for table in model.modules():
+        # Some models number their positions from just past the padding index of their table.
+        is_positions = isinstance(table, nn.Embedding) and table.num_embeddings == limit
+        if is_positions and table.padding_idx is not None and not _is_vocabulary(table, model):
+            return limit - table.padding_idx - 1
+    return limit
 
 
-def entry_for(target: Any) -> Entry | None:
-    """None for a subclass with code of its own, which may read any output."""
-    for library, class_name, call, kind, others in _ENTRIES:
-        base = _class(library, class_name)
-        if isinstance(target, base) and all(
-            name not in vars(target) and getattr(type(target), name, 0) is getattr(base, name, None)
-            for name in (call, *others)
-        ):
-            return kind(target, call)
-    return None
+def _is_vocabulary(table: nn.Embedding, model: Any) -> bool:
+    has_same_size = table.num_embeddings == getattr(model.config, "vocab_size", None)
+    return has_same_size and table is model.get_input_embeddings()

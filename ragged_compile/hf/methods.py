@@ -1,137 +1,146 @@
-"""The methods that an accelerated object gets in place of its own.
+"""The compiled ``forward``, and the libraries' calls, which tell it what outputs they use.
 
-They are objects and not closures, so that a pickle or a deep copy gets methods bound to itself.
+Pickles of accelerated models name this module and its classes.
 """
 
 from __future__ import annotations
 
-import inspect
+import dataclasses
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from ragged_compile._torch import modules
-from ragged_compile._torch.layers import forward_hooks_of
+from ragged_compile._torch import layers
+from ragged_compile._torch.modules import forward_hooks_of
+from ragged_compile.api import compile_with
+from ragged_compile.options import Options
 
-from ..api import compile_with
-from ..options import Options
-from . import outputs_used
-from .generation import is_generating
-from .outputs_used import Reader
-
-# Where an object lists its methods. Other libraries wrap ``forward`` too, and may bury ours.
-_LIST = "_ragged_methods"
-
-# The module that a library call is about to run, and what that call reads of its output.
-_reading: ContextVar[tuple[Any, Reader]] = ContextVar(
-    "reading", default=(None, outputs_used.everything)
-)
+from . import libraries, outputs_used
+from .outputs_used import Selection
+from .overrides import Override
 
 
-class Method:
-    def __init__(self, owner: Any, name: str) -> None:
-        self.owner, self.name = owner, name
-        self.replaced = vars(owner).get(name)
-        self.is_active = True
+class _Use(NamedTuple):
+    """The module that a library's call is about to run, and which outputs of it the call uses."""
 
-    def install(self) -> None:
-        state = vars(self.owner)
-        state[self.name] = self
-        state[_LIST] = (*methods_of(self.owner), self)
-
-    def stock(self) -> Callable[..., Any]:
-        if self.replaced is not None:
-            return self.replaced
-        return getattr(type(self.owner), self.name).__get__(self.owner)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """The libraries read it to decide which inputs to pass."""
-        return inspect.signature(self.stock())
-
-    @property
-    def __code__(self) -> CodeType:
-        """``torch.export`` reads it from every ``forward``."""
-        return getattr(type(self.owner), self.name).__code__
+    module: nn.Module
+    selection: Selection
 
 
-def methods_of(owner: Any) -> tuple[Method, ...]:
-    return vars(owner).get(_LIST, ())
+_use: ContextVar[_Use | None] = ContextVar("use", default=None)
+# The modules of the model whose ``generate`` is running. It compiles their layers by itself.
+generating: ContextVar[frozenset[nn.Module]] = ContextVar("generating", default=frozenset())
 
 
-def remove_methods(owner: Any) -> None:
-    """One that is buried stays where it is, and passes its calls on."""
-    state = vars(owner)
-    for method in state.pop(_LIST, ()):
-        if method.owner is owner:
-            method.is_active = False
-        if state.get(method.name) is method:
-            del state[method.name]
-            if method.replaced is not None:
-                state[method.name] = method.replaced
-
-
-class CompiledForward(Method):
+class CompiledForward(Override):
     def __init__(self, module: nn.Module, options: Options, fullgraph: bool) -> None:
         super().__init__(module, "forward")
         self.options, self.fullgraph = options, fullgraph
-        self.compiled: dict[Reader, Callable[..., Any]] = {}
+        self.compiled: dict[Selection, Callable[..., Any]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "compiled": {}}
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        if not self.is_active or modules.is_being_traced() or is_generating(self.owner):
+        if not self.is_active or layers.is_being_traced() or self.owner in generating.get():
             return self.stock()(*args, **inputs)
-        module, reader = _reading.get()
-        # A hook is a second reader of the output, and may keep the input.
-        if module is not self.owner or forward_hooks_of(module):
-            reader = outputs_used.everything
-        if reader in outputs_used.TAKE_FEATURES:
+        selection = self._selection()
+        if selection in outputs_used.DROP_FEATURES:
+            # A plain dict, whatever kind of mapping the tokenizer returned.
             args = (dict(args[0]), *args[1:])
-        if reader not in self.compiled:
-            function = modules.with_own_graphs(reader)
-            compiled = compile_with(function, self.options, fullgraph=self.fullgraph, isolated=True)
-            self.compiled.setdefault(reader, compiled)
-        with modules.room_for_graphs():
-            return self.compiled[reader](self.stock(), *args, **inputs)
+        if selection not in self.compiled:
+            self.compiled.setdefault(selection, self._compile(selection))
+        with layers.room_for_graphs():
+            return self.compiled[selection](self.stock(), *args, **inputs)
+
+    def _selection(self) -> Selection:
+        use = _use.get()
+        selection = use.selection if use is not None and use.module is self.owner else None
+        # A hook is a second user of the output, and may keep the input.
+        if selection and (selection is outputs_used.everything or not forward_hooks_of(self.owner)):
+            return selection
+        if self.options.padding == "ignore" and libraries.is_text_encoder(self.owner):
+            return outputs_used.unpadded_features
+        return outputs_used.unknown
+
+    def _compile(self, selection: Selection) -> Callable[..., Any]:
+        options = self.options
+        if selection is not outputs_used.unknown:
+            options = dataclasses.replace(options, padding="exact")
+        function = layers.with_own_graphs(selection)
+        return compile_with(function, options, fullgraph=self.fullgraph, isolated=True)
 
 
-class Entry(Method):
-    """A library's own call, which tells the compiled forward what it is going to read."""
+class Entry(Override):
+    """A library's own call. This one may use any output, at any position."""
 
-    def reading(self, args: Any, keywords: Any) -> tuple[Any, Reader]:
-        raise NotImplementedError
+    def selection(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Selection | None:
+        """None if the outputs go to the caller as they are."""
+        return outputs_used.everything
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        token = _reading.set(self.reading(args, keywords))
+        selection = self.selection(args, keywords)
+        token = _use.set(selection and _Use(libraries.module_of(self.owner), selection))
         try:
             return self.stock()(*args, **keywords)
         finally:
-            _reading.reset(token)
+            _use.reset(token)
 
 
 class Encode(Entry):
-    def reading(self, args: Any, keywords: Any) -> tuple[Any, Reader]:
-        given = {**dict(zip(self.__signature__.parameters, args)), **keywords}
-        wanted = given.get("output_value", "sentence_embedding")
+    default_output = "sentence_embedding"
+
+    def selection(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Selection | None:
+        if len(args) > 1:
+            keywords = {**dict(zip(self.__signature__.parameters, args)), **keywords}
+        wanted = keywords.get("output_value", self.default_output)
         if wanted == "sentence_embedding":
-            return self.owner, outputs_used.sentence_embedding
-        if wanted == "token_embeddings":
-            return self.owner, outputs_used.token_embeddings
-        return self.owner, outputs_used.everything
+            return outputs_used.sentence_embedding
+        return outputs_used.token_embeddings if wanted == "token_embeddings" else None
+
+
+class EncodeTokens(Encode):
+    default_output = "token_embeddings"
 
 
 class Predict(Entry):
-    def reading(self, args: Any, keywords: Any) -> tuple[Any, Reader]:
-        return self.owner, outputs_used.scores
+    def selection(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Selection:
+        return outputs_used.scores
 
 
 class TokenStep(Entry):
-    """The model step of a pipeline that reads logits at real tokens only."""
+    """The model step of a pipeline that uses the logits of real tokens only."""
 
-    def reading(self, args: Any, keywords: Any) -> tuple[Any, Reader]:
-        return self.owner.model, outputs_used.token_logits
+    def selection(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Selection:
+        return outputs_used.token_logits
+
+
+# By the library's class. The feature-extraction pipeline hands padded positions to its caller.
+_ENTRIES: dict[str, tuple[str, type[Entry]] | None] = {
+    "SentenceTransformer": ("encode", Encode),
+    "SparseEncoder": ("encode", Encode),
+    "MultiVectorEncoder": ("encode", EncodeTokens),
+    "CrossEncoder": ("predict", Predict),
+    "TokenClassificationPipeline": ("forward", TokenStep),
+    "FillMaskPipeline": ("forward", TokenStep),
+    "FeatureExtractionPipeline": None,
+}
+# The methods, apart from the call itself, that handle the model's output.
+_OUTPUT_HANDLERS = ("_inference", "_forward", "postprocess")
+
+
+def entry_for(target: Any) -> Entry | None:
+    """None for a subclass with code of its own, which may use any output."""
+    base = libraries.library_class(target)
+    other = ("forward", Entry) if libraries.is_pipeline(target) else None
+    found = _ENTRIES.get(base.__name__, other) if base else None
+    if found is None:
+        return None
+    call, kind = found
+    for name in (call, *_OUTPUT_HANDLERS):
+        is_inherited = getattr(type(target), name, None) is getattr(base, name, None)
+        if name in vars(target) or not is_inherited:
+            return None
+    return kind(target, call)

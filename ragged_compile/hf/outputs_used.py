@@ -1,6 +1,6 @@
-"""The functions that get compiled: a model's forward, cut down to what one caller reads.
+"""The functions that get compiled: a model's forward, cut down to the outputs that a caller uses.
 
-Padding can be removed only from values that nobody reads, and a graph's outputs count as read.
+Padding can be removed only from values that nobody uses, and a graph's outputs count as used.
 """
 
 from __future__ import annotations
@@ -11,28 +11,55 @@ from typing import Any
 from torch import Tensor
 
 Forward = Callable[..., Any]
-Reader = Callable[..., Any]
+Selection = Callable[..., Any]
+Features = dict[str, Any]  # the input and the output of a sentence-transformers model
+
+# The features that have a row for each token.
+_PER_TOKEN = ("token_embeddings", "all_layer_embeddings", "causal_logits")
+
+
+def unknown(forward: Forward, /, *args: Any, **inputs: Any) -> Any:
+    """The only selection to which the option ``padding`` applies. The others stay exact."""
+    return forward(*args, **inputs)
 
 
 def everything(forward: Forward, /, *args: Any, **inputs: Any) -> Any:
     return forward(*args, **inputs)
 
 
-# A sentence-transformers model stores every intermediate in the dict that it is given, hence the
-# copies.
-def sentence_embedding(forward: Forward, features: dict[str, Any], /, **settings: Any) -> Any:
+# The model stores every intermediate in the dict that it is given, which would make each an output.
+# Hence the copies.
+def sentence_embedding(forward: Forward, features: Features, /, **settings: Any) -> Features:
     return {"sentence_embedding": forward(dict(features), **settings)["sentence_embedding"]}
 
 
-def scores(forward: Forward, features: dict[str, Any], /, **settings: Any) -> Any:
+def scores(forward: Forward, features: Features, /, **settings: Any) -> Features:
     return {"scores": forward(dict(features), **settings)["scores"]}
 
 
-def token_embeddings(forward: Forward, features: dict[str, Any], /, **settings: Any) -> Any:
+def token_embeddings(forward: Forward, features: Features, /, **settings: Any) -> Features:
     found = forward(dict(features), **settings)
-    read = {name: found[name] for name in ("attention_mask", "sentence_embedding") if name in found}
+    used = {name: found[name] for name in ("attention_mask", "sentence_embedding") if name in found}
     tokens = _zero_padding(found["token_embeddings"], found["attention_mask"])
-    return {**read, "token_embeddings": tokens}
+    return {**used, "token_embeddings": tokens}
+
+
+def unpadded_features(forward: Forward, /, input: Features, **settings: Any) -> Features:
+    """``padding="ignore"`` for a sentence-transformers model, which says itself what is padding.
+
+    The mask that it returns may hold tokens that attention does not see, as in query expansion.
+    """
+    given = input.get("attention_mask")
+    found = forward(input, **settings)
+    mask = found.get("attention_mask")
+    if mask is None:
+        return found
+    if given is not None and given is not mask and given.shape == mask.shape:
+        mask = (given != 0) | (mask != 0)
+    for name in _PER_TOKEN:
+        if name in found:
+            found[name] = _zero_padding(found[name], mask)
+    return found
 
 
 def token_logits(forward: Forward, /, **inputs: Any) -> Any:
@@ -43,10 +70,12 @@ def token_logits(forward: Forward, /, **inputs: Any) -> Any:
     return {"logits": _zero_padding(output["logits"], mask)}
 
 
-def _zero_padding(tokens: Tensor, mask: Tensor) -> Tensor:
-    if tokens.dim() != 3 or tokens.shape[:2] != mask.shape:
+def _zero_padding(tokens: Any, mask: Tensor) -> Any:
+    if isinstance(tokens, tuple | list):
+        return type(tokens)([_zero_padding(layer, mask) for layer in tokens])
+    if tokens is None or tokens.dim() != 3 or tokens.shape[:2] != mask.shape:
         return tokens
     return tokens.masked_fill(mask.unsqueeze(-1) == 0, 0)
 
 
-TAKE_FEATURES = (sentence_embedding, scores, token_embeddings)
+DROP_FEATURES = (sentence_embedding, scores, token_embeddings)

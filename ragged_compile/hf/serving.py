@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
-from ..options import Options
-from ..report import Report, recording
+from ragged_compile.options import Options
+from ragged_compile.report import Report, recording
+from ragged_compile.report.record import GraphBreak
+
 from . import libraries
 from .accelerating import Target, forward_of, install, restore
-from .samples import TensorCall, method_of, usual_call
+from .overrides import overrides_of
+from .samples import TensorCall, TextCall, method_of, usual_call
 
 # Inductor tunes its loops for the sizes of the first call, so that call is of a usual size.
 _MIXED = (48, 7, 12, 20, 9, 33, 14, 12, 26, 6, 17, 11, 40, 8, 22, 15)
@@ -64,10 +67,21 @@ def report(target: Any, /, *inputs: Any, method: str | None = None, **keywords: 
         else:
             call = usual_call(twin, method)
             call(_mixed_lengths(call)[: None if call.can_batch else 1], keywords)
+    for notice in _fallbacks_of(twin):
+        found.add_break(GraphBreak(notice, way_out="", source=None, skips_function=False))
     return found
 
 
-def _mixed_lengths(call: Any) -> list[int]:
+def _fallbacks_of(target: Any) -> list[str]:
+    generator = libraries.generator_of(libraries.module_of(target))
+    if generator is None:
+        return []
+    from .generation import PagedGenerate
+
+    return overrides_of(generator, PagedGenerate)[0].notices
+
+
+def _mixed_lengths(call: TextCall | TensorCall) -> list[int]:
     return [max(call.shortest, min(length, call.longest)) for length in _MIXED]
 
 

@@ -6,7 +6,12 @@ import pytest
 import torch
 import transformers
 from hf_models import TEXTS, is_packed
-from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers import (
+    CrossEncoder,
+    MultiVectorEncoder,
+    SentenceTransformer,
+    SparseEncoder,
+)
 from torch.testing import assert_close
 
 from ragged_compile import hf
@@ -66,6 +71,62 @@ def test_a_subclass_with_its_own_encode_gets_every_output(saved):
     model = LastPosition(saved("BertModel"), device="cpu").eval()
     expected = model.encode(TEXTS)
     assert_close(accelerate(model).encode(TEXTS), expected)
+
+
+@pytest.fixture
+def colbert(saved):
+    model = MultiVectorEncoder(saved("BertModel"), device="cpu")
+    model[0].query_expansion = {"strategy": "fixed", "length": 12}
+    return model
+
+
+@pytest.mark.parametrize("padding", ["ignore", pytest.param("exact", marks=pytest.mark.slow)])
+def test_query_expansion_is_kept_and_documents_are_packed(colbert, padding):
+    queries, documents = colbert.encode_query(TEXTS), colbert.encode_document(TEXTS)
+    assert all(len(query) == 12 for query in queries)
+    accelerate(colbert, padding=padding)
+    assert_close(colbert.encode_query(TEXTS), queries)
+    with recording() as report:
+        assert_close(colbert.encode_document(TEXTS), documents)
+    assert is_packed(report)
+
+
+def test_ignored_padding_is_what_the_returned_mask_calls_padding(colbert):
+    def features(task):
+        with torch.no_grad():
+            return colbert(colbert.preprocess(TEXTS, task=task), task=task)
+
+    expected = {task: features(task) for task in ("query", "document")}
+    accelerate(colbert, padding="ignore")
+    with recording() as report:
+        for task, stock in expected.items():
+            wanted = stock["token_embeddings"] * stock["attention_mask"][..., None]
+            assert_close(features(task)["token_embeddings"], wanted)
+    assert report.graphs[1].details.packed_share < 1
+
+
+@pytest.mark.slow
+def test_a_sparse_encoder_returns_the_same(saved):
+    model = SparseEncoder(saved("BertForMaskedLM"), device="cpu")
+    expected = model.encode(TEXTS, convert_to_sparse_tensor=False)
+    found = accelerate(model, padding="ignore").encode(TEXTS, convert_to_sparse_tensor=False)
+    assert_close(found, expected)
+
+
+def test_a_pipeline_that_may_use_padded_positions_gets_them_exactly(saved):
+    class Decoding(transformers.TextClassificationPipeline):
+        """Stands for one of the library's own, such as the one that decodes every audio frame."""
+
+        __module__ = "transformers.pipelines.decoding"
+
+        def postprocess(self, outputs, **settings):
+            return {"last": outputs["logits"][0, -1].tolist()}
+
+    folder = saved("BertForTokenClassification")
+    model = transformers.AutoModelForTokenClassification.from_pretrained(folder)
+    pipe = Decoding(model=model, tokenizer=transformers.AutoTokenizer.from_pretrained(folder))
+    expected = pipe(TEXTS, batch_size=5)
+    assert accelerate(pipe, padding="ignore")(TEXTS, batch_size=5) == rounded(expected)
 
 
 def test_predict_and_rank_run_unpadded(saved):

@@ -8,6 +8,7 @@ from hf_models import batch, is_packed, tiny
 from torch.testing import assert_close
 
 from ragged_compile import hf
+from ragged_compile.hf.libraries import length_limit
 from ragged_compile.report import recording
 from ragged_compile.testing import assert_max_graphs, record_graphs
 
@@ -153,6 +154,11 @@ def test_bad_input_is_named_and_changes_nothing():
         hf.warm_up(model.train())
     with pytest.raises(ValueError, match="not a transformers text model"):
         hf.warm_up(accelerate(Scale(2)))
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("BertModel", 64), ("RobertaModel", 63)])
+def test_the_length_limit_allows_for_positions_that_start_after_the_padding_index(kind, limit):
+    assert length_limit(tiny(kind)) == length_limit(tiny(kind, vocab_size=64)) == limit
 
 
 def test_a_warm_up_covers_batch_1_and_length_1():

@@ -1,4 +1,7 @@
-"""A transformers cache in which all layers share one page table."""
+"""A transformers KV cache in which all layers share one page table.
+
+Pickles of returned caches name this module and `LazyLayer`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from transformers.cache_utils import (
 
 from ragged_compile.ops.page_pool import PagePool, first_copies
 
-from .proxy import Unsupported
+from .checks import Unsupported
 
 
 class SharedTable:
@@ -61,7 +64,7 @@ class SharedTable:
 
 
 class PagedLayer(DynamicLayer):
-    """Answers the model's questions about sizes. Its block reads and writes the pages."""
+    """Answers the model's questions about sizes. The compiled layer reads and writes the pages."""
 
     is_croppable = False
 
@@ -121,7 +124,7 @@ class PagedLayers(Cache):
         for shared in self.tables:
             shared.reorder(beam_idx)
 
-    def hand_back(self) -> None:
+    def write_back(self) -> None:
         """Put what these layers hold into the stock cache that they stood in for."""
         layers = [_as_stock(layer) for layer in self.layers if layer.shared.table is not None]
         self.stock.layers[: len(layers)] = layers
@@ -176,17 +179,22 @@ class PagedState:
             self.cache = self.own = PagedLayers(stock, count, device)
         self.tables = self.own.tables + (self.cross.tables if self.cross is not None else [])
 
-    def hand_back(self) -> Any:
-        self.own.hand_back()
+    def write_back(self) -> None:
+        self.own.write_back()
         if self.cross is not None:
-            self.cross.hand_back()
+            self.cross.write_back()
             for index, layer in enumerate(self.cross.layers):
                 self.stock.is_updated[index] = layer.get_seq_length() > 0
-        return self.stock
+
+
+def held_dtype(cache: Any) -> torch.dtype | None:
+    """The dtype of the keys that a stock cache already holds."""
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    return getattr(getattr(layers[0], "keys", None), "dtype", None) if layers else None
 
 
 def _page_in(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) -> None:
-    """Take over a past that the caller supplied, and store what its beams share once."""
+    """Take over a cache that the caller supplied, and store what its beams share once."""
     lengths = {stock.get_seq_length() for _, stock in layers}
     if lengths == {0}:
         return

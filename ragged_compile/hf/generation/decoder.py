@@ -10,20 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from ragged_compile import ops
+from ragged_compile._torch.modules import children_of
 from ragged_compile.options import Options
 
 from . import prefill
 from .cache import PagedLayer, PagedState
-from .layer import NoPast
-from .proxy import Unsupported, find_blocks, path_of, shadow
+from .checks import Unsupported
+from .layer import Pages
+from .proxy import path_of, with_forwards
 from .replay import LayerRunner
 
 
 class Compiled(NamedTuple):
     """Apart, so that each has a recompile limit of its own."""
 
-    first_block: Callable[..., Any]
-    later_block: Callable[..., Any]
+    prefill_layer: Callable[..., Any]
+    decode_layer: Callable[..., Any]
     encoder: Callable[..., Any]
 
 
@@ -36,13 +38,16 @@ class PagedDecoder:
         compiled: Compiled,
         options: Options,
     ) -> None:
-        paths = find_blocks(modules, model.get_decoder())
+        paths = _find_layers(modules, model.get_decoder())
         self.state = PagedState(stock_cache, len(paths), model.device)
-        self.run_first, self.run_later = compiled.first_block, LayerRunner(compiled.later_block)
+        self.run_prefill, self.run_decode = (
+            compiled.prefill_layer,
+            LayerRunner(compiled.decode_layer),
+        )
         self.padding_is_dropped = False
-        self.blocks_run: list[int] = []
+        self.layers_run: list[int] = []
         forwards: dict[str, Any] = {
-            path: functools.partial(self._run_block, index, modules[path])
+            path: functools.partial(self._run_layer, index, modules[path])
             for index, path in enumerate(paths)
         }
         head = model.get_output_embeddings()
@@ -50,21 +55,21 @@ class PagedDecoder:
             forwards[path_of(modules, head) or ""] = lambda x: ops.linear(
                 x, [head.weight], [head.bias], frozen=options.freeze
             )
-        self.model = shadow(model, forwards)
+        self.model = with_forwards(model, forwards)
 
-    def first_step(self, inputs: Mapping[str, Any]) -> Any:
+    def prefill(self, inputs: Mapping[str, Any]) -> Any:
         """Run each distinct prompt once, and point all its beams at the same pages."""
         tensors, tables = prefill.per_sequence(inputs), self.state.tables
-        pasts = [shared.table for shared in tables if shared.table is not None]
-        firsts, runs = prefill.distinct_rows([*tensors.values(), *pasts])
+        cached = [shared.table for shared in tables if shared.table is not None]
+        firsts, runs = prefill.distinct_sequences([*tensors.values(), *cached])
         tensors = {name: tensor[firsts] for name, tensor in tensors.items()}
         for shared in tables:
             shared.reorder(firsts)
-        paddings = None if pasts else prefill.left_padding(tensors, self.model.config)
+        paddings = None if cached else prefill.left_padding(inputs, tensors, self.model.config)
         if paddings is None:
             output = self.step(prefill.select(inputs, tensors, slice(None), None))
         else:
-            output = self._unpadded_step(inputs, tensors, paddings)
+            output = self._unpadded_prefill(inputs, tensors, paddings)
         for shared in tables:
             shared.reorder(runs)
         output.logits = output.logits[:, -1:][runs]
@@ -75,16 +80,16 @@ class PagedDecoder:
         for shared in self.state.own.tables:
             if shared.table is not None:
                 shared.begin_step(*prefill.new_tokens(inputs).shape[:2])
-        self.blocks_run.clear()
+        self.layers_run.clear()
         output = self.model(**{**inputs, "cache": self.state.cache})
-        self.run_later.end_step()
-        if self.blocks_run != list(range(len(self.state.own))):
+        self.run_decode.end_step()
+        if self.layers_run != list(range(len(self.state.own))):
             raise Unsupported("the model does not run each of its layers once, in order")
         for shared in self.state.tables:
             shared.end_step()
         return output
 
-    def _unpadded_step(
+    def _unpadded_prefill(
         self, inputs: Mapping[str, Any], tensors: Mapping[str, Tensor], paddings: Sequence[int]
     ) -> Any:
         """Prompts of one length run together, and with no mask."""
@@ -94,23 +99,23 @@ class PagedDecoder:
             shared.pool.reserve(width * len(paddings) - sum(paddings) + 1)
             padded.append(tensors["attention_mask"].new_full((len(paddings), width), -1).long())
         logits: dict[int, Tensor] = {}
-        held = []
+        held = []  # the pool frees a page once no table refers to it
         self.padding_is_dropped = any(paddings)
         for padding in sorted(set(paddings)):
-            rows = [row for row, found in enumerate(paddings) if found == padding]
-            output = self.step(prefill.select(inputs, tensors, rows, padding))
-            logits.update(zip(rows, output.logits[:, -1:]))
+            group = [at for at, found in enumerate(paddings) if found == padding]
+            output = self.step(prefill.select(inputs, tensors, group, padding))
+            logits.update(zip(group, output.logits[:, -1:]))
             for shared, table in zip(tables, padded):
                 assert shared.table is not None
-                table[rows, -shared.table.shape[1] :] = shared.table
+                table[group, -shared.table.shape[1] :] = shared.table
                 held.append(shared.table)
                 shared.set(None, 0)
         for shared, table in zip(tables, padded):
             shared.set(torch.where(table < 0, shared.blank_page(), table), width)
-        output.logits = torch.stack([logits[row] for row in range(len(paddings))])
+        output.logits = torch.stack([logits[at] for at in range(len(paddings))])
         return output
 
-    def _run_block(self, index: int, block: nn.Module, /, *args: Any, **keywords: Any) -> Any:
+    def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **keywords: Any) -> Any:
         state = self.state
         name = next((name for name, given in keywords.items() if given is state.cache), None)
         before, after = args, args[:0]
@@ -121,38 +126,65 @@ class PagedDecoder:
         else:
             raise Unsupported("a layer is not given the cache")
 
-        layers = [cache.layers[index] for cache in (state.own, state.cross) if cache is not None]
-        own, cross, *_ = (*map(self._view_of, layers), None)
-        run = self.run_first if isinstance(own, NoPast) else self.run_later
-        result, updates = run(block, before, after, keywords, name, own, cross)
+        caches = [cache.layers[index] for cache in (state.own, state.cross) if cache is not None]
+        pages = [_pages_of(cache) for cache in caches]
+        run = self.run_prefill if pages[0] is None else self.run_decode
+        result, updates, length_reads = run(layer, before, after, keywords, name, pages)
         if len(updates[0]) != 1:
             raise Unsupported(f"a layer updates the cache {len(updates[0])} times in one step")
-        for layer, given in zip(layers, updates):
-            if layer.shared.table is None:
-                _store_first_tokens(layer, given)
-        self.blocks_run.append(index)
+        if length_reads and self.padding_is_dropped:
+            raise Unsupported("a layer counts positions itself, so the padding cannot be dropped")
+        for cache, given in zip(caches, updates):
+            if cache.shared.table is None:
+                _store_first_tokens(cache, given)
+        self.layers_run.append(index)
         return result
 
-    def _view_of(self, layer: PagedLayer) -> Any:
-        """The arguments of one of the views in `blocks`."""
-        shared = layer.shared
-        if shared.table is None:
-            return NoPast(knows_length=not self.padding_is_dropped)
-        dropped = None if shared.window is None else shared.seen - shared.table.shape[1]
-        table = shared.table if shared.visible is None else shared.visible
-        return (*layer.pages, table, shared.new, dropped)
+
+def _find_layers(modules: Mapping[str, nn.Module], decoder: nn.Module) -> list[str]:
+    """The paths of the decoder's layers, of which the ith uses the ith layer of the cache."""
+    for stack in decoder.modules():
+        if isinstance(stack, nn.ModuleList) and len(stack) > 0 and _is_numbered(stack):
+            return [f"{path_of(modules, stack)}.{name}" for name in children_of(stack)]
+    raise Unsupported("the decoder has no list of layers that each own one layer of the cache")
+
+
+def _is_numbered(stack: nn.ModuleList) -> bool:
+    """Whether each entry holds its own index, under a name that holds no other number."""
+    entries = [[vars(module) for module in entry.modules()] for entry in stack]
+    last = len(entries) - 1
+    names = {n for held in entries[last] for n, x in held.items() if type(x) is int and x == last}
+    # Where there is a layer_idx, that is the number that the cache is given.
+    if any(held.get("layer_idx") is not None for held in entries[last]):
+        names &= {"layer_idx"}
+    return any(
+        all({held.get(name) for held in entry} - {None} == {at} for at, entry in enumerate(entries))
+        for name in names
+    )
+
+
+def _pages_of(layer: PagedLayer) -> Pages | None:
+    shared = layer.shared
+    if shared.table is None:
+        return None
+    keys, values = layer.pages
+    dropped = None if shared.window is None else shared.seen - shared.table.shape[1]
+    table = shared.table if shared.visible is None else shared.visible
+    return Pages(keys, values, table, shared.new, dropped)
 
 
 def _store_first_tokens(layer: PagedLayer, updates: Sequence[Sequence[Tensor]]) -> None:
     if len(updates) != 1:
         raise Unsupported("a layer does not store one key and value in each step")
     shared, (keys, values) = layer.shared, updates[0]
+    if keys.dim() != 4 or values.dim() != 4:
+        raise Unsupported("a layer's keys and values are not [batch, heads, length, width]")
     pages = shared.begin_step(*keys.shape[:2]) if shared.new is None else shared.new
     layer.store(pages, keys, values)
 
 
 def _is_plain_linear(head: Any) -> bool:
     """Whether our kernel may stand in for the output layer, which no graph holds."""
-    if type(head) is not nn.Linear or torch.is_autocast_enabled("cpu"):
+    if type(head) is not nn.Linear or torch.is_autocast_enabled(head.weight.device.type):
         return False
     return type(head.weight) is nn.Parameter and head.weight.is_floating_point()

@@ -1,4 +1,4 @@
-"""Find the distinct prompts among the rows that ``generate`` passes, and where each one starts."""
+"""Find the distinct prompts among the sequences of a prefill, and where each one starts."""
 
 from __future__ import annotations
 
@@ -9,19 +9,12 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from .proxy import Unsupported
+from .checks import PER_TOKEN_INPUTS, Unsupported
 
-# Each has a row for each sequence, and then a column for each token.
-_PER_TOKEN = (
-    "input_ids",
-    "inputs_embeds",
-    "attention_mask",
-    "position_ids",
-    "token_type_ids",
-    "decoder_input_ids",
-    "decoder_attention_mask",
-    "decoder_position_ids",
-)
+# Under these kinds of RoPE, a position's angles do not depend on the length of the batch.
+_FIXED_ROPE = ("default", "linear", "llama3", "proportional", "yarn")
+# The inputs, apart from tensors, that are known not to count tokens.
+_FLAGS = ("cache", "logits_to_keep", "return_dict", "use_cache")
 
 
 def new_tokens(inputs: Mapping[str, Any]) -> Tensor:
@@ -39,7 +32,7 @@ def per_sequence(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
             given = given[0]
         elif given is None or name == "cache" or isinstance(given, bool | int | float | str):
             continue
-        elif name not in _PER_TOKEN or not isinstance(given, Tensor):
+        elif name not in PER_TOKEN_INPUTS or not isinstance(given, Tensor):
             raise Unsupported(f"the model is given {name}")
         rank = 3 if name in ("inputs_embeds", "encoder_outputs") else 2
         if given.dim() != rank or len(given) not in (1, sequences):
@@ -48,8 +41,8 @@ def per_sequence(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     return found
 
 
-def distinct_rows(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The first row of each run of equal rows, and for every row, which run it is in."""
+def distinct_sequences(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The first of each run of equal sequences, and for every sequence, which run it is in."""
     starts_run = torch.zeros(len(tensors[0]), dtype=torch.bool, device=tensors[0].device)
     starts_run[0] = True
     for tensor in tensors:
@@ -57,15 +50,17 @@ def distinct_rows(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return starts_run.nonzero().flatten(), starts_run.cumsum(0) - 1
 
 
-def left_padding(tensors: Mapping[str, Tensor], config: Any) -> list[int] | None:
-    """How many tokens each row may lose at its start without changing its result, if any may."""
+def left_padding(
+    inputs: Mapping[str, Any], tensors: Mapping[str, Tensor], config: Any
+) -> list[int] | None:
+    """How many tokens each sequence may lose at its start with no change to its result."""
     mask = tensors.get("attention_mask")
-    # Without position_ids, a model may count positions from the start of the padded row.
+    # Without position_ids, a model may count positions from the start of the padding.
     if mask is None or "position_ids" not in tensors or "encoder_outputs" in tensors:
         return None
-    # These kinds of rotary embedding depend on the longest row of the batch.
-    rotary = str(getattr(config.get_text_config(), "rope_parameters", ""))
-    if "dynamic" in rotary or "longrope" in rotary:
+    if any(given for name, given in inputs.items() if name not in (*tensors, *_FLAGS)):
+        return None
+    if not _has_fixed_rope(getattr(config.get_text_config(), "rope_parameters", None) or {}):
         return None
     real = mask != 0
     if real.shape != tensors["position_ids"].shape or not real[:, -1].all():
@@ -73,12 +68,22 @@ def left_padding(tensors: Mapping[str, Tensor], config: Any) -> list[int] | None
     return None if (real[:, :-1] > real[:, 1:]).any() else (~real).sum(1).tolist()
 
 
+def _has_fixed_rope(parameters: Mapping[str, Any]) -> bool:
+    """The parameters may be nested, with one set for each kind of layer."""
+    nested = [given for given in parameters.values() if isinstance(given, Mapping)]
+    kinds = [parameters[name] for name in ("rope_type", "type") if name in parameters]
+    return all(kind in _FIXED_ROPE for kind in kinds) and all(map(_has_fixed_rope, nested))
+
+
 def select(
-    inputs: Mapping[str, Any], tensors: Mapping[str, Tensor], rows: Any, padding: int | None
+    inputs: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    sequences: slice | list[int],
+    padding: int | None,
 ) -> dict[str, Any]:
-    """The model's inputs for some rows, less the padding that they all start with."""
+    """The model's inputs for some sequences, less the padding that they all start with."""
     chosen: dict[str, Any] = {
-        name: tensor[rows, padding:].contiguous() for name, tensor in tensors.items()
+        name: tensor[sequences, padding:].contiguous() for name, tensor in tensors.items()
     }
     if padding is not None:
         chosen["attention_mask"] = None

@@ -1,22 +1,24 @@
 """Check Dynamo's guards once for each step, and not once for each layer.
 
-With few rows, the guards of a layer take a fifth as long as the layer. They ask about two things:
-the layer's module, which stays as it is during one ``generate``, and its arguments, which have the
-same sizes for every layer of a step. So each layer goes through Dynamo in its first step. After
-that only the first layer to use a graph does, and the others call it with their own tensors.
+With few sequences, the guards are a large share of a layer's time. They ask about two things: the
+layer's module, which stays as it is during one ``generate``, and its arguments, which have the same
+sizes for every layer of a step. So each layer goes through Dynamo in its first step. After that
+only the first layer to use a graph does, and the others replay its call with their own tensors.
 """
 
 from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from ragged_compile._torch.layers import changes_python_state, inputs_taken_from
+from ragged_compile._torch.layers import changes_python_state, inputs_taken_from, leaves
+
+from .layer import Pages
 
 _thread = threading.local()
 
@@ -26,82 +28,90 @@ class _Graph(NamedTuple):
     own_places: tuple[int, ...]  # of the inputs that come from the layer's module
 
 
-class _Leader(NamedTuple):
+class _Launch(NamedTuple):
+    """One run of a graph, as Dynamo made it."""
+
+    graph: _Graph
+    inputs: Sequence[object]
+    outputs: Sequence[Tensor]
+
+
+class _KnownLayer(NamedTuple):
+    graph: _Graph
+    own_inputs: list[tuple[int, object]]  # each with its place among the graph's inputs
+
+
+class GuardedCall(NamedTuple):
     """A call that passed the guards in this step."""
 
-    arguments: Any
+    arguments: tuple[object, ...]
     repeated: set[int]  # the ids of tensors that are in the arguments more than once
-    inputs: Sequence[Any]
-    outputs: Sequence[Tensor]
-    result: Any
+    launch: _Launch
+    result: object
 
 
 def replayable(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """For a backend to return, when it compiles a function whose first argument is ``block``."""
+    """For a backend to return, when it compiles a function whose first argument is ``layer``."""
     if changes_python_state():
         return compiled
-    graph = _Graph(compiled, inputs_taken_from(module, "block"))
+    graph = _Graph(compiled, inputs_taken_from(module, "layer"))
 
     def run(*inputs: Any) -> Any:
         outputs = compiled(*inputs)
         if (launches := getattr(_thread, "launches", None)) is not None:
-            launches.append((graph, inputs, outputs))
+            launches.append(_Launch(graph, inputs, outputs))
         return outputs
 
     return run
 
 
 class LayerRunner:
-    """Calls ``function(block, *arguments)`` for the layers of one ``generate``."""
+    """Calls ``function(layer, *arguments)`` for the layers of one ``generate``."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._seen: dict[nn.Module, tuple[_Graph, list[tuple[int, Any]]]] = {}
-        self._leaders: dict[int, _Leader] = {}
+        self._layers: dict[nn.Module, _KnownLayer] = {}
+        self._calls: dict[int, GuardedCall] = {}  # by the id of the graph
 
     def end_step(self) -> None:
-        self._leaders.clear()
+        self._calls.clear()
 
-    def __call__(self, block: nn.Module, *arguments: Any) -> Any:
-        graph, own_inputs = self._seen.get(block, (None, []))
-        leader = self._leaders.get(id(graph))
-        if graph is None or leader is None:
-            return self._run_guarded(block, arguments)
+    def __call__(self, layer: nn.Module, *arguments: object) -> Any:
+        known = self._layers.get(layer)
+        if known is None or (call := self._calls.get(id(known.graph))) is None:
+            return self._run_guarded(layer, arguments)
         swaps: dict[int, Tensor] = {}
-        if not _pair_up(leader.arguments, arguments, swaps) or leader.repeated & swaps.keys():
-            return self._run_guarded(block, arguments)
-        inputs = [swaps.get(id(given), given) for given in leader.inputs]
-        for place, own in own_inputs:
+        if not _pair_up(call.arguments, arguments, swaps) or call.repeated & swaps.keys():
+            return self._run_guarded(layer, arguments)
+        inputs = [swaps.get(id(given), given) for given in call.launch.inputs]
+        for place, own in known.own_inputs:
             inputs[place] = own
-        swaps.update(zip(map(id, leader.outputs), graph.run(*inputs)))
-        return _swapped(leader.result, swaps)
+        swaps.update(zip(map(id, call.launch.outputs), known.graph.run(*inputs)))
+        return _swapped(call.result, swaps)
 
-    def _run_guarded(self, block: nn.Module, arguments: Any) -> Any:
-        launches = _thread.launches = []
+    def _run_guarded(self, layer: nn.Module, arguments: tuple[object, ...]) -> Any:
+        launches: list[_Launch] = []
+        _thread.launches = launches
         try:
-            result = self._function(block, *arguments)
+            result = self._function(layer, *arguments)
         finally:
             _thread.launches = None
-        self._seen.pop(block, None)
-        if len(launches) == 1:
-            graph, inputs, outputs = launches[0]
-            given = Counter(id(leaf) for leaf in _leaves(arguments) if isinstance(leaf, Tensor))
-            known = {id(leaf) for leaf in outputs if isinstance(leaf, Tensor)} | given.keys()
-            if all(leaf is None or id(leaf) in known for leaf in _leaves(result, (tuple, list))):
-                self._seen[block] = graph, [(place, inputs[place]) for place in graph.own_places]
-                repeated = {key for key, count in given.items() if count > 1}
-                self._leaders[id(graph)] = _Leader(arguments, repeated, inputs, outputs, result)
+        self._layers.pop(layer, None)
+        if len(launches) != 1:
+            return result
+        graph, inputs, outputs = launch = launches[0]
+        given = Counter(id(leaf) for leaf in leaves(arguments) if isinstance(leaf, Tensor))
+        known = {id(leaf) for leaf in outputs if isinstance(leaf, Tensor)} | given.keys()
+        # A replay can rebuild only a result that is made of the graph's outputs and the arguments.
+        returned = leaves(result, is_leaf=lambda item: type(item) not in (tuple, list))
+        if all(leaf is None or id(leaf) in known for leaf in returned):
+            self._layers[layer] = _KnownLayer(graph, [(at, inputs[at]) for at in graph.own_places])
+            repeated = {key for key, count in given.items() if count > 1}
+            self._calls[id(graph)] = GuardedCall(arguments, repeated, launch, result)
         return result
 
 
-def _leaves(nested: Any, containers: tuple[type, ...] = (tuple, list, dict)) -> Iterator[Any]:
-    if type(nested) in containers:
-        for item in nested.values() if type(nested) is dict else nested:
-            yield from _leaves(item, containers)
-    else:
-        yield nested
-
-
+# These two run for every layer of every step. Unlike pytree, the first skips what layers share.
 def _pair_up(first: Any, second: Any, swaps: dict[int, Tensor]) -> bool:
     """Whether the two differ only in what their tensors hold. Maps the first's to the second's."""
     kind = type(first)
@@ -114,7 +124,7 @@ def _pair_up(first: Any, second: Any, swaps: dict[int, Tensor]) -> bool:
         if list(first) != list(second):
             return False
         first, second = first.values(), second.values()
-    elif kind is not tuple and kind is not list:
+    elif kind not in (tuple, list, Pages):
         return kind is int and first == second
     for one, other in zip(first, second):
         if one is not other and not _pair_up(one, other, swaps):
@@ -122,7 +132,7 @@ def _pair_up(first: Any, second: Any, swaps: dict[int, Tensor]) -> bool:
     return len(first) == len(second)
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
+def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 

@@ -7,87 +7,39 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from hf_generation import (
+    LLAMA,
+    PAD,
+    REPORT,
+    SMALL,
+    VOCABULARY,
+    assert_pages_are_read_in_place,
+    assert_same_generation,
+    batch,
+    pair_of,
+    slow,
+    small_model,
+)
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache
 
 import ragged_compile
-from ragged_compile.hf import generation
+from ragged_compile import hf
 from ragged_compile.hf.generation.decoder import PagedDecoder
 from ragged_compile.hf.generation.replay import LayerRunner
-from ragged_compile.options import Options
 from ragged_compile.report import recording
 from ragged_compile.testing import assert_max_graphs
 
 pytestmark = pytest.mark.filterwarnings("error:ragged_compile")
 
-VOCABULARY, PAD, END = 48, 0, 1
-TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "eos_token_id": END, "bos_token_id": 2}
-LLAMA = {
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.3,
-}
-SMALL = {
-    "llama": LLAMA,
-    "mistral": LLAMA | {"sliding_window": 5},
-    "gpt2": {"n_embd": 32, "n_layer": 3, "n_head": 4, "initializer_range": 0.3},
-    "t5": {
-        "d_model": 32,
-        "d_kv": 8,
-        "d_ff": 48,
-        "num_layers": 3,
-        "num_heads": 4,
-        "decoder_start_token_id": PAD,
-        "initializer_factor": 2.0,
-    },
-}
-REPORT = {"return_dict_in_generate": True, "output_scores": True}
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """Each model has graphs of its own, so these tests can keep those of `llamas`."""
 
 
-def slow(*case):
-    return pytest.param(*case, marks=pytest.mark.slow)
-
-
-def small_model(kind, settings=None, **more):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **TOKENS, **(settings or SMALL[kind]))
-    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    return auto.from_config(config, **more).eval()
-
-
-def pair_of(stock, **options):
-    fast = copy.deepcopy(stock)
-    generation.install(fast, Options.parse({"codegen": "aten", **options}))
-    return stock, fast
-
-
-def batch(model, lengths):
-    width = max(lengths)
-    generator = torch.Generator().manual_seed(sum(lengths))
-    mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).long()
-    mask = mask if model.config.is_encoder_decoder else mask.flip(1)
-    ids = torch.randint(3, VOCABULARY, mask.shape, generator=generator) * mask
-    return {"input_ids": ids, "attention_mask": mask}
-
-
-def assert_same_generation(stock, fast, inputs, **settings):
-    results = []
-    for model in (stock, fast):
-        torch.manual_seed(7)
-        given = copy.deepcopy(inputs) | REPORT | {"max_new_tokens": 7} | settings
-        results.append(model.generate(**given))
-    expected, found = results
-    assert found.keys() == expected.keys()
-    for name in expected.keys() - {"cache"}:
-        torch.testing.assert_close(found[name], expected[name], rtol=1e-3, atol=1e-3)
-    return expected, found
-
-
-def assert_pages_are_read_in_place(report):
-    remarks = [r for graph in report.graphs for r in graph.remarks if r.pass_name == "paging"]
-    assert remarks and all(remark.fired for remark in remarks)
+@pytest.fixture(scope="module")
+def llamas():
+    return pair_of(small_model("llama"))
 
 
 # No top_k: a tie at its edge, within rounding, would make one score finite and the other not.
@@ -107,7 +59,7 @@ SEARCHES = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", slow("mistral"), slow("t5")])
+@pytest.mark.parametrize("kind", [slow("llama"), "gpt2", slow("mistral"), slow("t5")])
 def test_every_search_gives_the_stock_result(kind):
     stock, fast = pair_of(small_model(kind))
     with recording() as report:
@@ -131,9 +83,9 @@ def test_with_inductor_and_frozen_weights():
         assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3, max_new_tokens=30)
 
 
-@pytest.mark.parametrize(("kind", "leaders"), [("llama", 1), slow("t5", 2)])
-def test_after_the_first_step_most_layers_skip_their_guards(kind, leaders, monkeypatch):
-    stock, fast = pair_of(small_model(kind))
+@pytest.mark.parametrize(("kind", "graphs"), [("llama", 1), slow("t5", 2)])
+def test_after_the_first_step_most_layers_skip_their_guards(kind, graphs, llamas, monkeypatch):
+    stock, fast = llamas if kind == "llama" else pair_of(small_model(kind))
     run_guarded, calls = LayerRunner._run_guarded, []
 
     def counting(*arguments):
@@ -142,7 +94,7 @@ def test_after_the_first_step_most_layers_skip_their_guards(kind, leaders, monke
 
     monkeypatch.setattr(LayerRunner, "_run_guarded", counting)
     assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3, min_new_tokens=7)
-    assert len(calls) == 3 + 5 * leaders
+    assert len(calls) == 3 + 5 * graphs
 
 
 class Collector:
@@ -156,8 +108,8 @@ class Collector:
         self.pieces.append("end")
 
 
-def test_other_ways_to_call_it():
-    stock, fast = pair_of(small_model("llama"))
+def test_other_ways_to_call_it(llamas):
+    stock, fast = llamas
     inputs = batch(stock, (8, 5))
     streamers = [Collector(), Collector()]
     for model, streamer in zip((stock, fast), streamers):
@@ -169,13 +121,14 @@ def test_other_ways_to_call_it():
     assert_same_generation(stock, fast, {"inputs_embeds": embedded, "attention_mask": mask})
     for other in (mask.flip(1), mask * (torch.arange(8) != 5)):
         assert_same_generation(stock, fast, inputs | {"attention_mask": other}, num_beams=2)
-    assert_same_generation(stock, fast, inputs, max_new_tokens=1)
+    for settings in (*SEARCHES, {"max_new_tokens": 1}, {"prefill_chunk_size": 4, "num_beams": 2}):
+        assert_same_generation(stock, fast, inputs, **settings)
     config = transformers.GenerationConfig(num_beams=2, max_new_tokens=4, pad_token_id=PAD)
     assert torch.equal(*(m.generate(**inputs, generation_config=config) for m in (stock, fast)))
 
 
-def test_each_prompt_is_computed_once_and_without_padding(monkeypatch):
-    stock, fast = pair_of(small_model("llama"))
+def test_each_prompt_is_computed_once_and_without_padding(llamas, monkeypatch):
+    stock, fast = llamas
     step, sizes = PagedDecoder.step, []
 
     def counting_step(self, inputs):
@@ -187,8 +140,14 @@ def test_each_prompt_is_computed_once_and_without_padding(monkeypatch):
     assert sizes == [(2, 9), (1, 3), (12, 1), (12, 1)]
 
 
-def test_long_prompts_take_a_fraction_of_the_dense_memory():
-    stock, fast = pair_of(small_model("llama"))
+def test_the_second_pass_of_guidance_says_that_it_is_stock(llamas):
+    stock, fast = llamas
+    with pytest.warns(UserWarning, match="the second pass of guidance_scale runs the stock way"):
+        assert_same_generation(stock, fast, batch(stock, (9, 3)), guidance_scale=2.0)
+
+
+def test_long_prompts_take_a_fraction_of_the_dense_memory(llamas):
+    stock, fast = llamas
     lengths = {"min_new_tokens": 32, "max_new_tokens": 32}
     results = assert_same_generation(stock, fast, batch(stock, (550,)), num_beams=4, **lengths)
     dense, paged = (result.cache.layers[0] for result in results)
@@ -198,8 +157,8 @@ def test_long_prompts_take_a_fraction_of_the_dense_memory():
 
 
 @pytest.mark.parametrize("kind", ["llama", slow("mistral")])
-def test_a_cache_that_was_handed_back_works_in_a_later_call(kind):
-    stock, fast = pair_of(small_model(kind))
+def test_a_cache_that_was_handed_back_works_in_a_later_call(kind, llamas):
+    stock, fast = llamas if kind == "llama" else pair_of(small_model(kind))
     inputs = batch(stock, (9, 4))
     expected, found = assert_same_generation(stock, fast, inputs, min_new_tokens=7)
     assert type(found.cache) is DynamicCache
@@ -223,43 +182,8 @@ def test_the_encoder_is_packed_and_beams_share_its_keys():
     assert table.shape == (6, 9) and len(table.unique()) == 2 * 9
 
 
-def with_hook(model):
-    model.model.norm.register_forward_hook(lambda module, inputs, output: output * 2)
-
-
-@pytest.mark.parametrize(
-    ("change", "settings", "reason"),
-    [
-        (None, {"output_hidden_states": True}, "output_hidden_states is set"),
-        (None, {"use_cache": False}, "called without a cache"),
-        (None, {"cache_implementation": "static"}, "the cache is a StaticCache"),
-        (with_hook, {}, "model.norm has a forward hook"),
-        (torch.nn.Module.train, {}, "training mode, with dropout"),
-    ],
-)
-def test_what_is_not_supported_runs_the_stock_way_with_one_warning(change, settings, reason):
-    stock, fast = pair_of(small_model("llama", LLAMA | {"attention_dropout": 0.1}))
-    for model in (stock, fast) if change else ():
-        change(model)
-    with pytest.warns(UserWarning, match=reason) as caught:
-        for _ in range(2):
-            assert_same_generation(stock, fast, batch(stock, (6, 3)), num_beams=2, **settings)
-    assert sum("ragged_compile" in str(warning.message) for warning in caught) == 1
-
-
-def test_a_layer_that_fails_to_compile_in_mid_call_is_finished_the_stock_way(monkeypatch):
-    stock, fast = pair_of(small_model("llama"))
-
-    def fail(*arguments):
-        raise RuntimeError("no such kernel")
-
-    monkeypatch.setattr(LayerRunner, "__call__", fail)
-    with pytest.warns(UserWarning, match="could not be compiled .*no such kernel"):
-        assert_same_generation(stock, fast, batch(stock, (6, 3)), num_beams=3)
-
-
-def test_bad_input_raises_the_stock_error_and_spoils_nothing():
-    stock, fast = pair_of(small_model("llama"))
+def test_bad_input_raises_the_stock_error_and_spoils_nothing(llamas):
+    stock, fast = llamas
     with pytest.raises(IndexError, match="index out of range"):
         fast.generate(torch.tensor([[3, VOCABULARY]]), max_new_tokens=2)
     with pytest.raises(ValueError, match="not used by the model"):
@@ -282,15 +206,13 @@ def test_new_weights_are_seen_and_threads_can_share_a_model(freeze):
     assert all(torch.equal(result, stock.generate(**inputs)) for result in results)
 
 
-def test_copies_get_their_own_generate_and_uninstall_leaves_nothing():
+def test_copies_get_their_own_generate_and_restore_leaves_nothing():
     stock, fast = pair_of(small_model("llama"))
     for other in (copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
-        assert other.generate.model is other and other.generate.options == fast.generate.options
+        assert other.generate.owner is other and other.generate.options == fast.generate.options
     assert inspect.signature(fast.generate) == inspect.signature(stock.generate)
-    generation.uninstall(fast)
+    hf.restore(fast)
     assert vars(fast).keys() == vars(stock).keys()
-    with pytest.raises(TypeError, match="a model that can generate"):
-        generation.install(stock.model, Options())
 
 
 OTHER_KINDS = {
@@ -300,6 +222,9 @@ OTHER_KINDS = {
     "gemma3_text": LLAMA | {"head_dim": 8, "sliding_window": 4, "sliding_window_pattern": 2},
     "phi3": LLAMA,
     "gpt_neox": LLAMA,
+    # It numbers its layers with layer_id.
+    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "initializer_range": 0.3}
+    | {"attention_types": [[["global", "local"], 1]], "window_size": 4},
     "falcon": {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4},
     "bloom": {"hidden_size": 32, "n_layer": 3, "n_head": 4, "initializer_range": 0.3},
     "opt": LLAMA | {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3},

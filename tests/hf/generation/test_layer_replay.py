@@ -44,8 +44,8 @@ class Shrinking(Plain):
         return self.linear(x)[1:], None
 
 
-def call(block, x, shared):
-    return block(x, shared)
+def call(layer, x, shared):
+    return layer(x, shared)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,130 @@
+"""The models and settings that paged generation is known to get right. The rest runs stock."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationMixin
+
+from ragged_compile._torch.modules import forward_hooks_of
+from ragged_compile.hf.methods import CompiledForward
+from ragged_compile.ops import support
+
+
+class Unsupported(Exception):
+    """Why a call has to run the stock way, worded to follow "because"."""
+
+
+# The model's inputs that have one entry for each sequence and token.
+PER_TOKEN_INPUTS = """input_ids inputs_embeds attention_mask position_ids token_type_ids
+    decoder_input_ids decoder_attention_mask decoder_position_ids""".split()
+
+# Under any value of these, the search only steps the model and reorders its beams.
+_SAFE_SETTINGS = {
+    *PER_TOKEN_INPUTS,
+    *"""inputs generation_config logits_processor stopping_criteria prefix_allowed_tokens_fn
+    streamer tokenizer trust_remote_code encoder_outputs cache past_key_values use_cache
+    logits_to_keep prefill_chunk_size max_length max_new_tokens min_length min_new_tokens max_time
+    stop_strings do_sample num_beams early_stopping length_penalty num_return_sequences
+    temperature top_k top_p min_p top_h typical_p epsilon_cutoff eta_cutoff
+    repetition_penalty encoder_repetition_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
+    bad_words_ids sequence_bias suppress_tokens begin_suppress_tokens forced_bos_token_id
+    forced_eos_token_id exponential_decay_length_penalty remove_invalid_values renormalize_logits
+    watermarking_config guidance_scale negative_prompt_ids negative_prompt_attention_mask
+    pad_token_id bos_token_id eos_token_id decoder_start_token_id
+    return_dict_in_generate output_scores output_logits""".split(),
+    # These have no effect without another setting or a cache that is refused.
+    *"""num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
+    assistant_lookbehind target_lookbehind max_matching_ngram_size cache_config max_cache_len
+    compile_config disable_compile continuous_batching_config
+    transformers_version""".split(),
+}
+# These are safe at some values only.
+_SAFE_VALUES: dict[str, Sequence[Any]] = {
+    **dict.fromkeys(("output_attentions", "output_hidden_states", "synced_gpus"), (False,)),
+    **dict.fromkeys(("is_assistant", "low_memory", "token_healing", "use_mtp"), (False,)),
+    **dict.fromkeys(("diversity_penalty", "penalty_alpha"), (0,)),
+    "num_beam_groups": (1,),
+    # Each only chooses a class of cache, which is checked when the cache arrives.
+    "cache_implementation": ("dynamic", "hybrid", "offloaded", "quantized", "static"),
+}
+# transformers leaves these in place after it has recorded outputs, or trained with checkpoints.
+_IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
+_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+
+
+def settings_of(model: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Whatever is set for one call of ``generate``, by its arguments or by a config."""
+    given = {**dict(zip(_POSITIONAL, args)), **keywords}
+    outputs = ("output_attentions", "output_hidden_states")
+    weakest_first = [
+        vars(model.generation_config),
+        getattr(given.get("generation_config"), "__dict__", {}),
+        given,
+        {name: True for name in outputs if getattr(model.config, name, False)},
+    ]
+    return {
+        name: setting
+        for source in weakest_first
+        for name, setting in source.items()
+        if setting is not None and not name.startswith("_")
+    }
+
+
+def check_settings(model: Any, settings: Mapping[str, Any]) -> None:
+    # What is not text goes through the encoder, and the decoder never sees it.
+    encoder_input = model.main_input_name if model.config.is_encoder_decoder else None
+    for name, setting in settings.items():
+        if name in _SAFE_SETTINGS or name == encoder_input:
+            continue
+        if isinstance(setting, int | float | str) and setting in _SAFE_VALUES.get(name, ()):
+            continue
+        if model.main_input_name != "input_ids" and name not in _SAFE_VALUES:
+            # Such a model fills in settings that the user has never seen.
+            raise Unsupported(f"{type(model).__name__} is not a text model")
+        raise Unsupported(f"{name} is set, which the accelerated search does not support")
+
+
+def check_model(model: Any, modules: Mapping[str, nn.Module]) -> None:
+    """Refuse a model that does more than its classes say, or that expects to see every call."""
+    if not support.ATTENTION.runs_on(model.device):
+        raise Unsupported(f"there are no kernels for {model.device.type}")
+    if hasattr(model, "_reorder_cache"):
+        raise Unsupported("the model reorders its cache in its own way")
+    for path, module in modules.items():
+        name = path or "the model"
+        if module.training and isinstance(module, nn.Dropout) and module.p > 0:
+            raise Unsupported(f"{name} is in training mode, with dropout")
+        forward = vars(module).get("forward")
+        if forward is not None and not _is_own_forward(forward, module):
+            raise Unsupported(f"the forward of {name} has been replaced")
+        for hook in forward_hooks_of(module):
+            hook = getattr(hook, "func", hook)
+            hook_name = getattr(hook, "__name__", type(hook).__name__)
+            if hook_name not in _IDLE_HOOKS or not hook.__module__.startswith("transformers."):
+                raise Unsupported(f"{name} has a forward hook ({hook_name})")
+
+
+def _is_own_forward(forward: Callable[..., Any], module: nn.Module) -> bool:
+    if isinstance(forward, CompiledForward):
+        return forward.replaced is None or _is_own_forward(forward.replaced, module)
+    # A library that has undone its wrapper leaves the bound method behind.
+    return forward == type(module).forward.__get__(module)
+
+
+@contextmanager
+def refusing_randomness(is_training: bool) -> Iterator[None]:
+    """Refuse a forward pass that draws random numbers, as dropout under any name does.
+
+    Beams that share a prompt would share its draws. The generator is put back for the stock pass.
+    """
+    before = torch.get_rng_state() if is_training else None
+    yield
+    if before is not None and not torch.equal(before, torch.get_rng_state()):
+        torch.set_rng_state(before)
+        raise Unsupported("the model is in training mode, with dropout")
