@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.ops.gather_op import gather_cat
-from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, provably
+from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, provably_equal
 from ragged_compile.rewrite.match import (
     calls,
     data_users,
@@ -43,7 +43,6 @@ from ragged_compile.rewrite.match.index_map import (
     is_view_of,
     match_gather,
     match_gathered,
-    provably_equal,
     stored_places,
 )
 from ragged_compile.rewrite.match.lazy_view import View
@@ -113,7 +112,7 @@ def _with_heads_in_batch(groups: Groups, sides: Sequence[IndexMap]) -> Groups:
     """The kernel indexes batches, so each stored head becomes one, with the queries it serves."""
     innermost = [side.dims[1][-1:] for side in sides]
     key, value = (full_size(factors) if is_copies(factors) else 1 for factors in innermost)
-    heads = quotient(groups.heads, key) if provably(key == value) else None
+    heads = quotient(groups.heads, key) if provably_equal(key, value) else None
     return Groups(math.prod(groups), 1) if heads is None else Groups(groups.batch * heads, key)
 
 

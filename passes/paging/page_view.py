@@ -23,6 +23,7 @@ from ragged_compile.rewrite.match.index_map import (
     full_size,
     is_copies,
     match_repeat,
+    merged,
     path_to,
     plain,
 )
@@ -81,7 +82,7 @@ def _map_of_read(read: Node) -> IndexMap:
 
 def _as_page_view(found: IndexMap) -> PageView:
     sequences, heads, keys, width = found.dims
-    entries = (*sequences, *keys)
+    entries = merged((*sequences, *keys))
     if not is_grouped(heads):
         raise Refusal(*TILED_HEADS)
     if _moves_in(_PAGE, entries) or _moves_in(_TABLE, (*heads, *width)):

@@ -24,6 +24,15 @@ def provably(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def provably_equal(left: object, right: object) -> bool:
+    """Compare records that hold sizes. On a symbolic size, ``==`` would add a guard."""
+    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
+        return len(left) == len(right) and all(map(provably_equal, left, right))
+    if isinstance(left, Size) and isinstance(right, Size):
+        return provably(left == right)
+    return type(left) is type(right) and left == right
+
+
 def expression(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 

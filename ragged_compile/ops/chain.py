@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ragged_compile._torch.shapes import hint
 from ragged_compile.ops.chain_order import Plan, cheapest_plan, follow
 from ragged_compile.ops.library import define_opaque_op, define_public_op, needs_gradient
 
@@ -17,11 +17,11 @@ LONGEST_UNROLLED = 32
 
 
 def _plan_for(factors: Sequence[Tensor]) -> Plan:
-    return cheapest_plan(tuple(factor.shape for factor in factors))
+    return cheapest_plan(tuple(tuple(map(hint, factor.shape)) for factor in factors))
 
 
 def _chain(factors: Sequence[Tensor]) -> Tensor:
-    return follow(_plan_for(factors), factors, torch.matmul)
+    return follow(_plan_for(factors), factors, torch.matmul).contiguous()
 
 
 def _chain_backward(grad: Tensor, factors: list[Tensor], needs: list[bool]) -> list[Tensor]:
@@ -58,23 +58,22 @@ class _Chain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *factors: Tensor) -> Tensor:
         ctx.save_for_backward(*factors)
-        return torch.ops.ragged._multi_dot.default(factors)
+        return _MULTI_DOT(factors)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad
-        grads = iter(torch.ops.ragged._multi_dot_backward.default(grad, ctx.saved_tensors, needs))
+        grads = iter(_MULTI_DOT_BACKWARD(grad, ctx.saved_tensors, needs))
         return tuple(next(grads) if needed else None for needed in needs)
 
 
-def _choose_chain(factors: list[Tensor]) -> Tensor:
+def _dispatch_chain(factors: list[Tensor]) -> Tensor:
     is_long = len(factors) > LONGEST_UNROLLED and torch.compiler.is_compiling()
     if not is_long and all(isinstance(size, int) for factor in factors for size in factor.shape):
-        return _chain(factors).contiguous()
+        return _chain(factors)
     if needs_gradient(*factors):
         return _Chain.apply(*factors)
-    return torch.ops.ragged._multi_dot.default(factors)
+    return _MULTI_DOT(factors)
 
 
 def _halved(stack: Tensor) -> Tensor:
@@ -114,40 +113,41 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stack: Tensor) -> Tensor:
         ctx.save_for_backward(stack)
-        return torch.ops.ragged._matprod.default(stack)
+        return _MATPROD(stack)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.ops.ragged._matprod_backward.default(grad, *ctx.saved_tensors)
+        return _MATPROD_BACKWARD(grad, *ctx.saved_tensors)
 
 
-def _choose_reduction(stack: Tensor) -> Tensor:
+def _dispatch_reduction(stack: Tensor) -> Tensor:
+    if isinstance(stack.shape[0], int):
+        return _reduce(stack)
     # The number of levels depends on the length, so tracing them would fix it.
-    return _reduce(stack) if isinstance(stack.shape[0], int) else _Reduce.apply(stack)
+    return _Reduce.apply(stack) if needs_gradient(stack) else _MATPROD(stack)
 
 
-define_opaque_op(
-    "_multi_dot",
-    "(Tensor[] factors) -> Tensor",
-    lambda factors: _chain(factors).contiguous(),
-    _fake_chain,
-)
-define_opaque_op(
+def _define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """These ops run plain PyTorch, which also gives their tangents and higher derivatives."""
+    return define_opaque_op(name, signature, run, fake, differentiable=run)
+
+
+_MULTI_DOT = _define("_multi_dot", "(Tensor[] factors) -> Tensor", _chain, _fake_chain)
+_MULTI_DOT_BACKWARD = _define(
     "_multi_dot_backward",
     "(Tensor grad, Tensor[] factors, bool[] needs) -> Tensor[]",
     _chain_backward,
     lambda grad, factors, needs: [f.new_empty(f.shape) for f, on in zip(factors, needs) if on],
 )
-define_opaque_op("_matprod", "(Tensor x) -> Tensor", _reduce, lambda x: x.new_empty(x.shape[1:]))
-define_opaque_op(
+_MATPROD = _define("_matprod", "(Tensor x) -> Tensor", _reduce, lambda x: x.new_empty(x.shape[1:]))
+_MATPROD_BACKWARD = _define(
     "_matprod_backward",
     "(Tensor grad, Tensor x) -> Tensor",
     _reduce_backward,
     lambda grad, x: x.new_empty(x.shape),
 )
-define_public_op("multi_dot", "(Tensor[] factors) -> Tensor", _choose_chain)
-define_public_op("matprod", "(Tensor x) -> Tensor", _choose_reduction)
+define_public_op("multi_dot", "(Tensor[] factors) -> Tensor", _dispatch_chain)
+define_public_op("matprod", "(Tensor x) -> Tensor", _dispatch_reduction)
 
 MULTI_DOT = torch.ops.ragged.multi_dot.default
 MATPROD = torch.ops.ragged.matprod.default

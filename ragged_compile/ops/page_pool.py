@@ -48,7 +48,7 @@ class PagePool:
             return len(self.planes) - 1
 
     def hold(self, table: Tensor) -> Tensor:
-        """Keep the pages that ``table`` names for as long as its memory lives."""
+        """Keep the pages that ``table`` refers to for as long as its memory lives."""
         storage, tables = table.untyped_storage(), self._tables
         key = id(storage)
         # A search for unused pages must see either this table or those that it was made from.
@@ -87,7 +87,7 @@ class PagePool:
             self._free = unused.nonzero().flatten()
 
     def in_use(self) -> Tensor:
-        """For each page, whether a living table names it."""
+        """For each page, whether a living table refers to it."""
         used = torch.zeros(self.capacity + 1, dtype=torch.bool, device=self.device)
         for reference in list(self._tables.values()):
             if (storage := reference()) is not None:

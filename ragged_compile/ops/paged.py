@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.shapes import provably
+from ragged_compile._torch.shapes import provably_equal
 from ragged_compile.ops.attention_op import batched_attention
 from ragged_compile.ops.library import define_opaque_op
 from ragged_compile.ops.page_pool import pool_of
@@ -49,23 +49,20 @@ class PageView(NamedTuple):
         return cls._make([*numbers[:first], numbers[first:middle], numbers[middle:]])
 
     def entries_of(self, table: Tensor) -> Tensor:
-        table, expected, in_order = table.reshape(-1), 1, provably(self.table_offset == 0)
-        for size, stride in zip(self.sizes[::-1], self.strides[::-1]):
-            in_order = in_order and (provably(size == 1) or provably(stride == expected))
-            expected = expected * size
-        if in_order and provably(expected == table.shape[0]):
+        table = table.reshape(-1)
+        if provably_equal(self.entries, [0, table.shape[0], 1]):
             return table
         index = table.new_full((), self.table_offset)
         for size, stride in zip(self.sizes, self.strides):
             index = index[..., None] + torch.arange(size, device=table.device) * stride
         return table[index.reshape(-1)]
 
-    def has_entries_of(self, other: PageView) -> bool:
-        own, others = ([view.table_offset, *view.sizes, *view.strides] for view in (self, other))
-        return len(own) == len(others) and all(provably(a == b) for a, b in zip(own, others))
+    @property
+    def entries(self) -> list[int]:
+        return [self.table_offset, *self.sizes, *self.strides]
 
     def heads_of(self, pages: Tensor) -> Tensor:
-        if provably(self.heads == pages.shape[1]) and provably(self.width == pages.shape[2]):
+        if provably_equal((self.heads, self.width), pages.shape[1:]):
             return pages
         span = (self.heads - 1) * self.head_stride + self.width
         run = pages.flatten(1).narrow(1, self.page_offset, span)
@@ -92,11 +89,12 @@ def paged_attention(
 ) -> Tensor:
     """Attention for ``[sequences, queries, heads, width]``, with a result in that order too."""
     if keys.handle is not None:
-        key_pages = (keys.handle, keys.table, keys.view.flatten())
-        value_pages = (values.handle, values.table, values.view.flatten())
-        scoring = Scoring(**settings).settings.values()
-        return ATTEND(query, *key_pages, *value_pages, mask, bias, *scoring)
-    same_rows = values.table is keys.table and values.view.has_entries_of(keys.view)
+        handles, tables = [keys.handle, values.handle], [keys.table, values.table]
+        views, scoring = (keys.view.flatten(), values.view.flatten()), Scoring(**settings)
+        return ATTEND(query, handles, tables, *views, mask, bias, *scoring.settings.values())
+    same_rows = values.table is keys.table and provably_equal(
+        values.view.entries, keys.view.entries
+    )
     return batched_attention(
         query,
         keys.view.heads_of(keys.pages),
@@ -129,33 +127,23 @@ def _read(pages: Tensor, handle: Tensor | None, table: Tensor) -> Tensor:
 
 def _attend(
     query: Tensor,
-    key_handle: Tensor,
-    key_table: Tensor,
+    handles: list[Tensor],
+    tables: list[Tensor],
     key_view: list[int],
-    value_handle: Tensor,
-    value_table: Tensor,
     value_view: list[int],
     mask: Tensor | None,
     bias: Tensor | None,
     *scoring: Any,
 ) -> Tensor:
-    def look_up(handle: Tensor, table: Tensor, view: list[int]) -> PagedOperand:
-        return PagedOperand(pool_of(handle).planes[0], None, table, PageView.unflatten(view))
-
-    keys = look_up(key_handle, key_table, key_view)
-    values = look_up(value_handle, value_table, value_view)
+    keys, values = (
+        PagedOperand(pool_of(handle).planes[0], None, table, PageView.unflatten(view))
+        for handle, table, view in zip(handles, tables, (key_view, value_view))
+    )
     return paged_attention(query, keys, values, mask=mask, bias=bias, **named_settings(scoring))
 
 
 def _fake_attend(
-    query: Tensor,
-    key_handle: Tensor,
-    key_table: Tensor,
-    key_view: list[int],
-    value_handle: Tensor,
-    value_table: Tensor,
-    value_view: list[int],
-    *rest: Any,
+    query: Tensor, handles: Any, tables: Any, key_view: Any, value_view: list[int], *rest: Any
 ) -> Tensor:
     return query.new_empty((*query.shape[:3], PageView.unflatten(value_view).width))
 
@@ -182,13 +170,14 @@ READ = _define(
     "(Tensor pages, Tensor? handle, Tensor table) -> Tensor",
     _read,
     lambda pages, handle, table: pages.new_empty((*table.shape, *pages.shape[1:])),
+    differentiable=_read,
 )
-# `paged_attention`, for pools that are known by their handles.
+# `paged_attention`, for pools that are known by their handles. Each list has the keys' first.
 ATTEND = _define(
     "paged_attention",
-    "(Tensor query, Tensor key_handle, Tensor key_table, SymInt[] key_view, Tensor value_handle, "
-    "Tensor value_table, SymInt[] value_view, Tensor? mask, Tensor? bias, "
-    f"{SCORING_SCHEMA}) -> Tensor",
+    "(Tensor query, Tensor[] handles, Tensor[] tables, SymInt[] key_view, SymInt[] value_view, "
+    f"Tensor? mask, Tensor? bias, {SCORING_SCHEMA}) -> Tensor",
     _attend,
     _fake_attend,
+    differentiable=_attend,
 )

@@ -1,7 +1,7 @@
 """What every pass shares: matching, proofs, effects, remarks and replacements."""
 
 from .._torch.graphs import arguments
-from .._torch.shapes import Size, expression, hint, provably
+from .._torch.shapes import Size, expression, hint, provably, provably_equal
 from .editor import Editor
 from .remarks import Refusal, Remark
 from .replace import Replacement, apply
@@ -17,4 +17,5 @@ __all__ = [
     "expression",
     "hint",
     "provably",
+    "provably_equal",
 ]

@@ -1,4 +1,4 @@
-"""A key or value cache whose sequences share their common tokens."""
+"""One tensor of a KV cache, whose sequences share their common tokens."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from ragged_compile._torch.inlining import constant_name, mark_fixed
+from ragged_compile._torch.kernels import may_have_tangents
 from ragged_compile._torch.patches.cat_tuples import find_in_tuples
 from ragged_compile.ops.page_pool import PagePool, first_copies
 from ragged_compile.ops.paged import KEEP, READ, WRITE
@@ -254,7 +256,8 @@ class PagedCache:
         return paged and other._pool is self._pool and other._layout == self._layout
 
     def _can_store(self, new: Any) -> bool:
-        if not isinstance(new, Tensor) or (new.requires_grad and torch.is_grad_enabled()):
+        # Pages carry no derivatives, and while it is traced a tensor does not show its tangent.
+        if not isinstance(new, Tensor) or _needs_gradient(new) or may_have_tangents():
             return False
         if new.dim() != self.ndim or new.dtype != self.dtype or new.device != self.device:
             return False
@@ -302,9 +305,9 @@ def _layout_of(dense: Any, length_dim: Any, heads_dim: Any) -> str:
     rank = dense.dim()
     if rank < 2:
         raise ValueError(f"A past needs a length and a width, but got shape {list(dense.shape)}.")
-    if dense.requires_grad and torch.is_grad_enabled():
+    if _needs_gradient(dense) or unpack_dual(dense).tangent is not None:
         raise ValueError(
-            "A PagedCache carries no gradient, but this past requires one. "
+            "A PagedCache carries no gradient or tangent, but this past has one. "
             "Decode under torch.no_grad(), or detach the past."
         )
     for name, dim in (("length_dim", length_dim), ("heads_dim", heads_dim)):
@@ -366,6 +369,10 @@ def _stack(parts: Sequence[Any], dim: int) -> PagedCache | None:
     dim, tables = list(range(first.ndim + 1))[dim], [part._table for part in parts]
     layout = first._layout[:dim] + TABLE + first._layout[dim:]
     return first._with(torch.stack(tables, first._table_dim(dim)), layout, tables)
+
+
+def _needs_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _is_int(entry: Any) -> bool:

@@ -187,8 +187,10 @@ def test_an_index_out_of_range_raises_as_in_eager(fn, bad):
         given = inputs((entry, 0, 0, 1))
         with pytest.raises((IndexError, RuntimeError)) as eager:
             fn(*given)
-        with pytest.raises(eager.type, match=f"index {entry} is out of bounds .* size 3"):
+        message = f"index {entry} is out of bounds .* size 3"
+        with pytest.raises(gather_op.IndexOutOfRange, match=message) as ours:
             compiled(*given)
+        assert isinstance(ours.value, eager.type)
 
 
 def test_a_long_index_is_checked_too():

@@ -99,7 +99,9 @@ return %3""",
     )
 
 
-@pytest.mark.parametrize("attend", [attention, written_out, capped])
+@pytest.mark.parametrize(
+    "attend", [attention, written_out, pytest.param(capped, marks=pytest.mark.slow)]
+)
 def test_head_counts_and_sizes_may_vary(attend, monkeypatch):
     if attend is capped:
         # Tracing a reshape restates torch's own guards on the quotient, which strict mode counts.

@@ -6,9 +6,13 @@ import pytest
 import sympy
 import torch
 from rewriting import check, tensors
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
+import ragged_compile
 from ragged_compile import matprod, multi_dot
 from ragged_compile.ops import chain_order
+from ragged_compile.report import recording
 
 
 def left_to_right(factors):
@@ -77,6 +81,51 @@ def test_matprod_has_logarithmic_depth():
 def test_one_compiled_matprod_serves_every_length():
     calls = [tensors((2, count, 3, 3), dtype=torch.float64) for count in (5, 2, 3, 12)]
     check(lambda x: matprod(x, 1), *calls, dynamic=True, codegen="inductor")
+
+
+# Each of our ways to multiply a stack of three matrices.
+PRODUCTS = {
+    "multi_dot": lambda x: multi_dot([x[0, :2], x[1], x[2]]),
+    "matprod": lambda x: matprod(x)[:2],
+    "the chains pass": lambda x: x[0, :2] @ (x[1] @ x[2]),
+}
+
+
+def plain_product(x):
+    return x[0, :2] @ x[1] @ x[2]
+
+
+def tangent(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def gradient_penalty(function, x):
+    x = x.detach().requires_grad_()
+    (grad,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+    return torch.autograd.grad((grad * x).sum(), x)[0]
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_tangents_and_second_derivatives_are_right(name):
+    x, product = torch.randn(3, 5, 5, dtype=torch.float64), PRODUCTS[name]
+    compiled = ragged_compile.compile(product, fullgraph=True, codegen="aten")
+    with recording() as report:
+        for derivative, function in itertools.product(
+            (tangent, gradient_penalty), (product, compiled)
+        ):
+            torch.testing.assert_close(derivative(function, x), derivative(plain_product, x))
+    assert name != "the chains pass" or report.fired("chains")
+    torch.testing.assert_close(torch.func.hessian(product)(x), torch.func.hessian(plain_product)(x))
+
+
+@pytest.mark.parametrize("name", ["multi_dot", "matprod"])
+@pytest.mark.parametrize("derivative", [tangent, gradient_penalty])
+def test_derivatives_that_are_traced_with_symbolic_sizes_are_right(derivative, name):
+    """Only then do the products run as opaque ops, which have a backward of their own."""
+    x = torch.randn(3, 5, 5, dtype=torch.float64)
+    traced = make_fx(lambda x: derivative(PRODUCTS[name], x), tracing_mode="symbolic")(x)
+    torch.testing.assert_close(traced(x), derivative(plain_product, x))
 
 
 def test_both_follow_autocast():

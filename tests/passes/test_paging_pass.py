@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
 import ragged_compile
@@ -285,7 +286,9 @@ def test_stepping_twice_from_one_past_and_past_the_limit():
     compiled, beams = ragged_compile.compile(grouped, codegen="aten"), torch.arange(BEAMS)
     dense, paged = pasts(max_pages=BEAMS * (PROMPT + 2))
     tokens = [new_token(), new_token()]
-    results = [compiled(*token, paged, beams) for token in tokens]
+    with recording() as report:
+        results = [compiled(*token, paged, beams) for token in tokens]
+    assert_read_in_place(report)
     with pytest.raises(RuntimeError, match="The PagedCache is full"):
         compiled(*new_token(), paged, beams)
     assert_same_past(paged, dense)
@@ -390,3 +393,28 @@ def test_a_step_that_needs_gradients_gets_them():
         grads = [torch.autograd.grad(output.sum(), token) for output in (found, expected)]
     torch.testing.assert_close(*grads)
     assert any("no_grad" in remark.way_out for remark in remarks_of(report))
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_tangents_and_second_derivatives_are_right(appends):
+    def step(q, k, v, past):
+        if appends:
+            past = [torch.cat(pair, 2) for pair in zip(past, (k, v))]
+        return ((q @ repeat_heads(past[0]).mT).softmax(-1) @ repeat_heads(past[1])).sin()
+
+    def derivatives(function, past):
+        with forward_ad.dual_level():
+            duals = [forward_ad.make_dual(part, part.cos()) for part in token]
+            tangent = forward_ad.unpack_dual(function(*duals, past)).tangent
+        with torch.enable_grad():
+            q, k, v = (part.clone().requires_grad_() for part in token)
+            (grad,) = torch.autograd.grad(function(q, k, v, past).sum(), q, create_graph=True)
+            return tangent, torch.autograd.grad(grad.square().sum(), q)
+
+    (dense, paged), token = pasts(), new_token()
+    expected = derivatives(step, dense)
+    torch.testing.assert_close(derivatives(step, paged), expected)
+    compiled = ragged_compile.compile(step, fullgraph=True, dynamic=False, codegen="aten")
+    with recording() as report:
+        torch.testing.assert_close(derivatives(compiled, paged), expected)
+    assert appends or report.fired("paging") == ["attention reads the pages in place"]

@@ -107,6 +107,18 @@ def test_new_tokens_keep_their_gradient():
     assert torch.equal(new.grad, torch.ones_like(new))
 
 
+def test_a_tangent_is_kept_or_refused():
+    dense, new = torch.randn(1, 2, 5, 4), torch.randn(1, 2, 1, 4)
+    cache = PagedCache.from_dense(dense)
+    found, expected = (
+        torch.func.jvp(lambda new, past=past: torch.cat([past, new], 2), (new,), (new,))
+        for past in (cache, dense)
+    )
+    torch.testing.assert_close(found, expected)
+    with pytest.raises(ValueError, match="no gradient or tangent"):
+        torch.func.jvp(PagedCache.from_dense, (dense,), (dense,))
+
+
 def test_equal_prefixes_are_stored_once():
     dense = torch.randn(2, 2, 10, 4).repeat_interleave(3, 0)
     dense[1, 0, 7] += 1
@@ -238,11 +250,12 @@ def test_the_ops_pass_opcheck():
     new, query = torch.randn(2, 3, 2, 4), torch.randn(2, 1, 4, 4)
     pool.add_plane(new)
     table = paging.WRITE(pool.handle, new)
-    pages = (pool.handle, table, paging.PageView(0, 2, 4, 4, 3, 0, [2, 3], [3, 1]).flatten())
+    view = paging.PageView(0, 2, 4, 4, 3, 0, [2, 3], [3, 1]).flatten()
+    pages = ([pool.handle] * 2, [table] * 2, view, view)
     torch.library.opcheck(paging.KEEP, (pool.handle, table, [table]))
     torch.library.opcheck(paging.READ, (new[0, :0], pool.handle, table))
     settings = Scoring().settings.values()
-    torch.library.opcheck(paging.ATTEND, (query, *pages, *pages, None, None, *settings))
+    torch.library.opcheck(paging.ATTEND, (query, *pages, None, None, *settings))
     # Which pages a write takes is its own choice, so two runs of it cannot be compared.
     checks = ("test_schema", "test_faketensor", "test_autograd_registration")
     torch.library.opcheck(paging.WRITE, (pool.handle, new), test_utils=checks)

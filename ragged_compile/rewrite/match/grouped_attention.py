@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ragged_compile import ops
 from ragged_compile.ops.support import ATTENTION
-from ragged_compile.rewrite import Refusal, Replacement, Size, arguments
+from ragged_compile.rewrite import Refusal, Replacement, Size, arguments, provably_equal
 from ragged_compile.rewrite.match import fake_value, is_one, quotient, same_sizes, shape
 from ragged_compile.rewrite.match.attention import SDPA, Attention
 
@@ -23,7 +23,6 @@ from .index_map import (
     is_copies,
     is_gathered,
     is_plain,
-    provably_equal,
     stored_places,
 )
 from .lazy_view import Step, View, run_steps, with_later_views

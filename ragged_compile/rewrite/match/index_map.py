@@ -36,7 +36,7 @@ from ragged_compile.rewrite.match import (
 )
 
 from .lazy_view import View
-from .products import match_scalar_factor
+from .products import match_scalar_factor, scaled
 
 aten = torch.ops.aten
 
@@ -115,15 +115,6 @@ def stored_size(factors: Factors) -> Any:
     return math.prod(factor.stored_size for factor in factors)
 
 
-def provably_equal(left: object, right: object) -> bool:
-    """Compare records that hold sizes. On a symbolic size, ``==`` would add a guard."""
-    if isinstance(left, tuple | list) and isinstance(right, tuple | list):
-        return len(left) == len(right) and all(map(provably_equal, left, right))
-    if isinstance(left, Size) and isinstance(right, Size):
-        return provably(left == right)
-    return type(left) is type(right) and left == right
-
-
 def stored_places(factors: Factors, device: torch.device) -> Tensor:
     """For each entry of a dimension, its place in the stored tensor. Call it while tracing."""
     first, *rest = factors or (AxisFactor(1),)
@@ -148,13 +139,13 @@ def _spread(tensor: Tensor, dim: int, factors: Factors) -> Tensor:
     return tensor.index_select(dim, stored_places(factors, tensor.device))
 
 
-def _merged(factors: Sequence[AxisFactor]) -> Factors:
-    merged: list[AxisFactor] = []
+def merged(factors: Sequence[AxisFactor]) -> Factors:
+    found: list[AxisFactor] = []
     for factor in factors:
-        if merged and factor.continues(merged[-1]):
-            factor = factor._replace(size=merged.pop().size * factor.size)
-        merged.append(factor)
-    return tuple(merged)
+        if found and factor.continues(found[-1]):
+            factor = factor._replace(size=found.pop().size * factor.size)
+        found.append(factor)
+    return tuple(found)
 
 
 def _take(queue: list[AxisFactor], size: Size) -> Factors | None:
@@ -194,7 +185,7 @@ class IndexMap(NamedTuple):
 
     def with_dims(self, dims: Sequence[Factors], stored: View | None = None) -> IndexMap:
         view = (stored or self.stored).reshape(list(map(stored_size, dims)))
-        return self._replace(stored=view, dims=tuple(map(_merged, dims)))
+        return self._replace(stored=view, dims=tuple(map(merged, dims)))
 
     def with_dim(self, dim: int, factors: Factors, stored: View | None = None) -> IndexMap:
         dim %= len(self.dims)
@@ -206,7 +197,7 @@ class IndexMap(NamedTuple):
     def reshape(self, sizes: Sequence[Size]) -> IndexMap | None:
         if same_sizes(self.shape, sizes):
             return self
-        queue = list(_merged([factor for factors in self.dims for factor in factors]))
+        queue = list(merged([factor for factors in self.dims for factor in factors]))
         dims = []
         for size in sizes:
             if (taken := _take(queue, size)) is None:
@@ -266,9 +257,7 @@ class IndexMap(NamedTuple):
         if calls(node, CASTS):
             return self._replace(stored=self.stored.then(aten.to.dtype, fake_value(node).dtype))
         if scaling := match_scalar_factor(node):
-            _, scale = scaling
-            op = operator.truediv if scale.divides else operator.mul
-            return self._replace(stored=self.stored.then(op, scale.factor))
+            return self._replace(stored=self.stored.then(scaled, [scaling[1]]))
 
         gather = match_gather(node)
         assert gather is not None
