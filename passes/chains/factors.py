@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from ragged_compile.aten import CASTS, COPIES, RESHAPES
 from ragged_compile.ops.chain import MULTI_DOT
@@ -20,6 +19,7 @@ from ragged_compile.rewrite.match import (
     fake_value,
     is_one,
     name_of,
+    nodes_in,
     operand,
     permutation,
     same_sizes,
@@ -131,10 +131,7 @@ def _match_operands(node: Node) -> tuple[list[View], Epilogue] | None:
 
 
 def _is_read_twice(node: Node) -> bool:
-    reads: list[Node] = []
-    for user in data_users(node):
-        map_arg((user.args, user.kwargs), reads.append)
-    return reads.count(node) > 1
+    return nodes_in([(user.args, user.kwargs) for user in data_users(node)]).count(node) > 1
 
 
 class Chains:

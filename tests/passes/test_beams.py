@@ -1,7 +1,16 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from rewriting import attention, body, check, largest_storage, nodes_named, repeat_heads, tensors
+from rewriting import (
+    attention,
+    body,
+    capped_in_a_window,
+    check,
+    largest_storage,
+    nodes_named,
+    repeat_heads,
+    tensors,
+)
 
 import ragged_compile
 from ragged_compile.ops import gather_op
@@ -86,6 +95,19 @@ def test_attention_reads_through_an_index_of_heads_or_positions(dim):
 
     q, k, v, bias = tensors((2, 8, 1, 3), (2, 4, 4, 3), (2, 4, 4, 3), (8, 1, 4))
     assert_not_copied(check(fn, (q, k, v, torch.tensor([3, 0, 0, 2]), bias)), k.numel())
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+def test_a_soft_cap_and_a_window_survive_a_gather_and_a_repeat(dim):
+    def fn(q, k, v, index):
+        k, v = (repeat_heads(x.index_select(dim, index), 2) for x in (k, v))
+        return capped_in_a_window(q, k, v)
+
+    given = tensors((4, 4, 4, 3), (4, 2, 4, 3), (4, 2, 4, 3))
+    report = check(fn, (*given, torch.tensor([3, 0, 0, 2])))
+    assert report.fired("heads") and report.fired("beams")
+    (call,) = nodes_named(report, "attention", "dense_attention")
+    assert (call.kwargs["softcap"], call.kwargs["window"]) == (2, 1)
 
 
 def test_grouped_heads_behind_a_gather():

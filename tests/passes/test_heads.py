@@ -102,11 +102,7 @@ return %3""",
 @pytest.mark.parametrize(
     "attend", [attention, written_out, pytest.param(capped, marks=pytest.mark.slow)]
 )
-def test_head_counts_and_sizes_may_vary(attend, monkeypatch):
-    if attend is capped:
-        # Tracing a reshape restates torch's own guards on the quotient, which strict mode counts.
-        monkeypatch.delenv("RAGGED_COMPILE_STRICT")
-
+def test_head_counts_and_sizes_may_vary(attend):
     def fn(q, k, v):
         times = q.shape[1] // k.shape[1]
         return attend(q, repeat_heads(k, times), v.repeat_interleave(times, 1))
@@ -167,11 +163,21 @@ def test_heads_merged_into_the_batch(attend):
     assert_not_widened(check(fn, [x.flatten(0, 1).detach() for x in given]), given[0])
 
 
+def test_views_of_the_result_that_cancel():
+    def fn(q, k, v):
+        result = attention(q, k.repeat_interleave(3, 0), v.repeat_interleave(3, 0))
+        return result.view(4, 9, 8).clone().view(12, 3, 8).mT.contiguous()
+
+    given = inputs()
+    assert_not_widened(check(fn, [x.flatten(0, 1).detach() for x in given]), given[0])
+
+
 def test_a_batch_that_only_a_guard_ties_to_the_heads(monkeypatch):
     def fn(q, k):
         wide = k[:, :, None].expand(-1, -1, 2, -1, -1).flatten(0, 2)
         return torch.bmm(q.flatten(0, 1), wide.mT)
 
+    # Torch guards the reshape between two batches whose sizes it cannot relate.
     monkeypatch.delenv("RAGGED_COMPILE_STRICT")
     calls = inputs(3, 4)[:2], inputs(5, 6, 3)[:2]
     assert check(fn, *calls, dynamic=True).fired("heads")

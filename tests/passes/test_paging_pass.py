@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from rewriting import capped_in_a_window
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
@@ -193,7 +194,7 @@ graph(beams: i64[3], past_0_table: i64[s22, s64], past_0_pool_handle: i64[1], pa
   %10: i64[3, s74 + 1] = cat([%7, %9], 1)
   %11: i64[3, s74 + 1] = ragged.paged_keep(past_1_pool_handle, %10, [%7, %9])
   %12: f32[3, 1, 4, 8] = permute(q, [0, 2, 1, 3])
-  %13: f32[3, 1, 4, 8] = ragged.paged_attention(%12, past_0_pool_handle, %5, [0, 2, 8, 8, s64 + 1, 0, 3, s64 + 1, s64 + 1, 1], past_1_pool_handle, %11, [0, 2, 8, 8, s74 + 1, 0, 3, s74 + 1, s74 + 1, 1], None, None, -inf, 0.2, False, 0.0, False, None, None)
+  %13: f32[3, 1, 4, 8] = ragged.paged_attention(%12, [past_0_pool_handle, past_1_pool_handle], [%5, %11], [0, 2, 8, 8, s64 + 1, 0, 3*s64 + 3, 1], [0, 2, 8, 8, s74 + 1, 0, 3*s74 + 3, 1], None, None, -inf, 0.2, False, 0.0, False, None, None)
   %14: f32[3, 4, 1, 8] = permute(%13, [0, 2, 1, 3])
   return %5, %11, %14""",  # noqa: E501
     )
@@ -346,6 +347,17 @@ def test_a_scale_leaves_the_pages_unless_it_could_overflow(dtype):
     torch.testing.assert_close(found, attend(q, *dense), atol=2e-2, rtol=2e-2)
     assert ("overflow" in "".join(report.refused("paging"))) == (dtype == torch.float16)
     assert bool(report.fired("paging")) == (dtype != torch.float16)
+
+
+def test_a_soft_cap_and_a_window_reach_attention_over_pages():
+    def attend(q, k, v):
+        return capped_in_a_window(q, repeat_heads(k), repeat_heads(v))
+
+    (dense, paged), q = pasts(), new_token(PROMPT)[0]
+    with recording() as report:
+        found = ragged_compile.compile(attend, fullgraph=True, codegen="aten")(q, *paged)
+    torch.testing.assert_close(found, attend(q, *dense))
+    assert_read_in_place(report)
 
 
 def masked_after_softmax(q, k, v, keep):

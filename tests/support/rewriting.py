@@ -63,3 +63,10 @@ def repeat_heads(x, times):
     batch, heads, length, width = x.shape
     wide = x[:, :, None].expand(batch, heads, times, length, width)
     return wide.reshape(batch, heads * times, length, width)
+
+
+def capped_in_a_window(q, k, v):
+    """Attention that needs each setting which SDPA lacks."""
+    distance = torch.arange(q.shape[-2])[:, None] - torch.arange(k.shape[-2])
+    scores = (q @ k.mT * 0.4).tanh() * 2
+    return scores.masked_fill((distance < 0) | (distance > 1), -torch.inf).softmax(-1) @ v

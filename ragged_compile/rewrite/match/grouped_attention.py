@@ -27,17 +27,10 @@ from .index_map import (
 )
 from .lazy_view import Step, View, run_steps, with_later_views
 
-KERNEL_DTYPES = ATTENTION.dtypes["cpu"]
-
 TILED_HEADS = (
     "heads are tiled (0 1 0 1), not repeated in place (0 0 1 1)",
     "Order the query heads so that those which share a key head are adjacent.",
 )
-
-
-def require_cpu(node: Node) -> None:
-    if not ATTENTION.runs_on(device := fake_value(node).device):
-        raise Refusal(f"there is no attention kernel for {device.type}")
 
 
 class Groups(NamedTuple):
@@ -103,9 +96,10 @@ def replace_attention(
 
     The query and the result are ``[batch, heads, length, width]``, or have their length first.
     """
-    require_cpu(node)
+    if not ATTENTION.runs_on(device := fake_value(node).device):
+        raise Refusal(f"there is no attention kernel for {device.type}")
     if call.has_symbolic_settings:
-        raise Refusal("the scale or the dropout probability is not a constant")
+        raise Refusal("a setting of this attention, such as its scale, is not a constant")
     batch, order = shape(node)[:-2], (0, 2, 1, 3) if length_first else (0, 1, 2, 3)
     query = View(call.query).regroup(batch, groups).expand([*groups, *shape(call.query)[-2:]])
     mask, bias = (given and View(given).regroup(batch, groups) for given in (call.mask, call.bias))
