@@ -30,6 +30,12 @@ def library_class(target: Any) -> type | None:
     return next((c for c in type(target).__mro__ if c.__module__.startswith(libraries)), None)
 
 
+def takes_features(module: nn.Module) -> bool:
+    """Whether its forward is sentence-transformers' own, from a dict of features to the same."""
+    base: Any = is_text_encoder(module) and library_class(module)
+    return bool(base) and type(module).forward is base.forward
+
+
 def generator_of(module: Any) -> Any:
     """The transformers model that runs ``module.generate``, if any. A PeftModel wraps one."""
     if isinstance(module, nn.Module) and hasattr(module, "generate"):

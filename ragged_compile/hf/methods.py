@@ -61,7 +61,7 @@ class CompiledForward(Override):
         # A hook is a second user of the output, and may keep the input.
         if selection and (selection is outputs_used.everything or not forward_hooks_of(self.owner)):
             return selection
-        if self.options.padding == "ignore" and libraries.is_text_encoder(self.owner):
+        if self.options.padding == "ignore" and libraries.takes_features(self.owner):
             return outputs_used.unpadded_features
         return outputs_used.unknown
 

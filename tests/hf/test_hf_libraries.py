@@ -30,7 +30,10 @@ def accelerate(target, **options):
     return hf.accelerate(target, codegen="aten", **options)
 
 
-@pytest.mark.parametrize("wanted", ["sentence_embedding", "token_embeddings"])
+# Those of a MultiVectorEncoder are token embeddings too.
+@pytest.mark.parametrize(
+    "wanted", ["sentence_embedding", pytest.param("token_embeddings", marks=pytest.mark.slow)]
+)
 def test_encode_runs_unpadded_and_returns_the_same(encoder, wanted):
     settings = {"output_value": wanted, "truncate_dim": 8, "normalize_embeddings": True}
     expected = encoder.encode(TEXTS, **settings)
@@ -41,7 +44,7 @@ def test_encode_runs_unpadded_and_returns_the_same(encoder, wanted):
     assert is_packed(report) and not report.refused("padding")
 
 
-def test_a_caller_who_gets_padded_positions_gets_them_exactly(encoder):
+def test_a_caller_or_a_hook_that_gets_padded_positions_gets_them_exactly(encoder):
     everything = encoder.encode(TEXTS, output_value=None)
     direct = encoder(encoder.preprocess(TEXTS))["token_embeddings"]
     accelerate(encoder)
@@ -53,13 +56,11 @@ def test_a_caller_who_gets_padded_positions_gets_them_exactly(encoder):
         assert_close(encoder(features)["token_embeddings"], direct)
         assert_close(features["token_embeddings"], direct)
 
-
-def test_a_hook_on_the_model_sees_every_output(encoder):
     seen = []
     encoder.register_forward_hook(lambda _, __, output: seen.append(output["token_embeddings"]))
     encoder.encode(TEXTS)
-    accelerate(encoder).encode(TEXTS)
-    assert_close(seen[1], seen[0])
+    hf.restore(encoder).encode(TEXTS)
+    assert_close(seen[0], seen[1])
 
 
 def test_a_subclass_with_its_own_encode_gets_every_output(saved):
@@ -149,7 +150,9 @@ def rounded(result):
 @pytest.mark.parametrize(
     ("task", "kind", "packs"),
     [
-        ("text-classification", "BertForSequenceClassification", True),
+        pytest.param(
+            "text-classification", "BertForSequenceClassification", True, marks=pytest.mark.slow
+        ),
         ("token-classification", "BertForTokenClassification", True),
         pytest.param("fill-mask", "BertForMaskedLM", True, marks=pytest.mark.slow),
         pytest.param("feature-extraction", "BertModel", False, marks=pytest.mark.slow),
@@ -169,10 +172,9 @@ def test_a_pipeline_returns_the_same(saved, task, kind, packs):
     assert "forward" not in {*vars(pipe), *vars(pipe.model)}
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_is_accelerated_and_runs_its_own_weights(encoder, duplicate):
+def test_a_copy_or_a_pickle_is_accelerated_and_runs_its_own_weights(encoder):
     before = accelerate(encoder, freeze=True).encode(TEXTS)
-    twin = duplicate(encoder)
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(encoder)))
     with torch.no_grad():
         for weight in twin.parameters():
             weight.mul_(1.5)
@@ -211,9 +213,8 @@ def test_report_names_what_stays_padded_and_changes_nothing(encoder):
     assert is_packed(hf.report(encoder))
     assert set(vars(encoder)) == attributes
 
-    accelerate(encoder).encode(TEXTS)
+    forward = accelerate(encoder).forward
     report = hf.report(encoder, TEXTS, output_value=None)
     assert not is_packed(report) and report.refused("padding")
     assert 'padding="ignore"' in str(report)
-    with assert_max_graphs(0):
-        encoder.encode(TEXTS)
+    assert encoder.forward is forward and not forward.compiled

@@ -174,7 +174,7 @@ def test_a_cache_that_was_handed_back_works_in_a_later_call(kind, llamas):
 
 
 def test_the_encoder_is_packed_and_beams_share_its_keys():
-    stock, fast = pair_of(small_model("t5"))
+    stock, fast = pair_of(small_model("t5", SMALL["t5"] | {"num_layers": 1}))
     with recording() as report:
         _, found = assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3)
     assert any(r.fired for r in report.graphs[0].remarks if r.pass_name == "padding")

@@ -50,7 +50,7 @@ def test_what_is_not_supported_runs_the_stock_way_with_one_warning(change, setti
         change(model)
     with pytest.warns(UserWarning, match=reason) as caught:
         for _ in range(2):
-            assert_same_generation(stock, fast, batch(stock, (6, 3)), **{"num_beams": 2} | settings)
+            assert_same_generation(stock, fast, batch(stock, (6, 6)), **{"num_beams": 2} | settings)
     assert sum("ragged_compile" in str(warning.message) for warning in caught) == 1
 
 
