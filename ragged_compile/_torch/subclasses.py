@@ -3,74 +3,30 @@
 from __future__ import annotations
 
 import functools
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo.exc import Unsupported
-from torch._functorch._aot_autograd import subclass_utils
 from torch._guards import detect_fake_mode
 from torch._library.effects import EffectType
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import (
     _constrain_range_for_size,
     guard_or_false,
     guard_or_true,
 )
 from torch.nested._internal import nested_tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
-__all__ = ["default_collate_fn_map", "guard_or_false", "guard_or_true"]
+__all__ = ["guard_or_false", "guard_or_true"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Subclass = TypeVar("Subclass", bound=Tensor)
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 assume = torch._check
-
-# Autograd fills in the gradient of an unused output with dense zeros, which a compiled backward
-# rejects. For a tensor with this key it calls zeros_like, which keeps the subclass.
-_RAGGED_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.NestedTensor).add(
-    torch._C.DispatchKey.AutogradNestedTensor
-)
-
-
-def new_wrapper(cls: type[Subclass], like: Tensor) -> Subclass:
-    """Make a tensor without data that has the sizes and strides of ``like``.
-
-    Its storage offset is 0: torch bakes offsets 0 and 1 into a graph with no guard.
-    """
-    return Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), 0, dtype=torch.uint8, device=like.device
-    )
-
-
-def new_ragged_wrapper(cls: type[Subclass], size: Sequence[int], like: Tensor) -> Subclass:
-    """Make a contiguous tensor without data, whose gradients are always of its own class."""
-    return Tensor._make_wrapper_subclass(
-        cls, size, dtype=like.dtype, device=like.device, _extra_dispatch_keys=_RAGGED_KEYS
-    )
-
-
-def hidden_from_calling_convention(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap ``size`` or ``stride`` so that AOTAutograd passes no outer size between graphs.
-
-    It counts an output's symbolic sizes before the trace and emits them after. If a guard fixes one
-    in between, as ``x[1:]`` does for two rows, the outputs are misaligned. Our unflatten reads the
-    sizes from the inner tensors, so it needs none of them.
-    """
-
-    @never_traced
-    def read(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with without_torch_function():
-            found = method(self, *args, **kwargs)
-        if sys._getframe(1).f_code.co_filename != subclass_utils.__file__:
-            return found
-        return tuple(-1 if isinstance(size, torch.SymInt) else size for size in found)
-
-    return read
 
 
 def has_data(tensor: Tensor) -> bool:
@@ -80,6 +36,16 @@ def has_data(tensor: Tensor) -> bool:
 
 def is_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def hides_derivative(tensor: Tensor) -> bool:
+    """Whether it has a tangent, or a history that a ``torch.func`` transform keeps out of sight."""
+    is_forward_mode = forward_ad._current_level >= 0
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+        if is_forward_mode or (tensor.requires_grad and torch.is_grad_enabled()):
+            return True
+    return is_forward_mode and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def without_base(tensor: Tensor) -> Tensor:

@@ -17,11 +17,13 @@ import torch
 from torch import Tensor
 
 from ragged_compile._digest import source_digest
+from ragged_compile._torch.patches.collate import collate_by_stacking
+from ragged_compile._torch.patches.inner_sizes import hide_inner_sizes
+from ragged_compile._torch.patches.null_storage import refuse_as_data
+from ragged_compile._torch.patches.outer_sizes import hidden_from_calling_convention
 from ragged_compile._torch.subclasses import (
     break_graph,
-    default_collate_fn_map,
     has_data,
-    hidden_from_calling_convention,
     never_traced,
     schemas,
     without_base,
@@ -36,20 +38,11 @@ Handler = Callable[..., Any]
 NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 # ATen ops that touch no data. Those named is_* and sym_* need no entry.
-METADATA_OPS = (
-    *(
-        "size",
-        "stride",
-        "dim",
-        "numel",
-        "storage_offset",
-        "element_size",
-        "dense_dim",
-        "sparse_dim",
-    ),
-    *("get_device", "device", "dtype", "layout", "result_type"),
-    *("requires_grad_", "retain_grad", "retains_grad", "output_nr", "grad", "_version", "detach_"),
-)
+METADATA_OPS = """
+    size stride dim numel storage_offset element_size dense_dim sparse_dim get_device device dtype
+    layout result_type requires_grad_ retain_grad retains_grad output_nr grad _version detach_
+    _has_compatible_shallow_copy_type
+""".split()
 
 _STORED_CLASSES: dict[str, type[WrapperTensor]] = {}
 
@@ -82,7 +75,7 @@ class WrapperTensor(Tensor):
         cls._handlers = dict(getattr(cls, "_handlers", {}))
         cls._resolved = {}
         _STORED_CLASSES.setdefault(cls.__name__, cls)
-        default_collate_fn_map[cls] = _collate
+        collate_by_stacking(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """``__new__`` does the work, since its result may come from an autograd function."""
@@ -91,6 +84,10 @@ class WrapperTensor(Tensor):
     def _assemble(cls, *fields: Any) -> Self:
         """Build from the inner tensors and then the constants, with no checks."""
         raise NotImplementedError
+
+    def _trimmed(self) -> Self:
+        """Return the same contents, without those of other tensors that share the inner ones."""
+        return self
 
     def _to_stored(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -188,7 +185,7 @@ class WrapperTensor(Tensor):
         """Serve the few ops that autograd and torch's other C++ code call on a wrapper."""
         handler = cls._handlers.get(func)
         if handler is None:
-            raise UnsupportedOp
+            raise UnsupportedOp(f"(no handler for {func})")
         return handler(func, *args, **(kwargs or {}))
 
     @classmethod
@@ -196,13 +193,21 @@ class WrapperTensor(Tensor):
         what = f"{function_name(func)} {reason}".strip()
         return NotImplementedError(f"{cls.__name__} does not support {what}. {cls._remedy}")
 
+    def _alone(self) -> Self:
+        """Trim, and leave any larger storage behind: torch saves and copies a storage whole."""
+        return self.detach()._trimmed()._map_inner(_in_own_storage)  # type: ignore[attr-defined]
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return rebuild_tensor, (type(self).__name__, FORMAT_VERSION, self._to_stored())
+        fields = self._alone().requires_grad_(self.requires_grad)._to_stored()  # type: ignore[attr-defined]
+        return rebuild_tensor, (type(self).__name__, FORMAT_VERSION, fields)
+
+    def __copy__(self) -> Tensor:
+        return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
             raise RuntimeError(f"only a leaf {type(self).__name__} can be deep-copied: detach it")
-        twin = self._map_inner(lambda inner: copy.deepcopy(inner, memo))
+        twin = self._alone()._map_inner(lambda inner: copy.deepcopy(inner, memo))
         if self.requires_grad:
             twin.requires_grad_()
             twin.grad = copy.deepcopy(self.grad, memo)
@@ -225,11 +230,6 @@ class WrapperTensor(Tensor):
         return getattr(self, self._inner[0]).is_shared()
 
 
-def _collate(batch: Any, **options: Any) -> Tensor:
-    """In a worker, torch's own version stacks into a dense shared tensor."""
-    return torch.stack(list(batch))
-
-
 def _run_body(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in the table for "run this Python function's own body"."""
 
@@ -241,12 +241,28 @@ def _run_on_wrapper(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Some kernels read their arguments' memory without dispatching, and a wrapper has none."""
     raise UnsupportedOp
 
 
-# New data would change the wrapper's metadata and leave its inner tensors as they were.
-WrapperTensor._handlers = {"data=": _refuse}
+def _storage(func: Any, x: WrapperTensor) -> Any:
+    """A dense tensor could adopt the wrapper's own storage and grow it, still at address 0."""
+    if has_data(getattr(x, x._inner[0])):
+        return torch.UntypedStorage(0, device=x.device)
+    return _run_on_wrapper(func, x)
+
+
+# These read or replace the wrapper's own memory, of which there is none.
+WrapperTensor._handlers = dict.fromkeys(("data=", "data_ptr", "const_data_ptr", "apply_"), _refuse)
+WrapperTensor._handlers |= {Tensor.__dlpack__: _refuse, "untyped_storage": _storage}
+hide_inner_sizes(WrapperTensor)
+refuse_as_data(WrapperTensor)
+
+
+def _in_own_storage(inner: Tensor) -> Tensor:
+    if not has_data(inner):
+        return inner
+    fills_it = inner.untyped_storage().nbytes() == inner.nbytes and 0 not in inner.stride()
+    return inner if fills_it else inner.clone()
 
 
 def _signature(tensor: Tensor) -> str:

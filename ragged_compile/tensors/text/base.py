@@ -8,13 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ragged_compile._torch.patches.null_storage import new_wrapper
 from ragged_compile._torch.shapes import expect_to_vary
-from ragged_compile._torch.subclasses import (
-    has_data,
-    never_traced,
-    new_wrapper,
-    without_base,
-)
+from ragged_compile._torch.subclasses import has_data, never_traced, without_base
 from ragged_compile.tensors.text import string_pool
 from ragged_compile.tensors.wrapper import UnsupportedOp, WrapperTensor, function_name
 
@@ -27,7 +23,10 @@ class CodedTensor(WrapperTensor):
     @classmethod
     def _assemble(cls, *fields: Any) -> Self:
         codes = without_base(fields[0])
-        tensor = new_wrapper(cls, codes)
+        # The storage offset stays 0: torch bakes offsets 0 and 1 into a graph with no guard.
+        tensor = new_wrapper(
+            cls, codes.shape, strides=codes.stride(), dtype=torch.uint8, device=codes.device
+        )
         for name, inner in zip(cls._inner, (codes, *fields[1:])):
             setattr(tensor, name, without_base(inner))
             expect_to_vary(getattr(tensor, name), *range(inner.dim()))
@@ -132,7 +131,7 @@ def join(func: Any, tensors: Sequence[Any], *args: Any, **kwargs: Any) -> CodedT
     if len(kinds) > 1:
         raise TypeError(f"cannot join {' and '.join(sorted(kind.__name__ for kind in kinds))}")
     codes, model = kinds.pop()._share_codes(tensors)
-    return model._with_codes(func(codes, *args, **kwargs))
+    return model._with_codes(func(codes, *args, **kwargs))._trimmed()
 
 
 @implements("eq __eq__ ne __ne__ not_equal")

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_compile._torch.subclasses import has_data, never_traced
+from ragged_compile._torch.subclasses import allow_unbound_sizes, has_data, never_traced
 from ragged_compile.tensors import arrow, checks
 from ragged_compile.tensors.text import string_pool
 from ragged_compile.tensors.text.base import CodedTensor
+from ragged_compile.tensors.text.string_pool import MISSING
 from ragged_compile.tensors.text.strings import StringTensor, as_strings
 from ragged_compile.tensors.varlen.layout import list_true
 
@@ -50,7 +51,7 @@ class CategoricalTensor(CodedTensor):
         vocabulary = _as_vocabulary(vocabulary, text.device)
         codes = vocabulary.lookup(text)
         checks.refuse_first(
-            (codes == string_pool.MISSING) & ~text.is_missing(),
+            (codes == MISSING) & ~text.is_missing(),
             lambda at: f"{text[at].item()!r} is not in the vocabulary",
         )
         return CategoricalTensor._assemble(codes, vocabulary)
@@ -58,21 +59,27 @@ class CategoricalTensor(CodedTensor):
     @staticmethod
     @torch.compiler.disable
     def from_arrow(array: Any) -> CategoricalTensor:
-        """Convert an Arrow dictionary array of strings, sharing the vocabulary's bytes."""
-        array = arrow.one_chunk(array, "dictionary", "dictionary")
-        codes = arrow.from_numbers(array.indices).to(torch.int64)
-        if array.indices.null_count:
-            codes = codes.masked_fill(
-                arrow.from_numbers(array.indices.is_null()), string_pool.MISSING
-            )
-        return CategoricalTensor(codes, StringTensor.from_arrow(array.dictionary))
+        """Convert an Arrow dictionary array of strings. Chunks get the union of their own."""
+        parts: list[Any] = []
+        dictionary = None
+        for chunk in arrow.as_column(array, "dictionary", ("dictionary",)).chunks:
+            if dictionary is None or not chunk.dictionary.equals(dictionary):
+                dictionary = chunk.dictionary
+                vocabulary = StringTensor.from_arrow(dictionary)
+            codes = arrow.from_numbers(chunk.indices).to(torch.int64)
+            codes = codes.masked_fill(arrow.from_numbers(chunk.indices.is_null()), MISSING)
+            part = CategoricalTensor(codes, vocabulary)
+            if dictionary.null_count:
+                part.codes.masked_fill_(part.is_missing(), MISSING)
+            parts.append(part)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     @never_traced
     def to_arrow(self) -> Any:
         """Return an Arrow dictionary array."""
         self._require_data("to_arrow()")
         arrow.require_flat(self)
-        indices = arrow.to_numbers(self.codes, missing=self.codes == string_pool.MISSING)
+        indices = arrow.to_numbers(self.codes, missing=self.codes == MISSING)
         return arrow.pyarrow().DictionaryArray.from_arrays(indices, self.vocabulary.to_arrow())
 
     @never_traced
@@ -101,7 +108,7 @@ class CategoricalTensor(CodedTensor):
         mine = self._codes_in(self.vocabulary)
         is_coded = isinstance(other, CategoricalTensor)
         theirs = other._codes_in(self.vocabulary) if is_coded else self.lookup(other)
-        return (mine == theirs) & (mine != string_pool.MISSING)
+        return (mine == theirs) & (mine != MISSING)
 
     @classmethod
     def _share_codes(cls, tensors: Sequence[Any]) -> tuple[list[Tensor], CategoricalTensor]:
@@ -110,16 +117,21 @@ class CategoricalTensor(CodedTensor):
         if len(vocabularies) == 1:
             return [tensor.codes for tensor in tensors], first
         words: Any = torch.cat(list(vocabularies.values()))
-        is_first = words.lookup(words) == torch.arange(words.shape[0], device=words.device)
-        union = words.index_select(0, list_true(is_first))
-        codes = [tensor._codes_in(union) for tensor in tensors]
+        firsts = words.lookup(words)
+        is_first = firsts == torch.arange(words.shape[0], device=words.device)
+        union = words.index_select(0, list_true(is_first))._trimmed()
+        allow_unbound_sizes(firsts)
+        new_codes = string_pool.recode(firsts, is_first.cumsum(0) - 1)
+        sizes = [vocabulary.shape[0] for vocabulary in vocabularies.values()]
+        tables = dict(zip(vocabularies, new_codes.split_with_sizes(sizes)))
+        codes = [string_pool.recode(t.codes, tables[id(t.vocabulary)]) for t in tensors]
         return codes, cls._assemble(codes[0], union)
 
     def _details(self) -> str:
         return f"{super()._details()}, vocabulary={self.vocabulary._contents()}"
 
     def _to_stored(self) -> dict[str, Any]:
-        return {"codes": self.codes.detach(), "vocabulary": self.vocabulary}
+        return {"codes": self.codes, "vocabulary": self.vocabulary}
 
     @classmethod
     def _from_stored(cls, **fields: Any) -> CategoricalTensor:

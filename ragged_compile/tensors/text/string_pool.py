@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import codecs
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ragged_compile._torch.subclasses import is_tracing, runtime_op
+from ragged_compile._torch.subclasses import data_dependent_size, is_tracing, runtime_op
 from ragged_compile.tensors import checks
 from ragged_compile.tensors.varlen.layout import list_slots, running_total
 
@@ -22,6 +23,7 @@ Pooled = tuple[Tensor, Tensor, Tensor]  # codes, bytes, offsets
 
 # The bytes that continue a character are 10xxxxxx.
 CONTINUATION_MASK, CONTINUATION = 0xC0, 0x80
+BYTES_DECODED_AT_ONCE = 1 << 24
 
 
 def flatten_nested(nested: Any) -> tuple[Sequence[Any], list[int]]:
@@ -102,9 +104,30 @@ def spans(codes: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def compact(codes: Tensor, data: Tensor, offsets: Tensor) -> Pooled:
-    """Copy just these strings into a new pool, in order."""
+    """Make a pool of just these strings, in order. If they lie end to end, it views the bytes."""
     starts, sizes = spans(codes.flatten(), offsets)
-    return number_present(codes != MISSING), data[list_slots(starts, sizes)], running_total(sizes)
+    edges = running_total(sizes)
+    shifts = (starts - edges[:-1])[sizes > 0]
+    is_one_run = len(shifts) > 0 and bool((shifts == shifts[0]).all())
+    text = (
+        data[shifts[0] : shifts[0] + edges[-1]] if is_one_run else data[list_slots(starts, sizes)]
+    )
+    return number_present(codes != MISSING), text, edges
+
+
+def _fake_pool(codes: Tensor, data: Tensor, offsets: Tensor) -> Pooled:
+    new_data, new_offsets = (t.new_empty(data_dependent_size()) for t in (data, offsets))
+    return torch.empty_like(codes), new_data, new_offsets
+
+
+@runtime_op(_fake_pool)
+def trim(codes: Tensor, data: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Copy the strings that the codes name, once each, into a new pool."""
+    used, renumbered = codes.unique(return_inverse=True)
+    if (used[:1] == MISSING).any():
+        used, renumbered = used[1:], renumbered - 1
+    _, text, edges = compact(used, data, offsets)
+    return torch.empty_like(codes).copy_(renumbered), text.clone(), edges
 
 
 def number_present(present: Tensor) -> Tensor:
@@ -114,15 +137,16 @@ def number_present(present: Tensor) -> Tensor:
 
 
 def list_bytes(codes: Tensor, data: Tensor, offsets: Tensor) -> list[bytes | None]:
-    if codes.numel() < len(offsets) // 2:
+    if codes.numel() < len(offsets) // 2 or offsets[-1] - offsets[0] < len(data) // 2:
         codes, data, offsets = compact(codes, data, offsets)
     raw, edges = bytes(to_bytes(data)), offsets.tolist()
     return [None if i < 0 else raw[edges[i] : edges[i + 1]] for i in codes.flatten().tolist()]
 
 
-def _is_utf8(raw: bytes | bytearray) -> bool:
+def _is_utf8(pieces: Iterable[Any]) -> bool:
     try:
-        raw.decode()
+        for _ in codecs.iterdecode(pieces, "utf-8"):
+            pass
     except UnicodeDecodeError:
         return False
     return True
@@ -134,11 +158,10 @@ def checked_text(codes: Tensor, data: Tensor, offsets: Tensor) -> Tensor:
     # Pieces of valid text are valid unless one begins inside a character.
     first, last = int(offsets[0]), int(offsets[-1])
     leads = data[offsets[offsets < last]]
-    if (leads & CONTINUATION_MASK == CONTINUATION).any() or not _is_utf8(
-        to_bytes(data[first:last])
-    ):
+    pieces = map(to_bytes, data[first:last].split(BYTES_DECODED_AT_ONCE))
+    if (leads & CONTINUATION_MASK == CONTINUATION).any() or not _is_utf8(pieces):
         for number, raw in enumerate(list_bytes(codes, data, offsets)):
-            if raw is not None and not _is_utf8(raw):
+            if raw is not None and not _is_utf8([raw]):
                 raise ValueError(f"row {place_of(number, codes.shape)}: invalid UTF-8 {raw!r:.80}")
     return checks.fresh_copy(codes)
 

@@ -61,8 +61,7 @@ class StringTensor(CodedTensor):
     @torch.compiler.disable
     def from_arrow(array: Any) -> StringTensor:
         """Share the bytes of an Arrow string array."""
-        array = arrow.one_chunk(array, "string", "string", "large_string", "string_view", "null")
-        return StringTensor(*_arrow_buffers(array))
+        return StringTensor(*arrow.from_strings(arrow.as_column(array, "string", arrow.STRINGS)))
 
     @never_traced
     def to_arrow(self) -> Any:
@@ -110,17 +109,19 @@ class StringTensor(CodedTensor):
         )
 
     def _trimmed(self) -> StringTensor:
-        """Leave behind the strings that a small selection from a large pool does not use."""
-        if has_data(self._codes) and self.numel() < len(self._offsets) // 2:
-            return self._assemble(*string_pool.compact(*self._fields()))
-        return self
+        return self if self.is_meta else self._assemble(*string_pool.trim(*self._fields()))
+
+    def _is_small_part(self) -> bool:
+        if not has_data(self._codes):
+            return False
+        return bool(2 * self.byte_lengths().sum() < len(self._bytes))
 
     @classmethod
     def _share_codes(cls, tensors: Sequence[Any]) -> tuple[list[Tensor], StringTensor]:
         first = tensors[0]
         if all(t._bytes is first._bytes and t._offsets is first._offsets for t in tensors):
             return [tensor._codes for tensor in tensors], first
-        tensors = [tensor._trimmed() for tensor in tensors]
+        tensors = [t._trimmed() if t._is_small_part() else t for t in tensors]
         codes, offsets = [], []
         strings = size = 0
         for tensor in tensors:
@@ -132,8 +133,7 @@ class StringTensor(CodedTensor):
         return codes, cls._assemble(codes[0], data, torch.cat(offsets))
 
     def _to_stored(self) -> dict[str, Any]:
-        fields = (field.detach() for field in self._trimmed()._fields())
-        return dict(zip(("codes", "data", "offsets"), fields))
+        return dict(zip(("codes", "data", "offsets"), self._fields()))
 
     @classmethod
     def _from_stored(cls, **fields: Any) -> StringTensor:
@@ -161,23 +161,13 @@ def _checked_offsets(data: Tensor, offsets: Any) -> Tensor:
     return offsets if has_data(offsets) else checked
 
 
-def _arrow_buffers(array: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the bytes, offsets and validity of an Arrow array of strings."""
-    pa = arrow.pyarrow()
-    if not (pa.types.is_string(array.type) or pa.types.is_large_string(array.type)):
-        array = array.cast(pa.large_string())
-    offsets = arrow.offsets_of(array, pa.types.is_large_string(array.type))
-    valid = arrow.from_numbers(array.is_valid()) if array.null_count else None
-    return arrow.from_buffer(array.buffers()[2], torch.uint8), offsets, valid
-
-
 def _encode_with_arrow(items: Sequence[Any], shape: list[int]) -> string_pool.Pooled | None:
     """Return None where Arrow is absent, or meets an item that it cannot name."""
     if len(items) < MANY_STRINGS or is_tracing() or importlib.util.find_spec("pyarrow") is None:
         return None
     pa = arrow.pyarrow()
     try:
-        data, offsets, valid = _arrow_buffers(pa.array(items, pa.large_string()))
+        data, offsets, valid = arrow.from_strings(pa.array(items, pa.large_string()))
     except (pa.ArrowException, UnicodeError):
         return None
     codes = (

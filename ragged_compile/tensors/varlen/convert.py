@@ -200,29 +200,24 @@ def _windows(padded: Tensor, starts: Any, lengths: Any) -> tuple[Tensor, Tensor]
     return starts + torch.arange(batch, device=padded.device) * width, lengths
 
 
-def pack_arrow(array: Any, max_length: int | None) -> Packed:
-    pa = arrow.pyarrow()
-    array = arrow.one_chunk(array, "list", "list", "large_list")
-    if array.null_count:
-        checks.refuse_first(
-            arrow.from_numbers(array.is_null()), lambda row: "it is null; fill or drop it first"
-        )
-    offsets = arrow.offsets_of(array, pa.types.is_large_list(array.type))
-    checks.checked_offsets(offsets, None, len(array.values), None)
-    first, last = int(offsets[0]), int(offsets[-1])
-    items = array.values.slice(first, last - first)
-    offsets = offsets - first if first else offsets
-
+def pack_arrow(column: Any, max_length: int | None) -> Packed:
+    column = arrow.as_column(column, "list", arrow.LISTS)
+    if column.null_count:
+        is_null = arrow.from_numbers(column.is_null())
+        checks.refuse_first(is_null, lambda _: "it is null; fill or drop it first")
+    compute = arrow.pyarrow().compute
+    offsets = running_total(arrow.from_numbers(compute.list_value_length(column)))
+    items = compute.list_flatten(column)
     shape = [len(items)]
     while True:
         if items.null_count:
             slot = arrow.from_numbers(items.is_null()).view(shape[0], -1).any(1).nonzero()[0]
-            row = int(torch.searchsorted(offsets, slot, right=True)) - 1
-            raise ValueError(f"row {row}: it holds a null; fill it first")
-        if not pa.types.is_fixed_size_list(items.type):
+            at = int(torch.searchsorted(offsets, slot, right=True)) - 1
+            raise ValueError(f"row {at}: it holds a null; fill it first")
+        if not arrow.pyarrow().types.is_fixed_size_list(items.type):
             break
         shape.append(items.type.list_size)
-        items = items.flatten()
+        items = compute.list_flatten(items)
     values = arrow.from_numbers(items).view(shape)
     return values, checked_layout(values, offsets, None, max_length)
 

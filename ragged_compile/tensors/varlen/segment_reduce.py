@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ragged_compile.tensors.varlen.group_sum import Groups, sum_groups
 from ragged_compile.tensors.varlen.tensor import VarLenTensor, along_dim, fill_holes, unwrap
 
 
@@ -20,10 +21,8 @@ def _identity(kind: str, dtype: torch.dtype) -> float:
 
 
 def fold_slots(slots: Tensor, owners: Tensor, count: int, kind: str) -> Tensor:
-    """Reduce ``[slots, ...]`` into ``count`` sequences and a spare one, which takes the holes."""
+    """Reduce ``[slots, ...]`` into ``count`` results and a spare one, which takes the holes."""
     start = slots.new_full((count + 1, *slots.shape[1:]), _identity(kind, slots.dtype))
-    if kind == "sum":
-        return start.index_add(0, owners, slots)
     index = along_dim(owners, 0, slots.dim()).expand_as(slots)
     return start.scatter_reduce(0, index, slots, kind, include_self=False)
 
@@ -36,10 +35,12 @@ def fold(x: Any, dims: list[int], kind: str) -> Tensor:
     layout, (batch, ragged) = x._layout, x._dims
     values = fill_holes(unwrap(x), layout, x._dims, _identity(kind, dtype))
     features = [dim for dim in dims if dim not in x._dims]
-    if kind == "sum" and batch in dims:
-        return values.sum(dims, keepdim=True)
-    if kind == "sum" and features:
-        values, features = values.sum(features, keepdim=True), []
+    if kind == "sum":
+        if batch in dims:
+            return values.sum(dims, keepdim=True)
+        slots = (values.sum(features, keepdim=True) if features else values).movedim(ragged, 0)
+        sums = sum_groups(slots, Groups.by_sequence(layout))[: layout.batch]
+        return sums.movedim(0, ragged).transpose(batch, ragged)
 
     owners = torch.zeros_like(layout.owners()) if batch in dims else layout.owners()
     count = 1 if batch in dims else layout.batch

@@ -9,12 +9,9 @@ import torch
 from torch import Tensor
 
 from ragged_compile._torch import subclasses
+from ragged_compile._torch.patches.null_storage import new_wrapper
 from ragged_compile._torch.shapes import expect_to_vary, provably
-from ragged_compile._torch.subclasses import (
-    has_data,
-    never_traced,
-    one_node,
-)
+from ragged_compile._torch.subclasses import has_data, never_traced, one_node
 from ragged_compile.tensors import checks
 from ragged_compile.tensors.varlen import convert
 from ragged_compile.tensors.varlen.layout import Layout, list_slots, take
@@ -243,11 +240,14 @@ class VarLenTensor(WrapperTensor):
         layout.batch = batch  # type: ignore[assignment]
         return _build(x._values, layout, x._dims)
 
+    def _trimmed(self) -> VarLenTensor:
+        return self if self.is_meta else self.compact()
+
     def _to_stored(self) -> dict[str, Any]:
         return {
             "values": slots_of(self.detach()).detach(),  # type: ignore[arg-type]
-            "offsets": self._offsets.detach(),
-            "lengths": None if self._lengths is None else self._lengths.detach(),
+            "offsets": self._offsets,
+            "lengths": self._lengths,
             "max_length": self._layout.max_length,
             "dims": self._dims,
             "requires_grad": self.requires_grad,
@@ -268,7 +268,9 @@ class VarLenTensor(WrapperTensor):
 def _build(values: Tensor, layout: Layout, dims: Dims) -> VarLenTensor:
     size = list(values.shape)
     size[dims[0]], size[dims[1]] = layout.batch, layout.max_length
-    x = subclasses.new_ragged_wrapper(VarLenTensor, size, values)
+    x = new_wrapper(
+        VarLenTensor, size, dtype=values.dtype, device=values.device, zeros_keep_class=True
+    )
     x._values, x._layout, x._dims = values, layout, dims
     x._offsets, x._lengths, x._bound = layout.offsets, layout.lengths, layout.bound
     expect_to_vary(x, *dims)
@@ -299,8 +301,17 @@ class _Unwrap(torch.autograd.Function):
         return wrap(grad, ctx.layout, ctx.dims)
 
 
+def require_backward_mode(values: Tensor) -> None:
+    if subclasses.hides_derivative(values):
+        raise NotImplementedError(
+            "a VarLenTensor cannot carry forward-mode tangents, or gradients through a torch.func "
+            "transform. Use backward() or torch.autograd.grad, or convert with to_padded() first."
+        )
+
+
 def wrap(values: Tensor, layout: Layout, dims: Dims) -> VarLenTensor:
     """Make a tensor from values of full rank."""
+    require_backward_mode(values)
     if values.requires_grad and torch.is_grad_enabled():
         return _Wrap.apply(values, layout, dims)
     return _build(values.detach(), layout, dims)
@@ -310,7 +321,10 @@ def unwrap(x: VarLenTensor) -> Tensor:
     """Return the values of full rank."""
     with subclasses.without_torch_function():
         is_recorded = torch.is_grad_enabled() and x.requires_grad
-    return _Unwrap.apply(x) if is_recorded else x._values
+    if not is_recorded:
+        return x._values
+    require_backward_mode(x._values)
+    return _Unwrap.apply(x)
 
 
 def view_of(x: VarLenTensor, values: Tensor, layout: Layout, dims: Dims) -> VarLenTensor:

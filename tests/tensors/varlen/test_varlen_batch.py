@@ -73,11 +73,6 @@ def test_an_unused_output_of_a_compiled_function(holes, device):
     assert torch.equal(x.grad, torch.ones_like(x))
 
 
-@pytest.mark.xfail(
-    torch.__version__ >= "2.14",
-    reason="AOTAutograd counts the inner tensors' symbolic sizes before the trace, and again after",
-    raises=(AssertionError, AttributeError),
-)
 def test_a_size_that_is_fixed_late_in_the_trace(holes, device):
     calls = [batch(holes, device, lengths) for lengths in [(2, 1), (3, 1, 4)]]
     assert_matches_eager(

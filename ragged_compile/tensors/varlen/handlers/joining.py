@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ragged_compile._torch.subclasses import allow_unbound_sizes
 from ragged_compile.tensors.varlen.convert import same_size
 from ragged_compile.tensors.varlen.handlers.features import canonical
 from ragged_compile.tensors.varlen.handlers.pointwise import implements, spread
-from ragged_compile.tensors.varlen.layout import Layout, take
+from ragged_compile.tensors.varlen.layout import Layout
 from ragged_compile.tensors.varlen.tensor import (
     BATCH_FIRST,
     Dims,
@@ -42,11 +43,9 @@ def _more_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
         starts.append(layout.starts + slots)
         slots = slots + layout.slots
     offsets = torch.cat([*starts, starts[0].new_full((1,), slots)])
-    holes = any(layout.has_holes for layout in layouts)
-    lengths = torch.cat([layout.sequence_lengths() for layout in layouts]) if holes else None
     bound = functools.reduce(torch.sym_max, [layout.max_length for layout in layouts])
     values = torch.cat([slots_of(part) for part in parts])
-    return values, Layout.of(offsets, lengths, bound, values.shape[0])
+    return values, Layout.of(offsets, None, bound, values.shape[0])
 
 
 def _longer_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
@@ -58,7 +57,7 @@ def _longer_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
         torch.stack([layout.sequence_lengths() for layout in layouts]).sum(0),
         sum(layout.max_length for layout in layouts),
         source.shape[0],
-        holes=any(layout.has_holes for layout in layouts),
+        holes=False,
     )
     owners, position = joined.owners(), joined.positions()
     index, base = torch.zeros_like(position), 0
@@ -67,7 +66,7 @@ def _longer_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
         index = torch.where(position >= 0, base + layout.offsets[owners] + position, index)
         position = position - F.pad(layout.sequence_lengths(), (0, 1))[owners]
         base = base + layout.slots
-    return take(source, index, joined.is_real() if joined.has_holes else None), joined
+    return source.index_select(0, index), joined
 
 
 @implements("cat concat concatenate")
@@ -83,7 +82,10 @@ def cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> VarLenTensor:
         raise UnsupportedOp("on tensors whose batch or ragged dimensions differ")
     if dim in dims:
         join = _more_sequences if dim == first.batch_dim else _longer_sequences
-        return from_slots(*join([as_var_len(tensor, dims) for tensor in tensors]), dims)
+        # The holes of a slice are the other sequences of its source, which stay behind.
+        joined = join([as_var_len(tensor, dims).compact() for tensor in tensors])
+        allow_unbound_sizes(first._values)
+        return from_slots(*joined, dims)
 
     def values_of(tensor: Tensor) -> Tensor:
         if isinstance(tensor, VarLenTensor):

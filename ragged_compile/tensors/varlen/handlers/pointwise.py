@@ -11,12 +11,14 @@ from torch import Tensor
 from ragged_compile._torch.subclasses import guard_or_false, schemas, without_torch_function
 from ragged_compile.aten import rowwise
 from ragged_compile.tensors.varlen.convert import same_size
+from ragged_compile.tensors.varlen.group_sum import Groups, spread_groups
 from ragged_compile.tensors.varlen.layout import Layout, take
 from ragged_compile.tensors.varlen.tensor import (
     BATCH_FIRST,
     Dims,
     VarLenTensor,
     fill_holes,
+    require_backward_mode,
     unwrap,
     values_in,
     wrap,
@@ -61,12 +63,15 @@ def spread(dense: Tensor, layout: Layout, dims: Dims, rank: int) -> Tensor:
             f"{layout.batch} rows in dimension {dims[0]} and a ragged size of {layout.max_length} "
             f"in dimension {dims[1]}"
         )
+    source = dense.movedim(dims, BATCH_FIRST).flatten(0, 1)
     if by_sequence and by_position:
         index = layout.owners() * width + layout.positions()
+        slots = take(source, index, layout.is_real() if layout.has_holes else None, HOLE_FILL)
     else:
-        index = layout.owners() if by_sequence else layout.positions()
-    source = dense.movedim(dims, BATCH_FIRST).flatten(0, 1)
-    slots = take(source, index, layout.is_real() if layout.has_holes else None, HOLE_FILL)
+        if layout.has_holes:
+            source = torch.cat([source, source.new_full((1, *source.shape[1:]), HOLE_FILL)])
+        groups = Groups.by_sequence(layout) if by_sequence else Groups.by_position(layout)
+        slots = spread_groups(source, groups)
     return slots.unsqueeze(0).movedim(BATCH_FIRST, dims)
 
 
@@ -166,6 +171,9 @@ def in_place(func: Any, x: Any, *args: Any, **kwargs: Any) -> VarLenTensor:
         # AOTAutograd writes inputs back this way, and allows no other write in that code.
         return _overwrite(x, source)
     (values, *lowered), keywords, layout, dims = _lower_call(func, (x, *args), kwargs)
+    for operand in (*lowered, *keywords.values()):
+        if isinstance(operand, Tensor):
+            require_backward_mode(operand)
     if not training and not layout.has_holes:
         func(values, *lowered, **keywords)
         return x

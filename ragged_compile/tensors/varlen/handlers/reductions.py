@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ragged_compile.tensors.varlen.group_sum import Groups, spread_groups, sum_groups
 from ragged_compile.tensors.varlen.handlers.features import (
     after_dropping,
     along_features,
@@ -126,6 +127,12 @@ def _root(power_sum: Tensor, degree: float) -> Tensor:
     return root.masked_fill(is_zero, 0 if degree > 0 else math.inf)
 
 
+def _deviations(x: Any, center: Tensor, dims: list[int]) -> Any:
+    """The second pass removes the mean's rounding error, which a small spread would magnify."""
+    rough = x - center.detach()
+    return rough - mean(rough, dims)
+
+
 @implements("var std var_mean std_mean")
 def spread_about_mean(
     func: Any,
@@ -144,7 +151,7 @@ def spread_about_mean(
         _require_inexact(x)
         wide = widened(x)
         center = mean(wide, dims)
-        squares = fold((wide - center).abs().square(), dims, "sum")
+        squares = fold(_deviations(wide, center, dims).abs().square(), dims, "sum")
         variance = squares / (count(x, dims).to(squares.dtype) - correction).clamp(min=0)
         result = _root(variance, 2) if name.startswith("std") else variance
         result = result.to(x.dtype.to_real())
@@ -249,12 +256,12 @@ def _softmax(apply: Formula, x: VarLenTensor, *, log: bool) -> Tensor:
     """Work on the slots themselves: in eager, each op on a wrapper costs more than its sums."""
     layout, values = x._layout, unwrap(x)
     _require_inexact(values)
-    owners = layout.owners()
+    groups = Groups.by_sequence(layout)
     slots = widened(fill_holes(values, layout, x._dims, 0)).movedim(x.ragged_dim, 0)
-    top = fold_slots(slots.detach(), owners, layout.batch, "amax")
-    shifted = slots - top.index_select(0, owners)
+    top = fold_slots(slots.detach(), groups.owners, layout.batch, "amax")
+    shifted = slots - spread_groups(top, groups)
     weights = shifted.exp()
-    totals = fold_slots(weights, owners, layout.batch, "sum").index_select(0, owners)
+    totals = spread_groups(sum_groups(weights, groups), groups)
     result = shifted - totals.log() if log else weights / totals
     return wrap(result.movedim(0, x.ragged_dim).to(values.dtype), layout, x._dims)
 
@@ -277,7 +284,7 @@ def _normalize(
         raise ValueError(f"normalized_shape {list(shape)} does not end the shape {list(x.shape)}")
     wide = widened(x)
     if centered:
-        wide = wide - mean(wide, dims)
+        wide = _deviations(wide, mean(wide.detach(), dims), dims)
     result = wide * (mean(wide.square(), dims) + eps).rsqrt()
     result = result if weight is None else result * weight
     return (result if bias is None else result + bias).to(x.dtype)
