@@ -1,8 +1,8 @@
 """Keep a wrapper subclass's own sizes out of AOTAutograd's calling convention.
 
 AOTAutograd counts an output's symbolic sizes before the trace and emits them after. If a guard
-fixes one in between, as ``x.sum(1)[1:]`` does for a batch of two, the outputs are misaligned. A class that
-unflattens from its inner tensors needs none of these sizes, so it shows that code constants.
+fixes one in between, as ``x.sum(1)[1:]`` does for a batch of two, the outputs are misaligned. A
+class that unflattens from its inner tensors needs none of these sizes, so it reports constants.
 
 No upstream issue was found.
 """

@@ -136,8 +136,12 @@ def number_present(present: Tensor) -> Tensor:
     return codes.masked_fill(~present, MISSING)
 
 
+def is_mostly_unused(codes: Tensor, data: Tensor, offsets: Tensor) -> bool:
+    return codes.numel() < len(offsets) // 2 or int(offsets[-1] - offsets[0]) < len(data) // 2
+
+
 def list_bytes(codes: Tensor, data: Tensor, offsets: Tensor) -> list[bytes | None]:
-    if codes.numel() < len(offsets) // 2 or offsets[-1] - offsets[0] < len(data) // 2:
+    if is_mostly_unused(codes, data, offsets):
         codes, data, offsets = compact(codes, data, offsets)
     raw, edges = bytes(to_bytes(data)), offsets.tolist()
     return [None if i < 0 else raw[edges[i] : edges[i + 1]] for i in codes.flatten().tolist()]

@@ -13,6 +13,7 @@ from ragged_compile._torch.subclasses import has_data, is_tracing, never_traced,
 from ragged_compile.tensors import arrow, checks
 from ragged_compile.tensors.text import string_pool
 from ragged_compile.tensors.text.base import CodedTensor
+from ragged_compile.tensors.text.string_pool import MISSING
 
 # From this many strings, Arrow's converter repays its import.
 MANY_STRINGS = 10_000
@@ -70,18 +71,14 @@ class StringTensor(CodedTensor):
         arrow.require_flat(self)
         pa = arrow.pyarrow()
         codes, data, offsets = (field.cpu() for field in self._fields())
-        missing = codes == string_pool.MISSING
+        missing = codes == MISSING
         count = len(codes)
         first = int((codes - torch.arange(count))[~missing][0]) if not missing.all() else 0
         in_order = bool(((codes == torch.arange(count) + first) | missing).all())
         if not in_order or first < 0 or first + count >= len(offsets):
             (codes, data, offsets), first = string_pool.compact(codes, data, offsets), 0
         valid = arrow.to_numbers(~missing).buffers()[1] if missing.any() else None
-        buffers = [
-            valid,
-            arrow.to_buffer(offsets[first : first + count + 1]),
-            arrow.to_buffer(data),
-        ]
+        buffers = [valid, *map(arrow.to_buffer, (offsets[first : first + count + 1], data))]
         return pa.Array.from_buffers(pa.large_string(), count, buffers)
 
     def to_strings(self) -> StringTensor:
@@ -111,21 +108,19 @@ class StringTensor(CodedTensor):
     def _trimmed(self) -> StringTensor:
         return self if self.is_meta else self._assemble(*string_pool.trim(*self._fields()))
 
-    def _is_small_part(self) -> bool:
-        if not has_data(self._codes):
-            return False
-        return bool(2 * self.byte_lengths().sum() < len(self._bytes))
-
     @classmethod
     def _share_codes(cls, tensors: Sequence[Any]) -> tuple[list[Tensor], StringTensor]:
         first = tensors[0]
         if all(t._bytes is first._bytes and t._offsets is first._offsets for t in tensors):
             return [tensor._codes for tensor in tensors], first
-        tensors = [t._trimmed() if t._is_small_part() else t for t in tensors]
+        if has_data(first._codes):
+            tensors = [
+                t._trimmed() if string_pool.is_mostly_unused(*t._fields()) else t for t in tensors
+            ]
         codes, offsets = [], []
         strings = size = 0
         for tensor in tensors:
-            codes.append(tensor._codes + strings * (tensor._codes != string_pool.MISSING))
+            codes.append(tensor._codes + strings * (tensor._codes != MISSING))
             # Both ends of each pool are kept, which leaves an unused entry between two pools.
             offsets.append(tensor._offsets + size)
             strings, size = strings + tensor._offsets.shape[0], size + tensor._bytes.shape[0]

@@ -6,6 +6,7 @@ sums, these add short runs, then runs of those sums, and so on.
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from ragged_compile._torch.subclasses import runtime_op
 from ragged_compile.tensors.varlen.layout import Layout
 
 TERMS_IN_A_RUN = 16
+# Up to this many numbers in a slot, finding the runs costs more than adding in float64.
+NARROW_SLOT = 8
 
 
 class Groups(NamedTuple):
@@ -36,6 +39,9 @@ class Groups(NamedTuple):
 @runtime_op(lambda slots, owners, groups, *rest: slots.new_empty((groups + 1, *slots.shape[1:])))
 def cascade_sum(slots: Tensor, owners: Tensor, groups: int, largest: int, in_order: bool) -> Tensor:
     terms = slots.float() if slots.dtype in (torch.float16, torch.bfloat16) else slots
+    is_cheaper_wide = not in_order or math.prod(slots.shape[1:]) <= NARROW_SLOT
+    if terms.dtype == torch.float32 and terms.is_cpu and is_cheaper_wide:
+        terms, largest = terms.double(), 0
     while largest > TERMS_IN_A_RUN:
         places = torch.arange(len(owners), device=owners.device)
         if not in_order:

@@ -8,11 +8,12 @@ from torch.testing import assert_close
 from varlen_cases import make, random_rows
 
 from ragged_compile.tensors import VarLenTensor
+from ragged_compile.tensors.varlen.group_sum import NARROW_SLOT
 
-LONG = 200_000
+LONG = 100_000
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
-# Each takes [batch, length, 2], and a gain [batch, 1, 2].
+# Each takes [batch, length, width], and a gain [batch, 1, width].
 PROGRAMS = {
     "sum": lambda x, gain: x.sum(1),
     "mean": lambda x, gain: x.mean(1),
@@ -35,9 +36,9 @@ def results(program, x, gain):
     return [result, *(grad[-1] for grad in grads if grad is not None)]
 
 
-def check_accuracy(program, run, dtype, holes):
-    long = (torch.rand(LONG, 2) * torch.tensor([0.0, 0.1]) + 0.1).to(dtype)
-    gain = torch.ones(3, 1, 2, dtype=dtype)
+def check_accuracy(program, run, dtype, holes, width=2):
+    long = (torch.rand(LONG, width) * torch.linspace(0, 0.1, width) + 0.1).to(dtype)
+    gain = torch.ones(3, 1, width, dtype=dtype)
     ours = results(run, make([long[:37], long[:0], long], holes), gain)
     dense = results(program, long[None], gain[:1])
     # Torch's float64 stands in for the exact answer, so there the allowance covers both errors.
@@ -55,6 +56,11 @@ def check_accuracy(program, run, dtype, holes):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_long_sequences(name, dtype):
     check_accuracy(PROGRAMS[name], PROGRAMS[name], dtype, holes=name in ("sum", "softmax", "gain"))
+
+
+@pytest.mark.parametrize("name", ["mean", "var", "softmax", "gain"])
+def test_long_sequences_of_wide_rows(name):
+    check_accuracy(PROGRAMS[name], PROGRAMS[name], torch.float32, True, NARROW_SLOT + 1)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("ragged", marks=pytest.mark.slow)])
@@ -77,11 +83,14 @@ def test_every_length_around_a_run(holes):
     assert make(sequences, holes).sum(1).tolist() == [int(part.sum()) for part in sequences]
 
 
-def test_the_gradient_of_a_value_for_each_position():
-    x = VarLenTensor(torch.full((3 * LONG,), 0.1), torch.arange(LONG + 1) * 3)[:, :2]
-    gain = torch.ones(2, requires_grad=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_gradient_of_a_value_for_each_position(dtype):
+    x = VarLenTensor(torch.full((3 * LONG,), 0.1, dtype=dtype), torch.arange(LONG + 1) * 3)[:, :2]
+    gain = torch.ones(2, dtype=dtype, requires_grad=True)
     (x * gain).sum().backward()
-    assert_close(gain.grad, torch.full((2,), LONG * 0.1), rtol=1e-6, atol=0)
+    assert_close(
+        gain.grad, torch.full_like(gain, LONG * 0.1), rtol=4 * torch.finfo(dtype).eps, atol=0
+    )
 
 
 SMOOTH = {

@@ -127,12 +127,6 @@ def _root(power_sum: Tensor, degree: float) -> Tensor:
     return root.masked_fill(is_zero, 0 if degree > 0 else math.inf)
 
 
-def _deviations(x: Any, center: Tensor, dims: list[int]) -> Any:
-    """The second pass removes the mean's rounding error, which a small spread would magnify."""
-    rough = x - center.detach()
-    return rough - mean(rough, dims)
-
-
 @implements("var std var_mean std_mean")
 def spread_about_mean(
     func: Any,
@@ -151,8 +145,13 @@ def spread_about_mean(
         _require_inexact(x)
         wide = widened(x)
         center = mean(wide, dims)
-        squares = fold(_deviations(wide, center, dims).abs().square(), dims, "sum")
-        variance = squares / (count(x, dims).to(squares.dtype) - correction).clamp(min=0)
+        deviations, n = wide - center.detach(), count(x, dims)
+        squares = (deviations.abs() if x.is_complex() else deviations).square()
+        # The mean's rounding error adds drift^2 / n, which would swamp a small spread.
+        drift = fold(deviations, dims, "sum")
+        excess = (drift * drift.conj()).real / n.clamp(min=1)
+        spread = fold(squares, dims, "sum") - excess.nan_to_num(posinf=0.0)
+        variance = spread.clamp(min=0) / (n.to(spread.dtype) - correction).clamp(min=0)
         result = _root(variance, 2) if name.startswith("std") else variance
         result = result.to(x.dtype.to_real())
         return (result, center.to(x.dtype)) if name.endswith("mean") else result
@@ -284,7 +283,7 @@ def _normalize(
         raise ValueError(f"normalized_shape {list(shape)} does not end the shape {list(x.shape)}")
     wide = widened(x)
     if centered:
-        wide = _deviations(wide, mean(wide.detach(), dims), dims)
+        wide = wide - mean(wide, dims)
     result = wide * (mean(wide.square(), dims) + eps).rsqrt()
     result = result if weight is None else result * weight
     return (result if bias is None else result + bias).to(x.dtype)
