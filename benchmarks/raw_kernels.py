@@ -102,9 +102,9 @@ def race_linears(
         inputs = {k: torch.randn(rows, k).to(dtype) for k, _, _, _ in layers}
         contenders = {"F.linear": partial(library, inputs, merged, blas)}
         if torch.backends.mkldnn.is_available() and dtype == torch.float32:
-            packed = [torch.ops.mkldnn._reorder_linear_weight(weight, rows) for weight in merged]
+            prepacked = [torch.ops.mkldnn._reorder_linear_weight(weight, rows) for weight in merged]
             contenders["oneDNN"] = partial(library, inputs, merged, onednn)
-            contenders["oneDNN, packed"] = partial(library, inputs, packed, onednn)
+            contenders["oneDNN, prepacked"] = partial(library, inputs, prepacked, onednn)
         contenders["ragged"] = partial(ours, inputs, False)
         contenders["ragged, frozen"] = partial(ours, inputs, True)
         if rows <= 8:
