@@ -8,6 +8,8 @@ import torch
 from torch.autograd import forward_ad
 
 BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_BELOW_AUTOGRAD_BITS = BELOW_AUTOGRAD.raw_repr()
+_CPU_BITS = torch.DispatchKeySet(torch.DispatchKey.CPU).raw_repr()
 # What `scaled_dot_product_attention` runs on a CPU. These also give and take the log-sum-exp.
 FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 FUSED_ATTENTION_BACKWARD = (
@@ -24,6 +26,11 @@ def cache_root() -> Path:
 
 def uses_cxx11_abi() -> bool:
     return torch.compiled_with_cxx11_abi()
+
+
+def is_plain_cpu_call(keys: torch.DispatchKeySet) -> bool:
+    """Whether nothing lies between autograd and the CPU's kernel, such as a mode or a transform."""
+    return keys.raw_repr() & _BELOW_AUTOGRAD_BITS == _CPU_BITS
 
 
 def may_have_tangents() -> bool:

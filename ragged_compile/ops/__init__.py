@@ -1,4 +1,4 @@
-"""Custom ops, each with a plain PyTorch reference, a fake, a backward and a C++ kernel."""
+"""The custom ops that rewritten graphs call. Linear and attention have C++ kernels."""
 
 from ragged_compile.kernels.build import kernels_available, start_build
 from ragged_compile.ops.attention_op import attention, batched_attention, dense_attention

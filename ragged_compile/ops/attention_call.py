@@ -45,10 +45,6 @@ class AttentionCall(Scoring):
         return cls(*arguments[: len(OPERANDS)], **named_settings(arguments[len(OPERANDS) :]))
 
     @property
-    def arguments(self) -> list[Any]:
-        return [getattr(self, name) for name in (*OPERANDS, *SETTINGS)]
-
-    @property
     def output_shape(self) -> tuple[int, int, int]:
         return count_rows(self.query), self.query.shape[-2], self.value.shape[-1]
 
@@ -73,6 +69,8 @@ class AttentionCall(Scoring):
 
 _OPERAND_FIELDS = [field for field in fields(AttentionCall) if field.name not in SETTINGS]
 OPERANDS = tuple(field.name for field in _OPERAND_FIELDS)
+# The arguments after the offsets, in their order.
+CALL_DEFAULTS = {f.name: None for f in _OPERAND_FIELDS if f.default is None} | Scoring().settings
 CALL_SCHEMA = ", ".join(
     [f"Tensor{'?' if field.default is None else ''} {field.name}" for field in _OPERAND_FIELDS]
     + [SCORING_SCHEMA]

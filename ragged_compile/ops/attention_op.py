@@ -11,9 +11,15 @@ from torch import Tensor
 
 from ragged_compile._torch.shapes import provably
 from ragged_compile.ops import attention_reference as reference
-from ragged_compile.ops.attention_call import CALL_SCHEMA, OPERANDS, AttentionCall, check_shapes
+from ragged_compile.ops.attention_call import (
+    CALL_DEFAULTS,
+    CALL_SCHEMA,
+    OPERANDS,
+    AttentionCall,
+    check_shapes,
+)
 from ragged_compile.ops.library import define_public_op, define_raw_op, needs_gradient
-from ragged_compile.ops.scoring import SCORING_KEYWORDS, SETTINGS, Scoring, without_none
+from ragged_compile.ops.scoring import SCORING_KEYWORDS, SETTINGS, with_defaults, without_none
 
 _BIAS = OPERANDS.index("bias")
 
@@ -59,7 +65,7 @@ def attention(
         key_positions=key_positions,
         mask=mask,
         bias=bias,
-        **Scoring(**settings).settings,
+        **with_defaults(settings),
     )
 
 
@@ -110,7 +116,7 @@ def dense_attention(
         key_batch=key_batch,
         mask=mask,
         bias=bias,
-        **Scoring(**settings).settings,
+        **with_defaults(settings),
     )
 
 
@@ -182,10 +188,10 @@ def _dispatch_autograd(*operands: Tensor, **keywords: Any) -> Tensor:
     if keywords.get("dropout_p", 0.0) > 0:
         # Drawing the seed here leaves the raw ops pure, so they may be merged or recomputed.
         keywords["seed"] = torch.randint(2**62, (), device=operands[0].device)
-    call = AttentionCall(*operands, **without_none(keywords))
-    if needs_gradient(call.query, call.key, call.value, call.bias):
-        return _Attention.apply(*call.arguments)
-    return torch.ops.ragged._attention.default(*call.arguments)
+    arguments = (*operands, *(CALL_DEFAULTS | without_none(keywords)).values())
+    if needs_gradient(*operands[:3], keywords.get("bias")):
+        return _Attention.apply(*arguments)
+    return torch.ops.ragged._attention.default(*arguments)
 
 
 def _fake_forward(call: AttentionCall) -> tuple[Tensor, Tensor]:

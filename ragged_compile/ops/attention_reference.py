@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ragged_compile._torch.kernels import FUSED_ATTENTION, FUSED_ATTENTION_BACKWARD
 from ragged_compile.ops.attention_call import AttentionCall, check_shapes, check_tables
+from ragged_compile.ops.scoring import Scoring
 
 ELEMENTS_PER_TILE = 1 << 20
 # With fewer queries to share them, a tile would spend its time on reading the keys.
@@ -86,9 +87,7 @@ def backward(
 
 def _can_fuse(call: AttentionCall) -> bool:
     """Whether the call says no more than `scaled_dot_product_attention` can, on a CPU."""
-    plain = AttentionCall(
-        *call.arguments[:5], scale=call.scale, causal=call.causal, window=call.window
-    )
+    plain = Scoring(scale=call.scale, causal=call.causal, window=call.window)
     return (
         call.settings == plain.settings
         and call.query.is_cpu

@@ -13,7 +13,12 @@ from typing import Any
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from ragged_compile._torch.kernels import BELOW_AUTOGRAD, is_under_func_transform, may_have_tangents
+from ragged_compile._torch.kernels import (
+    BELOW_AUTOGRAD,
+    is_plain_cpu_call,
+    is_under_func_transform,
+    may_have_tangents,
+)
 from ragged_compile.kernels.build import kernels_available
 
 LIBRARY = torch.library.Library("ragged", "FRAGMENT")
@@ -43,11 +48,9 @@ def define_opaque_op(
                     "has a tangent. Call it under torch.no_grad(), or detach that input."
                 )
             return differentiable(*arguments)
-        keys &= BELOW_AUTOGRAD
-        # Where only the backend is left, this spares a second trip through the dispatcher.
-        if keys.highestPriorityTypeId() == torch.DispatchKey.CPU:
-            return run(*arguments)
-        return op.redispatch(keys, *arguments)
+        if is_plain_cpu_call(keys):
+            return run(*arguments)  # which spares a second trip through the dispatcher
+        return op.redispatch(keys & BELOW_AUTOGRAD, *arguments)
 
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     LIBRARY.impl(name, guard_derivatives, "Autograd", with_keyset=True)

@@ -43,6 +43,7 @@ class Scoring:
 
 
 SETTINGS = tuple(field.name for field in fields(Scoring))
+_DEFAULTS = Scoring().settings
 
 # The settings as positional arguments of an opaque op, which is called with `settings.values()`.
 SCORING_SCHEMA = ", ".join(f"{_SCHEMA_TYPES[str(f.type)]} {f.name}" for f in fields(Scoring))
@@ -54,6 +55,14 @@ SCORING_KEYWORDS = ", ".join(
     else f"{_SCHEMA_TYPES[str(field.type)]} {field.name}={field.default}"
     for field in fields(Scoring)
 )
+
+
+def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """``Scoring(**settings).settings``, at less cost for each call of an op."""
+    complete = _DEFAULTS | settings
+    if len(complete) > len(_DEFAULTS):
+        raise TypeError(f"attention has the settings {SETTINGS}, but got {tuple(settings)}")
+    return complete
 
 
 def named_settings(values: Sequence[Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from ragged_compile import ops
 from ragged_compile.ops import attention_reference
-from ragged_compile.ops.attention_call import AttentionCall
+from ragged_compile.ops.attention_call import CALL_DEFAULTS
 
 MIN = torch.finfo(torch.float32).min
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.bfloat16: 4e-2, torch.float16: 5e-3}
@@ -219,8 +219,8 @@ def test_a_cap_is_accurate_for_small_and_large_scores(cap):
     # Each query has one key, so its peak is its score.
     scores = torch.cat([torch.logspace(-6, 4, 500), -torch.logspace(-6, 4, 500)])[:, None, None]
     offsets = torch.arange(len(scores) + 1)
-    call = AttentionCall(scores, torch.ones_like(scores), scores, offsets, offsets, softcap=cap)
-    _, stats = torch.ops.ragged._attention_with_stats(*call.arguments)
+    operands = (scores, torch.ones_like(scores), scores, offsets, offsets)
+    _, stats = torch.ops.ragged._attention_with_stats(*operands, **CALL_DEFAULTS | {"softcap": cap})
     expected = ((scores.double() / cap).tanh() * cap).float()
     torch.testing.assert_close(stats[..., :1], expected, rtol=1e-6, atol=0)
 
