@@ -68,20 +68,23 @@ def growth() -> None:
         torch.testing.assert_close(run(), model(*run.args), atol=1e-4, rtol=1e-4)
     show_growth(runs)
     show_growth(
-        {"usual": over_rows(20_000), "10x the rows of the tensor classes": over_rows(200_000)}
+        {
+            "usual": over_sequences(20_000),
+            "10x the batch of the tensor classes": over_sequences(200_000),
+        }
     )
 
 
-def over_rows(count: int) -> Callable[[], object]:
+def over_sequences(count: int) -> Callable[[], object]:
     lengths, padded = torch.randint(1, 17, (count,)), torch.randn(count, 16, 8)
     words = [f"word {number}" for number in range(count)]
 
     def run() -> object:
-        rows, strings = (
+        sequences, strings = (
             VarLenTensor.from_padded(padded, lengths=lengths),
             StringTensor.from_list(words),
         )
-        return rows.softmax(1).amax(1), strings == strings.flip(0)
+        return sequences.softmax(1).amax(1), strings == strings.flip(0)
 
     return run
 

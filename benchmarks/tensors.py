@@ -55,8 +55,8 @@ class JaggedBlock(Block):
         return torch.nested.nested_tensor_from_jagged(mixed.flatten(0, 1)[real], q.offsets())
 
 
-def jagged(rows: list[Tensor]) -> Tensor:
-    return torch.nested.nested_tensor(rows, layout=torch.jagged)
+def jagged(sequences: list[Tensor]) -> Tensor:
+    return torch.nested.nested_tensor(sequences, layout=torch.jagged)
 
 
 def heads(x: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def repeat(op: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def overhead(options: argparse.Namespace) -> None:
-    rows, weight = [torch.randn(n, 16) for n in (3, 5, 2, 6)], torch.randn(16, 16)
+    sequences, weight = [torch.randn(n, 16) for n in (3, 5, 2, 6)], torch.randn(16, 16)
     ops: dict[str, Callable[[Tensor], Tensor]] = {
         "sin": lambda x: x.sin(),
         "add": lambda x: x + x,
@@ -80,19 +80,19 @@ def overhead(options: argparse.Namespace) -> None:
         "unflatten": lambda x: x.unflatten(-1, (2, 8)),
         "split": lambda x: x.split(8, -1)[1],
         "cat": lambda x: torch.cat([x, x], -1),
-        "add to each row": lambda x: x + weight[:4, None],
+        "add to each": lambda x: x + weight[:4, None],
         "attention": lambda x: F.scaled_dot_product_attention(*[heads(x)] * 3).transpose(1, 2),
-        "amax of rows": lambda x: x.amax(1),
-        "mean of rows": lambda x: x.mean(1, keepdim=True),
-        "sum of rows": lambda x: x.sum(1),
-        "softmax of rows": lambda x: x.softmax(1),
+        "ragged amax": lambda x: x.amax(1),
+        "ragged mean": lambda x: x.mean(1, keepdim=True),
+        "ragged sum": lambda x: x.sum(1),
+        "ragged softmax": lambda x: x.softmax(1),
     }
-    print("\nEager, microseconds a call, on 4 short rows: jagged / VarLenTensor")
+    print("\nEager, microseconds a call, on 4 sequences: jagged / VarLenTensor")
     print(f"  {'':<16}{'no gradient':>18}{'with gradient':>18}")
     for name, op in ops.items():
         cells = []
         for training in (False, True):
-            inputs = {"jagged": jagged(rows), "ours": VarLenTensor.from_list(rows)}
+            inputs = {"jagged": jagged(sequences), "ours": VarLenTensor.from_list(sequences)}
             runs = {k: partial(repeat, op, x.requires_grad_(training)) for k, x in inputs.items()}
             seconds = race(runs, rounds=3)
             cells.append(" / ".join(f"{taken / CALLS * 1e6:.0f}" for taken in seconds.values()))
@@ -112,8 +112,10 @@ def token_counts(text: Path | None, count: int) -> list[int]:
 @torch.no_grad()
 def block(options: argparse.Namespace) -> None:
     lengths = token_counts(options.text, options.batches * options.batch_size)
-    rows = [torch.randn(length, WIDTH) for length in lengths]
-    batches = [rows[i : i + options.batch_size] for i in range(0, len(rows), options.batch_size)]
+    sequences = [torch.randn(length, WIDTH) for length in lengths]
+    batches = [
+        sequences[i : i + options.batch_size] for i in range(0, len(sequences), options.batch_size)
+    ]
     ours = [VarLenTensor.from_list(batch) for batch in batches]
     masks = [torch.arange(x.shape[1]) < x.lengths()[:, None] for x in ours]
     padded = [(x.to_padded(), mask[:, None, None]) for x, mask in zip(ours, masks)]
