@@ -14,14 +14,10 @@ from torch._dynamo.exc import Unsupported
 from torch._guards import detect_fake_mode
 from torch._library.effects import EffectType
 from torch.autograd import forward_ad
-from torch.fx.experimental.symbolic_shapes import (
-    _constrain_range_for_size,
-    guard_or_false,
-    guard_or_true,
-)
+from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size, guard_or_false
 from torch.nested._internal import nested_tensor
 
-__all__ = ["guard_or_false", "guard_or_true"]
+__all__ = ["guard_or_false"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

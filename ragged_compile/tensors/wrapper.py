@@ -98,14 +98,17 @@ class WrapperTensor(Tensor):
 
     def _require_data(self, call: str) -> None:
         """Have Dynamo, which tries every method on a fake tensor, leave this call to eager."""
-        inner = getattr(self, self._inner[0])
-        if not (has_data(inner) or inner.is_meta):
+        if not (has_data(self._fields()[0]) or self.is_meta):
             break_graph(f"{type(self).__name__}.{call} returns the tensor's contents to Python")
 
+    def _fields(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in self._inner)
+
     def _map_inner(self, change: Callable[[Tensor], Tensor]) -> Self:
-        inner = (getattr(self, name) for name in self._inner)
         constants = (getattr(self, name) for name in self._constants)
-        return self._assemble(*(None if t is None else change(t) for t in inner), *constants)
+        return self._assemble(
+            *(None if t is None else change(t) for t in self._fields()), *constants
+        )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         present = [name for name in self._inner if getattr(self, name) is not None]
@@ -175,7 +178,9 @@ class WrapperTensor(Tensor):
                     args = (kwargs.pop(first),)
             return handler(func, *args, **kwargs)
         except UnsupportedOp as reason:
-            raise cls._unsupported(func, reason) from None
+            what = f"{function_name(func)} {reason}".strip()
+            message = f"{cls.__name__} does not support {what}. {cls._remedy}"
+            raise NotImplementedError(message) from None
 
     @classmethod
     @never_traced
@@ -188,18 +193,13 @@ class WrapperTensor(Tensor):
             raise UnsupportedOp(f"(no handler for {func})")
         return handler(func, *args, **(kwargs or {}))
 
-    @classmethod
-    def _unsupported(cls, func: Any, reason: UnsupportedOp) -> NotImplementedError:
-        what = f"{function_name(func)} {reason}".strip()
-        return NotImplementedError(f"{cls.__name__} does not support {what}. {cls._remedy}")
-
     def _alone(self) -> Self:
         """Trim, and leave any larger storage behind: torch saves and copies a storage whole."""
-        return self.detach()._trimmed()._map_inner(_in_own_storage)  # type: ignore[attr-defined]
+        detached: Any = self.detach()
+        return detached._trimmed()._map_inner(_in_own_storage).requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        fields = self._alone().requires_grad_(self.requires_grad)._to_stored()  # type: ignore[attr-defined]
-        return rebuild_tensor, (type(self).__name__, FORMAT_VERSION, fields)
+        return rebuild_tensor, (type(self).__name__, FORMAT_VERSION, self._alone()._to_stored())
 
     def __copy__(self) -> Tensor:
         return self.detach().requires_grad_(self.requires_grad)
@@ -220,14 +220,14 @@ class WrapperTensor(Tensor):
         return self._map_inner(lambda inner: inner.pin_memory(*args, **kwargs))
 
     def is_pinned(self, *args: Any, **kwargs: Any) -> bool:
-        return getattr(self, self._inner[0]).is_pinned(*args, **kwargs)
+        return self._fields()[0].is_pinned(*args, **kwargs)
 
     def share_memory_(self) -> Self:
         self._map_inner(lambda inner: inner.share_memory_())
         return self
 
     def is_shared(self) -> bool:
-        return getattr(self, self._inner[0]).is_shared()
+        return self._fields()[0].is_shared()
 
 
 def _run_body(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -244,16 +244,16 @@ def _refuse(func: Any, *args: Any, **kwargs: Any) -> Any:
     raise UnsupportedOp
 
 
-def _storage(func: Any, x: WrapperTensor) -> Any:
+def _empty_storage(func: Any, x: WrapperTensor) -> Any:
     """A dense tensor could adopt the wrapper's own storage and grow it, still at address 0."""
-    if has_data(getattr(x, x._inner[0])):
+    if has_data(x._fields()[0]):
         return torch.UntypedStorage(0, device=x.device)
     return _run_on_wrapper(func, x)
 
 
 # These read or replace the wrapper's own memory, of which there is none.
 WrapperTensor._handlers = dict.fromkeys(("data=", "data_ptr", "const_data_ptr", "apply_"), _refuse)
-WrapperTensor._handlers |= {Tensor.__dlpack__: _refuse, "untyped_storage": _storage}
+WrapperTensor._handlers |= {Tensor.__dlpack__: _refuse, "untyped_storage": _empty_storage}
 hide_inner_sizes(WrapperTensor)
 refuse_as_data(WrapperTensor)
 

@@ -95,6 +95,7 @@ def test_a_copy_holds_its_own_entries_only(duplicate):
 @pytest.mark.parametrize(
     "backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
+@torch.no_grad()
 def test_a_joined_tensor_holds_its_own_entries_only(backend):
     def join(x, y):
         return torch.cat([x, y])

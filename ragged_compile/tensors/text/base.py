@@ -33,9 +33,6 @@ class CodedTensor(WrapperTensor):
         expect_to_vary(tensor, *range(codes.dim()))
         return tensor
 
-    def _fields(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in self._inner)
-
     def _with_codes(self, codes: Tensor) -> Self:
         return self._assemble(codes, *self._fields()[1:])
 

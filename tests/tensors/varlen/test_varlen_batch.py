@@ -80,6 +80,14 @@ def test_a_size_that_is_fixed_late_in_the_trace(holes, device):
     )
 
 
+@pytest.mark.slow
+def test_inductor_trains_through_a_join_of_slices(holes, device):
+    def fn(x):
+        return torch.cat([x[:, :1], x[:, 2:]], 1).sin()
+
+    assert_matches_eager(fn, [batch(holes, device)], backend="inductor")
+
+
 def test_second_derivatives(holes, device):
     x = batch(holes, device)
     (grad,) = torch.autograd.grad((x**3).sum(), x, create_graph=True)

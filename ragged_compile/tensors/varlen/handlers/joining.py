@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ragged_compile._torch.subclasses import allow_unbound_sizes
+from ragged_compile._torch.subclasses import allow_unbound_sizes, has_data
 from ragged_compile.tensors.varlen.convert import same_size
 from ragged_compile.tensors.varlen.handlers.features import canonical
 from ragged_compile.tensors.varlen.handlers.pointwise import implements, spread
-from ragged_compile.tensors.varlen.layout import Layout
+from ragged_compile.tensors.varlen.layout import Layout, take
 from ragged_compile.tensors.varlen.tensor import (
     BATCH_FIRST,
     Dims,
@@ -43,9 +43,11 @@ def _more_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
         starts.append(layout.starts + slots)
         slots = slots + layout.slots
     offsets = torch.cat([*starts, starts[0].new_full((1,), slots)])
+    holes = any(layout.has_holes for layout in layouts)
+    lengths = torch.cat([layout.sequence_lengths() for layout in layouts]) if holes else None
     bound = functools.reduce(torch.sym_max, [layout.max_length for layout in layouts])
     values = torch.cat([slots_of(part) for part in parts])
-    return values, Layout.of(offsets, None, bound, values.shape[0])
+    return values, Layout.of(offsets, lengths, bound, values.shape[0])
 
 
 def _longer_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
@@ -57,7 +59,7 @@ def _longer_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
         torch.stack([layout.sequence_lengths() for layout in layouts]).sum(0),
         sum(layout.max_length for layout in layouts),
         source.shape[0],
-        holes=False,
+        holes=any(layout.has_holes for layout in layouts),
     )
     owners, position = joined.owners(), joined.positions()
     index, base = torch.zeros_like(position), 0
@@ -66,7 +68,7 @@ def _longer_sequences(parts: list[VarLenTensor]) -> tuple[Tensor, Layout]:
         index = torch.where(position >= 0, base + layout.offsets[owners] + position, index)
         position = position - F.pad(layout.sequence_lengths(), (0, 1))[owners]
         base = base + layout.slots
-    return source.index_select(0, index), joined
+    return take(source, index, joined.is_real() if joined.has_holes else None), joined
 
 
 @implements("cat concat concatenate")
@@ -82,10 +84,13 @@ def cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> VarLenTensor:
         raise UnsupportedOp("on tensors whose batch or ragged dimensions differ")
     if dim in dims:
         join = _more_sequences if dim == first.batch_dim else _longer_sequences
-        # The holes of a slice are the other sequences of its source, which stay behind.
-        joined = join([as_var_len(tensor, dims).compact() for tensor in tensors])
-        allow_unbound_sizes(first._values)
-        return from_slots(*joined, dims)
+        parts = [as_var_len(tensor, dims) for tensor in tensors]
+        # The holes of a slice are its source's other sequences, so they stay behind. A graph that
+        # may train keeps them: Inductor cannot compile a backward on sums of data-dependent sizes.
+        if has_data(first._values) or not torch.is_grad_enabled():
+            parts = [part.compact() for part in parts]
+            allow_unbound_sizes(first._values)
+        return from_slots(*join(parts), dims)
 
     def values_of(tensor: Tensor) -> Tensor:
         if isinstance(tensor, VarLenTensor):

@@ -154,9 +154,7 @@ def where(func: Any, *args: Any, **kwargs: Any) -> Any:
     return pointwise(func, *args, **kwargs)
 
 
-@implements(
-    "copy_ fill_ zero_ normal_ uniform_ bernoulli_ __iand__ __ior__ __ixor__ __ifloordiv__",
-)
+@implements("copy_ fill_ zero_ normal_ uniform_ bernoulli_ __iand__ __ior__ __ixor__ __ifloordiv__")
 def in_place(func: Any, x: Any, *args: Any, **kwargs: Any) -> VarLenTensor:
     if not isinstance(x, VarLenTensor):
         raise UnsupportedOp("into a dense tensor")
