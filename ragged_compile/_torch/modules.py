@@ -55,9 +55,10 @@ def proxy_of(module: nn.Module, *bases: type) -> Any:
 
     Only its ``forward``, which starts as the class's, and its table of children are its own.
     """
-    proxy: Any = object.__new__(_proxy_class(type(module), bases))
+    kind: Any = type(module)
+    proxy: Any = object.__new__(_proxy_class(kind, bases))
     object.__setattr__(proxy, "__dict__", vars(module))
     object.__setattr__(proxy, "_modules", dict(module._modules))
     proxy._compiled_call_impl = None
-    proxy.forward = type(module).forward.__get__(proxy)
+    proxy.forward = kind.forward.__get__(proxy)
     return proxy

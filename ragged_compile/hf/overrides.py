@@ -23,7 +23,7 @@ class Override:
 
     def install(self) -> None:
         state = vars(self.owner)
-        state[_LIST] = (*overrides_of(self.owner), self)
+        state[_LIST] = (*overrides_of(self.owner, Override), self)
         self.replaced = state.get(self.name)
         state[self.name] = self
 
@@ -43,7 +43,7 @@ class Override:
         return getattr(type(self.owner), self.name).__code__
 
 
-def overrides_of(owner: Any, kind: type[Kind] = Override) -> list[Kind]:  # type: ignore[assignment]
+def overrides_of(owner: Any, kind: type[Kind]) -> list[Kind]:
     state = vars(owner)
     # A model from an older pickle has a ``generate`` that is not on its list.
     found = (*state.get(_LIST, ()), state.get("generate"))
@@ -53,8 +53,9 @@ def overrides_of(owner: Any, kind: type[Kind] = Override) -> list[Kind]:  # type
 def remove_overrides(owner: Any, kind: type[Override] = Override) -> None:
     """An override that another library has wrapped cannot be removed, so it passes its calls on."""
     state = vars(owner)
-    kept = tuple(override for override in overrides_of(owner) if not isinstance(override, kind))
-    for override in overrides_of(owner, kind):
+    removed = overrides_of(owner, kind)
+    kept = tuple(other for other in overrides_of(owner, Override) if other not in removed)
+    for override in removed:
         # A shallow copy shares the overrides of the original.
         if override.owner is owner:
             override.is_active = False

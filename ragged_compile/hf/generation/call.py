@@ -122,8 +122,8 @@ class PagedGenerate(Override):
         proxy.paged_search = search
         result = type(proxy).generate(proxy, *args, **keywords)
         if not has_searched:
-            reason = f"{type(self.owner).__name__} has a search of its own"
-            notices.append(_notice("generate", Unsupported(reason)))
+            own_search = Unsupported(f"{type(self.owner).__name__} has a search of its own")
+            notices.append(_notice("generate", own_search))
         return result
 
 
