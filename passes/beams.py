@@ -129,9 +129,12 @@ def _match_append(node: Node) -> tuple[list[Node], int] | None:
     return list(parts), dim % rank(node)
 
 
-def _only_gathered_dim(found: IndexMap) -> int | None:
+def _only_index(found: IndexMap, cat_dim: int) -> tuple[int, Factors] | None:
+    """The gathered dimension and its factors, if there is just one, and it is not the cat's."""
     dims = [dim for dim, factors in enumerate(found.dims) if not is_plain(factors)]
-    return dims[0] if len(dims) == 1 and found.gathers else None
+    if len(dims) != 1 or not found.gathers or cat_dim in dims:
+        return None
+    return dims[0], found.dims[dims[0]]
 
 
 def _gather_into_append(node: Node) -> Replacement | None:
@@ -141,16 +144,12 @@ def _gather_into_append(node: Node) -> Replacement | None:
     parts, cat_dim = append
     if (found := _match_avoidable(parts)) is None:
         return None
-    candidates = [(_only_gathered_dim(part), part) for part in found]
-    indexes = [(dim, part.dims[dim]) for dim, part in candidates if dim not in (None, cat_dim)]
-    if not indexes:
+    indexes = [_only_index(part, cat_dim) for part in found]
+    if (shared := next(filter(None, indexes), None)) is None:
         return None
-    chosen = [
-        dim is not None and provably_equal((dim, part.dims[dim]), indexes[0])
-        for dim, part in candidates
-    ]
+    chosen = [provably_equal(index, shared) for index in indexes]
     views = [part.stored if on else View(given) for part, on, given in zip(found, chosen, parts)]
-    return _one_copy(views, chosen, *indexes[0], cat_dim, "the gather and the append are one copy")
+    return _one_copy(views, chosen, *shared, cat_dim, "the gather and the append are one copy")
 
 
 def _gather_before_append(node: Node) -> Replacement | None:

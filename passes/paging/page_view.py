@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from ragged_compile.ops.paged import KEEP, READ, PagedOperand, PageView
-from ragged_compile.rewrite import Refusal, Size, provably
+from ragged_compile.rewrite import Refusal, provably
 from ragged_compile.rewrite.match import fake_value, is_empty, op_name, operand, rank, shape
 from ragged_compile.rewrite.match.grouped_attention import (
     TILED_HEADS,
@@ -106,7 +106,7 @@ def _as_page_view(found: IndexMap) -> PageView:
     )
 
 
-def _strides(base: int, factors: Factors) -> list[Size]:
+def _strides(base: int, factors: Factors) -> list[int]:
     return [factor.strides[base] if factor.is_plain else 0 for factor in factors]
 
 

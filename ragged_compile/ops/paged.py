@@ -50,7 +50,7 @@ class PageView(NamedTuple):
 
     def entries_of(self, table: Tensor) -> Tensor:
         table = table.reshape(-1)
-        if provably_equal(self.entries, [0, table.shape[0], 1]):
+        if provably_equal(self.layout, [0, table.shape[0], 1]):
             return table
         index = table.new_full((), self.table_offset)
         for size, stride in zip(self.sizes, self.strides):
@@ -58,7 +58,8 @@ class PageView(NamedTuple):
         return table[index.reshape(-1)]
 
     @property
-    def entries(self) -> list[int]:
+    def layout(self) -> list[int]:
+        """The numbers that choose the table's entries."""
         return [self.table_offset, *self.sizes, *self.strides]
 
     def heads_of(self, pages: Tensor) -> Tensor:
@@ -92,9 +93,7 @@ def paged_attention(
         handles, tables = [keys.handle, values.handle], [keys.table, values.table]
         views, scoring = (keys.view.flatten(), values.view.flatten()), Scoring(**settings)
         return ATTEND(query, handles, tables, *views, mask, bias, *scoring.settings.values())
-    same_rows = values.table is keys.table and provably_equal(
-        values.view.entries, keys.view.entries
-    )
+    same_rows = values.table is keys.table and provably_equal(values.view.layout, keys.view.layout)
     return batched_attention(
         query,
         keys.view.heads_of(keys.pages),

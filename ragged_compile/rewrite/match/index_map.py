@@ -59,7 +59,7 @@ class AxisFactor(NamedTuple):
 
     size: Any  # Any, not Size: torch's annotations do not admit a symbolic size
     is_plain: bool = False
-    strides: tuple[Size, ...] = ()  # one for each of `IndexMap.offsets`
+    strides: tuple[Any, ...] = ()  # one for each of `IndexMap.offsets`
     gather_index: GatherIndex | None = None
 
     @property
@@ -169,7 +169,7 @@ class IndexMap(NamedTuple):
     stored: View  # of the same rank as the value
     dims: tuple[Factors, ...]
     gathers: tuple[Node, ...] = ()  # those that it reads through
-    offsets: tuple[Size, ...] = ()  # where the first element is, in each base that has strides
+    offsets: tuple[Any, ...] = ()  # where the first element is, in each base that has strides
 
     @staticmethod
     def of(view: View) -> IndexMap:
