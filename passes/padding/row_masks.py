@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -20,6 +21,16 @@ from .selectors import HIDDEN, SEEN, IndexedRows, MaskedRows, VisibleKeys
 from .variation import Variation
 
 aten = torch.ops.aten
+
+
+class KeysInRegion(NamedTuple):
+    """What attention calls whose keys are packed have in common."""
+
+    keys: VisibleKeys
+    holds_queries: bool  # whether their queries are among the same rows
+    queries: sympy.Expr
+    causal: bool
+    window: int | None
 
 
 def over_heads(scores: Tensor, attention_rank: int) -> Tensor:
@@ -118,28 +129,26 @@ class RowMasks:
 
         return self.editor.trace(extend, keep)
 
-    def with_fully_masked_sequences(
-        self, keep: Node, keys: VisibleKeys, holds_queries: bool, causal: bool
-    ) -> Node:
+    def with_fully_masked_sequences(self, keep: Node, call: KeysInRegion) -> Node:
         """Keep the whole of each sequence in which a query sees no key, yet has finite scores.
 
         Its softmax spreads over the hidden keys.
         """
+        keys, causal, window = call.keys, call.causal, call.window
 
-        def extend(keep: Tensor, mask: Tensor | None, biases: list[Tensor]) -> Tensor:
+        def extend(keep: Tensor, mask: Tensor | None, biases: list[Tensor], queries: int) -> Tensor:
             offsets = _score_offsets(keys, mask, biases)
             seen, finite = offsets > SEEN, offsets > -math.inf
-            if causal:
-                # Query i sees keys 0 to i. With fewer queries than keys, extra ones do no harm.
-                steps = queries = torch.arange(keep.shape[1], device=keep.device)
-                if offsets.shape[2:3] != (1,):
-                    queries = torch.arange(offsets.shape[2], device=keep.device)
-                past = queries[:, None] >= steps
-                seen, finite = seen & past, finite & past
+            if causal or window is not None:
+                keys_at = torch.arange(keep.shape[1], device=keep.device)
+                gap = torch.arange(queries, device=keep.device)[:, None] - keys_at
+                near = gap.abs() <= (math.inf if window is None else window)
+                near = near & (gap >= 0) if causal else near
+                seen, finite = seen & near, finite & near
             blind = (finite.any(3) & ~seen.any(3)).any(1)
-            return keep | (blind & keep if holds_queries else blind).any(1, keepdim=True)
+            return keep | (blind & keep if call.holds_queries else blind).any(1, keepdim=True)
 
-        return self.editor.trace(extend, keep, *self._operands(keys))
+        return self.editor.trace(extend, keep, *self._operands(keys), call.queries)
 
     def _operands(self, keys: VisibleKeys) -> tuple[Node | None, list[Node]]:
         mask = keys.mask and self.without_repeats(keys.mask)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,16 +16,10 @@ from ragged_compile.rewrite.match import fake_value
 from .layouts import Grid, sizes
 from .liveness import Liveness, Region
 from .pack_ops import Rows
-from .row_masks import RowMasks
+from .row_masks import KeysInRegion, RowMasks
 from .selectors import IndexedRows, MaskedRows, Position, RowSelector, SlicedRows, VisibleKeys
 
 aten = torch.ops.aten
-
-
-class _KeysInRegion(NamedTuple):
-    keys: VisibleKeys
-    holds_queries: bool  # whether the call's queries are among the region's rows too
-    causal: bool
 
 
 def _list_rows(keep: Tensor) -> tuple[Tensor, ...]:
@@ -94,19 +88,20 @@ class RowSets:
             keep = self.masks.with_earlier_rows(keep)
         for call in calls:
             if call.keys.may_be_fully_masked:
-                keep = self.masks.with_fully_masked_sequences(keep, *call)
+                keep = self.masks.with_fully_masked_sequences(keep, call)
         return keep
 
-    def _attention_over(self, region: Region) -> list[_KeysInRegion]:
+    def _attention_over(self, region: Region) -> list[KeysInRegion]:
         """Each distinct mask over keys in the region."""
-        found: dict[_KeysInRegion, None] = {}
+        found: dict[KeysInRegion, None] = {}
         regions = self.liveness.regions
         for node, keys in self.liveness.keys.items():
             call, queries = self.liveness.labels.attention[node], regions.get(node)
             if keys in region.live and region in (regions.get(call.key), regions.get(call.value)):
                 within = queries is region or (queries and queries.position in region.live)
-                same_length = sizes(call.query)[-2] == sizes(call.key)[-2]
-                found[_KeysInRegion(keys, bool(within and same_length), call.causal)] = None
+                length = sizes(call.query)[-2]
+                holds = bool(within) and length == sizes(call.key)[-2]
+                found[KeysInRegion(keys, holds, length, call.causal, call.window)] = None
         return list(found)
 
     def _mark(self, selector: RowSelector, grid: Grid, anchor: Node) -> Node:

@@ -81,8 +81,6 @@ WRITES = [
 # Each gives a view of a [B, L, WIDTH] value.
 VIEWS = [
     "{}",
-    "{}",
-    "{}",
     "{}[:, :1]",
     "{}[:, -1]",
     "{}[:1]",
@@ -212,7 +210,8 @@ class Writer:
 
     def edit(self):
         """Any in-place op on any view of any value, from what a layer has just computed."""
-        view, pick = self.random.choice(VIEWS), self.random.choice
+        pick = self.random.choice
+        view = pick(VIEWS) if self.chance(0.6) else "{}"
         self.lines.append(self.fill_in(["s = F.linear({h}, u, bias)"]))
         target = pick([*self.values, self.values[-1], "x", "memory.total"])
         edit = pick(IN_PLACE).format(t=view.format(target), s=view.format("s"))

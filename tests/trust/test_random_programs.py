@@ -1,15 +1,23 @@
-import inspect
-import textwrap
+import dataclasses
+import functools
+import math
+import re
+import sys
 
 import programs
 import pytest
 
 from ragged_compile.options import PASS_NAMES
 from ragged_compile.passes import attention, linear
-from ragged_compile.passes.padding import row_maps as rules
-from ragged_compile.passes.padding import selectors as needs
-from ragged_compile.rewrite.effects import Effects
-from ragged_compile.rewrite.match import grouped_attention as grouped
+from ragged_compile.passes.padding import axes, rules
+from ragged_compile.passes.padding.row_maps import RowMap
+from ragged_compile.passes.padding.selectors import VisibleKeys
+from ragged_compile.rewrite import editor
+from ragged_compile.rewrite.effects import Effects, is_pure, written_by
+from ragged_compile.rewrite.match.grouped_attention import is_grouped
+from ragged_compile.rewrite.match.index_map import is_gathered
+from ragged_compile.rewrite.match.products import match_product
+from ragged_compile.rewrite.verify import Verifier
 
 
 def test_a_sample_equals_eager_and_reaches_every_pass():
@@ -23,39 +31,93 @@ def test_under_inductor(seed):
     programs.run(seed, codegen="inductor")
 
 
-NO_WRITES = (Effects.write_between, "if start < write < end", "if False")
-ANY_HEADS = (grouped.is_grouped, "return ", "return not is_gathered(heads) or ")
+def fills_are_infinite(patch):
+    patch.setattr(attention, "_fill", lambda found: -math.inf)
 
-# For each safety check: its function, the text that makes it, and a text that breaks it.
+
+def tiled_heads_are_grouped(patch):
+    for name, module in list(sys.modules.items()):
+        if name.startswith("ragged_compile.") and vars(module).get("is_grouped") is is_grouped:
+            patch.setattr(module, "is_grouped", lambda heads: not is_gathered(heads))
+
+
+def no_write_lies_between(patch):
+    patch.setattr(Effects, "write_between", lambda *arguments: None)
+
+
+def no_op_mixes_rows(patch):
+    patch.setattr(RowMap, "mixes", lambda self, layout: False)
+
+
+def every_query_sees_a_key(patch):
+    patch.setattr(VisibleKeys, "may_be_fully_masked", False)
+
+
+def products_are_unscaled(patch):
+    def unscaled(node):
+        return (found := match_product(node)) and dataclasses.replace(found, alpha=1)
+
+    patch.setattr(linear, "match_product", unscaled)
+
+
+def writes_are_packed(patch):
+    for module in (axes, rules):
+        patch.setattr(module, "written_by", lambda node: [])
+    patch.setattr(editor, "is_pure", lambda node: is_pure(node) or bool(written_by(node)))
+
+
+MASKED = r"\* mask\[\.\.\., None\]\)\.sum"
+# For each broken safety check: what breaks it, and what a program needs in order to reach it.
 BREAKS = {
-    "attention, scale after a mask": (attention._fill, "edit.apply(fill)", "fill"),
-    "paging, tiled heads": ANY_HEADS,
-    "heads, tiled heads": ANY_HEADS,
-    "beams, a write on the way": NO_WRITES,
-    "chains, a write on the way": NO_WRITES,
-    "padding, ops across rows": (
-        rules._describe,
-        "for name in across.rows], mixed",
-        "for name in across.rows], []",
+    "attention": (fills_are_infinite, r"-2\.0\)\)\.softmax\(-1\) @ v"),
+    "heads": (tiled_heads_are_grouped, r"8, 4, 2\n.*k\.repeat\(1, G"),
+    "paging": (tiled_heads_are_grouped, r"8, 4, 2\n.*old_k, old_v = past.*k\.repeat\(1, G.*paged"),
+    "beams": (no_write_lies_between, r"past_k\[beams\][^\n]*\n +(beams\.copy_|past_k\.add_)"),
+    "chains": (no_write_lies_between, r"p\[:1\] = 2"),
+    "padding, across rows": (no_op_mixes_rows, rf"linear.*h2 = h1\.cumsum\(1\).*\(h2 {MASKED}"),
+    "padding, no key": (
+        every_query_sees_a_key,
+        r"gap >= 0\)\), (-1e9|torch.f).*return h\d\[:, :?[01]\]",
     ),
-    "padding, a query with no key": (needs.Keys.can_starve.fget, "self.fill != -math.inf", "False"),
-    "linear, a scaled product": (linear.match_linear, "product.alpha != 1", "False"),
+    "padding, a write": (
+        writes_are_packed,
+        rf"(h\d) = (x|memory.total)\.(add|sub|mul)_\(s\).*\(\1 {MASKED}",
+    ),
+    "linear": (products_are_unscaled, r"alpha=2"),
 }
-# A program that each break gets wrong, in the same order.
-SEEDS = dict(zip(BREAKS, (29002, 24357, 34783, 51378, 33989, 20262, 33088, 45946), strict=True))
 
 
-def break_check(monkeypatch, function, old, new):
-    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
-    assert source.count(old) == 1
-    scope = dict(function.__globals__)
-    exec(source.replace(old, new), scope)
-    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+@functools.cache
+def sources():
+    """Many programs by their seeds, shortest first. Writing one costs far less than running it."""
+    writers = {seed: programs.Writer(seed) for seed in range(40_000)}
+    found = {seed: f"{w.source()}\n{'paged' * w.paged}" for seed, w in writers.items()}
+    return sorted(found.items(), key=lambda pair: pair[1].count("\n"))
+
+
+def first_failure(pattern):
+    seeds = [seed for seed, source in sources() if re.search(pattern, source, re.DOTALL)]
+    for seed in seeds[:25]:
+        try:
+            programs.run(seed)
+        except Exception as error:
+            return seed, error
+    pytest.fail(f"none of {len(seeds[:25])} programs noticed")
 
 
 @pytest.mark.parametrize("name", BREAKS)
-def test_a_broken_safety_check_is_caught(name, monkeypatch):
-    assert programs.run(SEEDS[name]) is not None
-    break_check(monkeypatch, *BREAKS[name])
-    with pytest.raises(AssertionError, match=r"not close|strides"):
-        programs.run(SEEDS[name])
+def test_a_broken_safety_check_gives_a_wrong_answer_that_is_caught(name, monkeypatch):
+    damage, pattern = BREAKS[name]
+    with monkeypatch.context() as patch:
+        damage(patch)
+        patch.setattr(Verifier, "check", lambda self, graph: None)
+        seed, error = first_failure(pattern)
+    assert "not close" in str(error), error
+    assert programs.run(seed) is not None
+
+
+@pytest.mark.parametrize("name", ["chains", "padding, a write"])
+def test_the_verifier_stops_a_pass_that_misses_a_write(name, monkeypatch):
+    damage, pattern = BREAKS[name]
+    damage(monkeypatch)
+    assert "Mismatch" in str(first_failure(pattern)[1])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from blocks import check
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ragged_compile.aten import COPIES, rowwise
 from ragged_compile.passes.padding.rules import RULES
@@ -21,6 +21,7 @@ MATCHED_BY_NAME = """__getitem__ baddbmm broadcast_to cat cross_entropy expand e
     tile view_as""".split()
 QUICK_OPS = """__getitem__ addmm cat cumsum einsum gather index_select layer_norm linear
     linalg_multi_dot masked_fill matmul scaled_dot_product_attention softmax sum topk""".split()
+PACKED_OPS = "addmm cat linear masked_fill matmul softmax sum topk".split()
 MODULES = """CrossEntropyLoss Embedding GELU GLU LayerNorm Linear LogSoftmax MultiheadAttention
     NLLLoss ReLU RMSNorm SiLU Softmax Transformer TransformerDecoderLayer TransformerEncoder
     TransformerEncoderLayer""".split()
@@ -91,7 +92,13 @@ def test_op_between_a_layer_and_a_mask(info):
         return results
 
     call = (torch.rand(64, 64) < 0.6, [sample.input for sample in samples])
-    check(program, [call], graphs=None, dynamic=False, tolerance=1e-3)
+    report = check(program, [call], graphs=None, dynamic=False, tolerance=1e-3)
+    # A sample of two or more dimensions passes through a layer, which the passes must reach.
+    has_layer = any(
+        x.dim() > 1 and x.is_floating_point() and x.numel() for x in tree_leaves(call[1])
+    )
+    assert report.fired("linear") or not has_layer
+    assert report.fired("padding") or aten_name(info) not in PACKED_OPS
 
 
 def module_name(info):
