@@ -15,7 +15,6 @@ from ._torch import compiler
 from ._torch.patches.data_dependent_sizes import data_dependent_sizes
 from .frontend.capture import Capture
 from .options import Options
-from .pipeline import Rewritten, rewrite_graph
 from .rewrite.remarks import Remark, failure
 
 # For each frame that is being compiled, the passes whose result Inductor could not compile.
@@ -42,23 +41,13 @@ def compile_graph(
     failed = _failed_passes.setdefault(compiler.current_compile(), {})
     usable = dataclasses.replace(options, skip_passes=(*options.skip_passes, *failed))
     capture = Capture(module, inputs)
-    rewritten: Rewritten | None = None  # stays None when a cache has the compiled graph
-
-    def rewrite() -> Rewritten:
-        nonlocal rewritten
-        traced = capture.trace(usable)
-        if isinstance(traced, Remark):
-            rewritten = Rewritten(remarks=[traced])
-        else:
-            rewritten = rewrite_graph(traced, usable)
-            if rewritten.steps:
-                capture.install(rewritten.graph or traced)
-        return rewritten
+    rewrite = codegen.Rewrite(capture, usable)
 
     with data_dependent_sizes(capture.fake_mode):
         try:
             compiled = codegen.CODEGENS[options.codegen](module, inputs, usable, rewrite)
         except Exception as error:
+            rewritten = rewrite.result
             if not (rewritten and rewritten.steps) or isinstance(error, compiler.AnyRestart):
                 raise
             # Most of what Inductor cannot do, it cannot do with a data-dependent size.
@@ -66,9 +55,9 @@ def compile_graph(
                 failed[name] = failure(name, error, "Inductor could not compile its result: ")
             raise compiler.Retrace from None
         if report.is_wanted():
-            found = rewritten or rewrite()
+            found = rewrite()
             graph = report.GraphReport(
-                found.before, found.steps, [*found.remarks, *failed.values()]
+                found.before, found.steps, [*found.remarks, *failed.values(), *rewrite.choices]
             )
             report.publish(graph, module, list(capture.inputs.values()), options)
     return compiled

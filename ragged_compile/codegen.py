@@ -14,12 +14,41 @@ from torch.fx import GraphModule
 from . import ops
 from ._digest import source_digest
 from ._torch import compiler
+from ._torch.graphs import tensors_in
+from ._torch.kernels import may_have_tangents
+from .frontend.capture import Capture
 from .kernels.build import INSTALL_ADVICE
 from .options import Options
-from .pipeline import Rewritten
+from .pipeline import Rewritten, rewrite_graph
+from .rewrite.remarks import Refusal, Remark, failure
+from .runner import Runner, cost, lowering
 
-# Runs the passes, and puts their result in Dynamo's module.
-Rewrite = Callable[[], Rewritten]
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class Rewrite:
+    """Runs the passes on one of Dynamo's graphs: once, and only if their result is asked for."""
+
+    def __init__(self, capture: Capture, options: Options) -> None:
+        self.capture, self.options = capture, options
+        self.result: Rewritten | None = None  # stays None when a cache has the compiled graph
+        self.choices: list[Remark] = []  # what "auto" chose, and why
+
+    def __call__(self) -> Rewritten:
+        if self.result is None:
+            traced = self.capture.trace(self.options)
+            is_refused = isinstance(traced, Remark)
+            self.result = (
+                Rewritten(remarks=[traced]) if is_refused else rewrite_graph(traced, self.options)
+            )
+        return self.result
+
+    def install(self) -> bool:
+        """Put the result in Dynamo's module, if a pass changed anything."""
+        found = self()
+        if found.steps and found.graph is not None:
+            self.capture.install(found.graph)
+        return bool(found.steps)
 
 
 def _with_inductor(
@@ -29,7 +58,7 @@ def _with_inductor(
 
     def on_cache_miss() -> None:
         nonlocal has_changed
-        if has_changed := bool(rewrite().steps):
+        if has_changed := rewrite.install():
             ops.start_build()
 
     settings = compiler.inductor_settings(options.mode, options.inductor)
@@ -44,11 +73,63 @@ def _with_inductor(
 def _op_by_op(
     module: GraphModule, inputs: Sequence[Any], options: Options, rewrite: Rewrite
 ) -> Callable[..., Any]:
-    rewrite()
+    rewrite.install()
     return module.forward
 
 
-CODEGENS = {"inductor": _with_inductor, "aten": _op_by_op}
+def _automatic(
+    module: GraphModule, inputs: Sequence[Any], options: Options, rewrite: Rewrite
+) -> Callable[..., Any]:
+    try:
+        _check_runnable(module, rewrite)
+        compiled, reason = _with_runner(rewrite)
+    except Refusal as refusal:
+        options = usable(dataclasses.replace(options, codegen="inductor"), inputs)
+        chosen = "under Inductor" if options.codegen == "inductor" else "op by op in Python"
+        rewrite.choices.append(Remark("runner", False, f"{refusal.reason}, so it runs {chosen}"))
+        return CODEGENS[options.codegen](module, inputs, options, rewrite)
+    rewrite.choices.append(Remark("runner", True, f"runs the graph, since {reason}"))
+    return compiled
+
+
+def _check_runnable(module: GraphModule, rewrite: Rewrite) -> None:
+    """What shows without the passes, which a hit in Inductor's cache can then skip."""
+    for given in tensors_in(list(rewrite.capture.inputs.values())):
+        if type(given) not in _PLAIN_TENSORS:
+            raise Refusal(f"an input is a {type(given).__name__}")
+    if may_have_tangents():
+        raise Refusal("the graph is differentiated in forward mode")
+    for node in module.graph.nodes:
+        for value in tensors_in(node.meta.get("example_value")):
+            if not value.is_cpu:
+                raise Refusal(f"the graph has a tensor on {value.device.type}")
+            if value.requires_grad and torch.is_grad_enabled() and node.op.startswith("call"):
+                raise Refusal("the graph needs gradients")
+
+
+def _with_runner(rewrite: Rewrite) -> tuple[Callable[..., Any], str]:
+    ops.start_build()
+    graph = rewrite().graph
+    if graph is None:
+        raise Refusal("the graph could not be traced")
+    try:
+        prepared = lowering.prepare(graph)
+        estimate = cost.estimate(prepared)
+        reason = f"it is estimated at {estimate.runner / estimate.inductor:.2f}x Inductor's time"
+        if not (estimate.favours_runner and ops.kernels_available()):
+            if compiler.has_cpp_compiler():
+                raise Refusal("it is not built" if estimate.favours_runner else reason)
+            reason = "there is no C++ compiler for Inductor"
+        runner = Runner(lowering.encode(prepared, rewrite.capture.traced))
+    except Refusal:
+        raise
+    except Exception as error:
+        raise Refusal(f"it {failure('runner', error).message}") from None
+    held = [given for node, given in rewrite.capture.inputs.items() if node.op == "get_attr"]
+    return (lambda *inputs: runner(*inputs, *held)) if held else runner, reason
+
+
+CODEGENS = {"auto": _automatic, "inductor": _with_inductor, "aten": _op_by_op}
 
 
 def cache_key(options: Options) -> str:
@@ -58,7 +139,9 @@ def cache_key(options: Options) -> str:
 
 
 def usable(options: Options, inputs: Sequence[Any]) -> Options:
-    """Inductor needs a C++ compiler for any graph on the CPU."""
+    """Inductor's own settings select it. It needs a C++ compiler for any graph on the CPU."""
+    if options.codegen == "auto" and (options.mode is not None or options.inductor):
+        options = dataclasses.replace(options, codegen="inductor")
     on_cpu = all(given.is_cpu for given in inputs if isinstance(given, torch.Tensor))
     if options.codegen != "inductor" or not on_cpu or compiler.has_cpp_compiler():
         return options

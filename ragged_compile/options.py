@@ -13,7 +13,7 @@ PASS_NAMES = ("attention", "paging", "heads", "beams", "chains", "padding", "lin
 CHOICES: dict[str, tuple[Any, ...]] = {
     "padding": ("exact", "ignore"),
     "freeze": (False, True),
-    "codegen": ("inductor", "aten"),
+    "codegen": ("auto", "inductor", "aten"),
     "mode": (
         None,
         "default",

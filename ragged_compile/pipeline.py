@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph
 
+from ._torch.graphs import copy_graph
 from ._torch.patches.data_dependent_sizes import data_dependent_sizes
 from ._torch.shapes import forget_pending_sizes
 from .options import Options
@@ -51,7 +52,7 @@ def rewrite_graph(graph: Graph, options: Options) -> Rewritten:
     for name, run in PASSES:
         if name in options.skip_passes:
             continue
-        editor = Editor(_copy(graph), options, name)
+        editor = Editor(copy_graph(graph), options, name)
         try:
             with data_dependent_sizes(editor.fake_mode):
                 run(editor)
@@ -64,10 +65,3 @@ def rewrite_graph(graph: Graph, options: Options) -> Rewritten:
             forget_pending_sizes(editor.fake_mode)
             result.remarks.append(failure(name, error))
     return result
-
-
-def _copy(graph: Graph) -> Graph:
-    """A copy in which each node keeps its name, by which remarks and the verifier know it."""
-    copy = Graph()
-    copy.output(copy.graph_copy(graph, {})).meta.update(graph.output_node().meta)
-    return copy

@@ -19,6 +19,7 @@ OpOverload = torch._ops.OpOverload
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+SYM_SQRT = torch._sym_sqrt  # type: ignore[attr-defined]
 
 # Runs ops on real tensors while a graph is being compiled.
 real_tensors = _disable_current_modes
@@ -53,6 +54,13 @@ def fake_mode_of(graph: Graph) -> Any:
     """The mode of the graph's fake values, or None if it has no tensor."""
     fakes = (fake for node in graph.nodes for fake in tensors_in(node.meta.get("val")))
     return next(filter(None, map(maybe_get_fake_mode, fakes)), None)
+
+
+def copy_graph(graph: Graph) -> Graph:
+    """A copy in which each node keeps its name, by which remarks and the verifier know it."""
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {})).meta.update(graph.output_node().meta)
+    return copy
 
 
 def is_erased(node: Node) -> bool:

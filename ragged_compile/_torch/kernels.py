@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -31,6 +32,10 @@ def uses_cxx11_abi() -> bool:
 def is_plain_cpu_call(keys: torch.DispatchKeySet) -> bool:
     """Whether nothing lies between autograd and the CPU's kernel, such as a mode or a transform."""
     return keys.raw_repr() & _BELOW_AUTOGRAD_BITS == _CPU_BITS
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
 
 
 def may_have_tangents() -> bool:

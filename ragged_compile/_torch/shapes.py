@@ -47,6 +47,28 @@ def hint(size: Size) -> int:
     return int(value.xreplace(dict.fromkeys(value.free_symbols, sympy.Integer(UNKNOWN_SIZE_HINT))))
 
 
+class SizeGuess:
+    """Like `hint`, but as if no symbol stood for less than ``least``."""
+
+    def __init__(self, least: int) -> None:
+        self._least = least
+        self._assumed: dict[sympy.Symbol, int] = {}
+
+    def assume(self, symbol: sympy.Symbol, size: int) -> None:
+        self._assumed[symbol] = size
+
+    def __call__(self, size: Size) -> int:
+        if not isinstance(size, torch.SymInt):
+            return size
+        formula = size.node.expr
+        hints = size.node.shape_env.backed_var_to_val | self._assumed
+        sizes = {
+            symbol: sympy.Integer(max(hints.get(symbol, UNKNOWN_SIZE_HINT), self._least))
+            for symbol in formula.free_symbols
+        }
+        return abs(int(formula.xreplace(sizes)))
+
+
 def expect_to_vary(tensor: torch.Tensor, *dims: int) -> None:
     """Trace these sizes as symbols of their own from the first call. The mark adds no guard."""
     tensor._dynamo_propagated_dynamic_indices = set(dims)  # type: ignore[attr-defined]

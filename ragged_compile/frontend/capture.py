@@ -33,15 +33,15 @@ class Capture:
             return Remark("graph", False, reason, source=source_of(node))
         try:
             merge_equal_sizes(self.fake_mode)
-            self._traced = retrace.retrace(self.module, self.inputs, self.fake_mode)
-            if fake_mode_of(self._traced.graph) is None:
+            self.traced = retrace.retrace(self.module, self.inputs, self.fake_mode)
+            if fake_mode_of(self.traced.graph) is None:
                 raise Refusal("it holds no tensor")
-            normalize(self._traced, options)
+            normalize(self.traced, options)
         except Refusal as refusal:
             return Remark("graph", False, f"left to Inductor as it is: {refusal}")
         except Exception as error:
             return failure("graph", error)
-        return self._traced.graph
+        return self.traced.graph
 
     def install(self, graph: Graph) -> None:
-        retrace.install(graph, self._traced, self.module, self.inputs)
+        retrace.install(graph, self.traced, self.module, self.inputs)

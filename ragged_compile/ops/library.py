@@ -22,6 +22,8 @@ from ragged_compile._torch.kernels import (
 from ragged_compile.kernels.build import kernels_available
 
 LIBRARY = torch.library.Library("ragged", "FRAGMENT")
+# For each public op, the function that writes it in terms of other ops.
+EXPANSIONS: dict[Any, Callable[..., Any]] = {}
 
 _is_second_try = ContextVar("is_second_try", default=False)
 
@@ -116,6 +118,7 @@ def define_public_op(name: str, signature: str, dispatch: Callable[..., Any]) ->
     LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
         LIBRARY.impl(name, dispatch, key)
+    EXPANSIONS[getattr(torch.ops.ragged, name).default] = dispatch
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:

@@ -14,7 +14,7 @@ from ragged_compile.report import recording
         ({"frozen": True}, "Unknown option 'frozen'.*'padding', 'freeze', 'codegen'"),
         ({"padding": "drop"}, "padding must be one of 'exact', 'ignore', but got 'drop'"),
         ({"freeze": 1}, "freeze must be one of False, True"),
-        ({"codegen": "c"}, "'inductor', 'aten'"),
+        ({"codegen": "c"}, "'auto', 'inductor', 'aten'"),
         ({"mode": "fast"}, "'max-autotune'"),
         ({"skip_passes": ["pad"]}, "'chains', 'padding', 'linear', but got 'pad'"),
         ({"inductor": {"freezing": True}}, "use freeze=True"),

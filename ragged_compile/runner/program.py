@@ -1,0 +1,59 @@
+"""A graph as plain data, which can be pickled."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+# What a graph does with sizes and other numbers. Torch's forms take plain numbers too.
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    name: getattr(home, name)
+    for home, names in (
+        (operator, "add sub mul floordiv truediv mod pow neg pos abs lshift rshift"),
+        (operator, "eq ne lt le gt ge and_ or_ xor"),
+        (math, "ceil floor trunc"),
+        (torch, "sym_min sym_max sym_float sym_int sym_not sym_ite"),
+    )
+    for name in names.split()
+} | {"round": round, "sqrt": math.sqrt}
+# Takes one tensor from a list.
+GETITEM = "getitem"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a value lies while a program runs. The inputs come first."""
+
+    index: int
+
+
+class Instruction(NamedTuple):
+    op: str  # an overload such as "aten::add.Tensor", a key of ARITHMETIC, or GETITEM
+    # All of them, in the schema's order. Each is a slot, a constant, or a list of those.
+    arguments: tuple[Any, ...]
+    results: tuple[int, ...]  # a slot for each result in the schema
+    frees: tuple[int, ...] = ()  # the slots that nothing reads after this
+    # Whether it views or edits a tensor that the caller sees, which autograd has to know.
+    is_tracked: bool = False
+
+
+class Program(NamedTuple):
+    takes_tensor: tuple[bool, ...]  # for each input; the others are numbers
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[Any, ...]  # slots and constants
+    gives_tensor: tuple[bool, ...]  # for each output
+    slots: int
+
+
+@functools.cache
+def find_op(name: str) -> Any:
+    """The overload behind an instruction. Its library must have been imported."""
+    namespace, _, rest = name.partition("::")
+    op, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), op), overload or "default")

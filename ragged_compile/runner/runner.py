@@ -1,0 +1,23 @@
+"""The callable that the backend returns for a program."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import ops  # noqa: F401  (a program names them)
+from . import reference
+from .program import Program
+
+
+class Runner:
+    """Takes a graph's inputs and gives its outputs. Several threads may share one."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._run = reference.load(program)
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return self._run(inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self.program,)
