@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -402,7 +402,7 @@ def _state_structure(editor: Editor, node: Node) -> Replacement | None:
     def attend(operands: list[Tensor], rest: Sequence[Term]) -> Tensor:
         terms = [~mask if negated else mask for mask, negated in rest]
         mask = reduce(torch.logical_and, terms) if terms else None
-        settings = call.settings | {"causal": causal, "window": window}
+        settings = replace(call, causal=causal, window=window).settings
         return ops.dense_attention(*operands, mask=mask, **settings)
 
     found = ["causal"] * causal + [f"a window of {window}"] * (window is not None)

@@ -117,7 +117,7 @@ class _Rows(NamedTuple):
         return self if table is None else self._replace(rows=table[self.rows])
 
     def part(self, span: slice) -> _Rows:
-        return self._make(field[:, span] for field in self)
+        return _Rows(*(field[:, span] for field in self))
 
     def load(self, tensor: Tensor) -> Tensor:
         """As ``[batch, heads, length, width]``. Rows that follow one another are not copied."""

@@ -22,7 +22,7 @@ _ANDS = frozenset(overloads("__and__.Tensor bitwise_and.Tensor logical_and"))
 _ORS = frozenset(overloads("__or__.Tensor bitwise_or.Tensor logical_or"))
 _ONES = frozenset(overloads("ones new_ones ones_like"))
 _ARANGES = frozenset(overloads("arange arange.start"))
-_SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
+_SIGNS: dict[Any, int] = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 # Each as ``sign * (left - right) <= limit``, which holds for integers.
 _COMPARISONS = {
     op: bound
