@@ -13,6 +13,8 @@ from torch.fx import GraphModule
 
 from . import ops
 from ._torch import compiler
+from ._torch.patches.captured_sizes import capture_sizes, refuse_doubtful_sizes
+from ._torch.patches.mask_branches import decide_mask_branches
 from ._torch.settings import CallSettings
 from .backend import compile_graph
 from .frontend.dynamic_scalars import ScalarTracker
@@ -27,8 +29,12 @@ class _Backend:
         # Dynamo wraps the backend, and copies only what is in the instance's own dict.
         self.__name__ = "ragged"
         self.backend_ctx_ctor = CallSettings
+        self.avoids_breaks = True
+        capture_sizes()
+        decide_mask_branches()
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        refuse_doubtful_sizes(module)
         if self.scalars is not None:
             self.scalars.restart_if_varying()
         return compile_graph(module, inputs, self.options)

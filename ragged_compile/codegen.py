@@ -16,6 +16,7 @@ from ._digest import source_digest
 from ._torch import compiler
 from ._torch.graphs import tensors_in
 from ._torch.kernels import may_have_tangents
+from ._torch.patches.captured_sizes import has_captured_sizes
 from .frontend.capture import Capture
 from .kernels.build import INSTALL_ADVICE
 from .options import Options
@@ -65,7 +66,7 @@ def _with_inductor(
     compiled, backward_failure = compiler.compile_with_inductor(
         module, inputs, settings, on_cache_miss, cache_key(options)
     )
-    if backward_failure and has_changed:
+    if backward_failure and (has_changed or has_captured_sizes(module)):
         raise backward_failure
     return compiled
 
