@@ -11,11 +11,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from torch import Tensor
 from torch._functorch._aot_autograd import graph_capture_wrappers, subclass_utils
 from torch._subclasses.fake_tensor import get_plain_tensors
 
 
-def hide_inner_sizes(cls: type) -> None:
+def hide_inner_sizes(cls: type[Tensor]) -> None:
     if not hasattr(subclass_utils.PlainTensorMeta, "arg_count"):
         return
     describe = subclass_utils.create_subclass_metadata

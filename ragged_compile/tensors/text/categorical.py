@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -72,7 +72,7 @@ class CategoricalTensor(CodedTensor):
             if dictionary.null_count:
                 part.codes.masked_fill_(part.is_missing(), MISSING)
             parts.append(part)
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return parts[0] if len(parts) == 1 else cast(CategoricalTensor, torch.cat(parts))
 
     @never_traced
     def to_arrow(self) -> Any:
