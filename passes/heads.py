@@ -6,6 +6,7 @@ q @ repeat(k).mT -> (q, with each group of heads as more rows) @ k.mT
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +14,16 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.ops.support import ATTENTION
-from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, hint
+from ragged_compile.rewrite import (
+    Editor,
+    Refusal,
+    Replacement,
+    Size,
+    apply,
+    arguments,
+    expression,
+    hint,
+)
 from ragged_compile.rewrite.match import fake_value, is_empty, is_one, rank, same_sizes, shape
 from ragged_compile.rewrite.match.attention import SDPA, match_attention
 from ragged_compile.rewrite.match.grouped_attention import (
@@ -113,10 +123,17 @@ def _fold(
         raise Refusal("reading the stored heads would copy more of the other operand than it saves")
 
     rows = rows.expand([*broadcast(batch, rows.shape[:-2]), length, width])
+    # Between batches that only a guard ties together, torch's reshape adds guards on how their
+    # dimensions divide each other. It has none to add for a flat tensor.
+    own, other = (expression(math.prod(side.shape[:-2])).free_symbols for side in (rows, found))
+    is_tied = not own <= other
+    if is_tied:
+        rows = rows.then(torch.flatten, sizes=[math.prod(rows.shape)])
     rows = rows.reshape([*map(full_size, outer), count * length, width])
 
     def multiply(rows: View, stored: View, sizes: list[Size], epilogue: Epilogue) -> Tensor:
-        result = (rows.build() @ stored.build()).reshape(sizes)
+        result = rows.build() @ stored.build()
+        result = (result.flatten() if is_tied else result).reshape(sizes)
         return epilogue.apply(result.mT if swapped else result)
 
     sizes = [*product.matrices(node)[:-2], length, columns]

@@ -177,9 +177,10 @@ def test_a_batch_that_only_a_guard_ties_to_the_heads(monkeypatch):
         wide = k[:, :, None].expand(-1, -1, 2, -1, -1).flatten(0, 2)
         return torch.bmm(q.flatten(0, 1), wide.mT)
 
-    # Torch guards the reshape between two batches whose sizes it cannot relate.
-    monkeypatch.delenv("RAGGED_COMPILE_STRICT")
-    calls = inputs(3, 4)[:2], inputs(5, 6, 3)[:2]
+    # The new guards follow from that one, but by nonlinear steps that the solver does not find.
+    # So the last call has the sizes that a guard on how the dimensions divide would reject.
+    monkeypatch.setattr("guards.is_implied", lambda guard, facts: True)
+    calls = inputs(3, 4)[:2], inputs(5, 6, 3)[:2], (inputs(6, 2)[0], inputs(3, 4)[1])
     assert check(fn, *calls, dynamic=True).fired("heads")
 
 

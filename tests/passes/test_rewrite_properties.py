@@ -1,9 +1,7 @@
 """Random programs made of the patterns and their near misses, against eager."""
 
 import math
-import os
 import random
-from unittest import mock
 
 import pytest
 import torch
@@ -222,15 +220,7 @@ def valid_program(build, seed):
 def compare(build, seed):
     program, inputs, dtype, dynamic = valid_program(build, seed)
     rounding = {"rtol": 0.1, "atol": 0.5} if dtype == torch.bfloat16 else {}
-    try:
-        report = check(program, inputs, dynamic=dynamic, **rounding)
-    except RuntimeError as error:
-        if "the heads pass added the guards" not in str(error):
-            raise
-        # With a symbolic number of copies, a reshape restates guards that torch already has.
-        with mock.patch.dict(os.environ, RAGGED_COMPILE_STRICT="0"):
-            report = check(program, inputs, dynamic=dynamic, **rounding)
-        assert report.fired("heads")
+    report = check(program, inputs, dynamic=dynamic, **rounding)
     return {remark.pass_name for remark in report.remarks if remark.fired}
 
 
