@@ -16,7 +16,7 @@ from ._torch import compiler
 from ._torch.patches.captured_sizes import capture_sizes, refuse_doubtful_sizes
 from ._torch.patches.mask_branches import decide_mask_branches
 from ._torch.settings import CallSettings
-from .backend import compile_graph
+from .backend import attend_frames, compile_graph
 from .frontend.dynamic_scalars import ScalarTracker
 from .options import OPTION_NAMES, Options
 from .report import Report, recording
@@ -63,6 +63,8 @@ def compile_with(
     compiler.inductor_settings(options.mode, options.inductor)
     fullgraph = fullgraph or options.padding == "ignore"
     backend = _Backend(options, isolated=isolated, adaptive=dynamic is not False)
+    # With dynamic=None, Dynamo learns which sizes vary from the graphs that it traces.
+    attend_frames(backend, None if dynamic is None else options, backend.scalars)
     return compiler.optimize(
         model, backend, fullgraph=fullgraph, dynamic=dynamic, isolated=isolated
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -10,12 +11,15 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from . import codegen, report
-from ._torch import compiler
+from . import _progress, cache, codegen, report
+from ._torch import compiler, frames
 from ._torch.patches.data_dependent_sizes import data_dependent_sizes
+from ._torch.patches.frame_hook import set_frame_hook
 from .frontend.capture import Capture
+from .frontend.dynamic_scalars import ScalarTracker
 from .options import Options
 from .rewrite.remarks import Remark, failure
+from .runner import Runner
 
 # For each frame that is being compiled, the passes whose result Inductor could not compile.
 _failed_passes: MutableMapping[object, dict[str, Remark]] = weakref.WeakKeyDictionary()
@@ -32,6 +36,26 @@ def ragged(
     return compile_graph(module, inputs, Options.parse({"mode": mode, **(options or {})}))
 
 
+def attend_frames(
+    backend: Any, options: Options | None, scalars: ScalarTracker | None = None
+) -> None:
+    """Announce the backend's long compiles and, given its options, use stored graphs for it."""
+    set_frame_hook(backend, functools.partial(_compile_frame, options=options, scalars=scalars))
+
+
+def _compile_frame(
+    frame: frames.Frame, options: Options | None, scalars: ScalarTracker | None
+) -> Any:
+    with _progress.announcing(f"compiling {frame.subject}", "tracing"):
+        if options is None or options.codegen != "auto":
+            return frame.trace()
+        # A stored graph has no remarks.
+        return cache.load_or_trace(frame, options, scalars, may_load=not report.is_recorded())
+
+
+attend_frames(ragged, None)
+
+
 def compile_graph(
     module: GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
@@ -42,6 +66,8 @@ def compile_graph(
     usable = dataclasses.replace(options, skip_passes=(*options.skip_passes, *failed))
     capture = Capture(module, inputs)
     rewrite = codegen.Rewrite(capture, usable)
+    can_be_stored = frames.calls_only_known_ops(module)
+    _progress.step("rewriting the graph")
 
     with data_dependent_sizes(capture.fake_mode):
         try:
@@ -60,6 +86,7 @@ def compile_graph(
                 found.before, found.steps, [*found.remarks, *failed.values(), *rewrite.choices]
             )
             report.publish(graph, module, list(capture.inputs.values()), options)
+    frames.note_graph(compiled if can_be_stored and isinstance(compiled, Runner) else None)
     return compiled
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import logging
 import os
 
@@ -5,12 +6,38 @@ import guards
 import pytest
 import torch
 
+from ragged_compile._cache_folder import VARIABLE, cache_root, make_folder
+
 # A pass that fails or adds a guard must fail the test, not fall back.
 os.environ["RAGGED_COMPILE_STRICT"] = "1"
+os.environ["RAGGED_COMPILE_QUIET"] = "1"
 guards.check_every_pass()
+KERNELS = cache_root() / "kernels"
 
 # Given a handler on this log, such as pytest's, torch formats every graph that it compiles.
 logging.getLogger("torch.__trace").addHandler = lambda handler: None
+
+
+def use_new_cache(folders, patch):
+    """No stored graph is in it, but the kernels, which take long to build, are shared."""
+    folder = folders.mktemp("cache")
+    with contextlib.suppress(OSError):
+        make_folder(KERNELS)
+        (folder / "kernels").symlink_to(KERNELS)
+    patch.setenv(VARIABLE, str(folder))
+    return folder
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_for_wider_fixtures(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        yield use_new_cache(tmp_path_factory, patch)
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        yield use_new_cache(tmp_path_factory, patch)
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,10 @@ only those that are seen to change become symbols.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from .._torch.compiler import Retrace
-from .._torch.settings import constants_compiled_in, make_symbolic
+from .._torch.settings import Constant, constants_compiled_in, make_symbolic
 
 
 class ScalarTracker:
@@ -16,14 +18,20 @@ class ScalarTracker:
 
     def __init__(self) -> None:
         self._values: dict[tuple[tuple[str, int], str], set[float]] = {}
+        self.latest: list[Constant] = []  # those of the graph that was traced last
+
+    def note(self, constants: Iterable[Constant]) -> None:
+        for constant in constants:
+            self._values.setdefault((constant.code, constant.source), set()).add(constant.number)
+
+    def any_varies(self, constants: Iterable[Constant]) -> bool:
+        """Whether one of them has been compiled in with another value."""
+        return any(self._values.get((c.code, c.source), set()) - {c.number} for c in constants)
 
     def restart_if_varying(self) -> None:
         """Have Dynamo trace again if it took for a constant a number that changes."""
-        varying = []
-        for constant in constants_compiled_in():
-            seen = self._values.setdefault((constant.code, constant.source), set())
-            seen.add(constant.number)
-            if len(seen) > 1 or constant.is_assigned:
-                varying.append(constant)
+        self.latest = list(constants_compiled_in())
+        self.note(self.latest)
+        varying = [c for c in self.latest if c.is_assigned or self.any_varies([c])]
         if make_symbolic(varying):
             raise Retrace

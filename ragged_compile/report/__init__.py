@@ -5,7 +5,15 @@ in each format. `Report` joins the three, and `listeners` hands it to whoever as
 """
 
 from .analysis.listing import format_graph
-from .listeners import is_wanted, publish, recording
+from .listeners import is_recorded, is_wanted, publish, recording
 from .report import GraphReport, Report
 
-__all__ = ["GraphReport", "Report", "format_graph", "is_wanted", "publish", "recording"]
+__all__ = [
+    "GraphReport",
+    "Report",
+    "format_graph",
+    "is_recorded",
+    "is_wanted",
+    "publish",
+    "recording",
+]

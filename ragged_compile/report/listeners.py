@@ -66,8 +66,12 @@ def _is_dumping() -> bool:
     return os.environ.get(VARIABLE, "").lower() not in _OFF
 
 
+def is_recorded() -> bool:
+    return bool(_open_reports.get()) or _is_dumping()
+
+
 def is_wanted() -> bool:
-    return bool(_open_reports.get()) or _is_logging() or _is_dumping()
+    return is_recorded() or _is_logging()
 
 
 @contextmanager
@@ -101,7 +105,7 @@ def publish(
     function, file, line = traced_function()
     source = Source(file, line, linecache.getline(file, line).strip())
     graph.origin = Details(function, source, options.skip_passes if options else (), (), ())
-    if graph.before is not None and (_open_reports.get() or _is_dumping()):
+    if graph.before is not None and is_recorded():
         graph.measured = measure([graph.before, *graph.steps.values()], constants, inputs)
     for report in _open_reports.get():
         report.graphs.append(graph)

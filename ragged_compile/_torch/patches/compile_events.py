@@ -19,6 +19,9 @@ from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.cache_size import exceeds_recompile_limit
 from torch._dynamo.guards import get_guard_fail_reason
 
+# Its wrapper must lie under ours, which then sees a stored graph as well, and can be taken off.
+from . import frame_hook  # noqa: F401
+
 
 @dataclass(frozen=True)
 class Attempt:

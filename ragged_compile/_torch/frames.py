@@ -1,0 +1,360 @@
+"""What Dynamo makes of a frame, taken out of one process and put into another.
+
+That is new bytecode, which calls the compiled graph, and the guards. A guard names a place and a
+kind of check. What it expects there is read from the live objects when the guards are built, so
+whoever installs a `Trace` must first make sure that those objects are what they were.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import json
+import marshal
+import sys
+import uuid
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from types import CodeType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+import torch.fx.experimental._config as shape_config
+from torch._dynamo import convert_frame
+from torch._dynamo import guards as dynamo_guards
+from torch._dynamo.cache_size import exceeds_recompile_limit
+from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
+from torch._dynamo.source import GlobalSource, get_global_source_name
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import GuardedCode, wrap_guarded_code
+from torch._dynamo.utils import CleanupHook, CleanupManager, counters, orig_code_map
+from torch._dynamo.variables.torch import constant_fold_functions
+from torch._guards import ChainedSource, Source
+from torch._guards import Guard as DynamoGuard
+from torch._guards import GuardsSet as DynamoGuards
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, _ShapeGuardsHelper
+
+# Dynamo names what it adds to a frame's globals by a counter or an address, which another process
+# may use for something else.
+_BUILTINS, _GRAPH, _MODULE = "__stored_builtins", "__stored_graph", "__stored_module_"
+_GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+_dynamo_config: Any = torch._dynamo.config
+
+
+class NotStorable(Exception):
+    """Another process could not tell whether this graph holds for it."""
+
+
+class Guard(NamedTuple):
+    kind: str  # such as "TYPE_MATCH"
+    source: Source
+    keywords: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def is_global(self) -> bool:
+        sources = [self.source, *(s for _, s in self.keywords if isinstance(s, Source))]
+        return any(get_global_source_name(source) is not None for source in sources)
+
+
+class Trace(NamedTuple):
+    bytecode: bytes
+    constants: tuple[Any, ...]  # of the bytecode. Not all are of types that marshal takes.
+    modules: dict[str, str]  # the globals that the bytecode and the guards expect
+    guards: list[Guard]
+    ordered: list[Source]  # the dicts whose order of keys is guarded
+    layouts: dict[Source, Any]  # each tensor's "size" and "stride", with None for a symbol
+    size_conditions: list[str]
+
+
+class Traced(NamedTuple):
+    trace: Trace
+    compiled: Callable[..., Any]  # what the backend returned
+    inlined: list[CodeType]
+
+
+_current: ContextVar[Frame | None] = ContextVar("frame", default=None)
+
+
+def note_graph(compiled: Callable[..., Any] | None) -> None:
+    """For a backend to call with its result, or with None if that is not fit to be stored."""
+    if (frame := _current.get()) is not None:
+        output = InstructionTranslator.current_tx().output
+        frame.graph = None if compiled is None else (output, compiled)
+
+
+def note_wrapper(wrapper: Callable[..., Any]) -> None:
+    """For a backend that returns this in place of the graph that was noted."""
+    if (frame := _current.get()) is not None and frame.graph is not None:
+        note_graph(wrapper)
+
+
+class Frame:
+    """A call that none of Dynamo's graphs serves."""
+
+    def __init__(self, trace: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        self._trace, self.arguments = trace, arguments
+        self.code: CodeType = arguments["code"]
+        self.locals: dict[str, Any] = arguments["locals"]
+        self.globals: dict[str, Any] = arguments["globals"]
+        self.graph: tuple[Any, Callable[..., Any]] | None = None
+
+    @property
+    def subject(self) -> str:
+        """The model that the function runs, or else the function."""
+        for given in self.locals.values():
+            owner = given.__self__ if isinstance(given, MethodType) else given
+            if isinstance(owner, torch.nn.Module):
+                return type(owner).__name__
+        return self.code.co_qualname
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether this is a whole function, with room for a graph, in no mode that changes ops."""
+        arguments = self.arguments
+        return not (
+            self.code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
+            or exceeds_recompile_limit(arguments["cache_size"], arguments["compile_id"])[0]
+            or arguments.get("package") is not None
+            or torch._C._len_torch_function_stack()
+            or torch._C._functorch.get_dynamic_layer_stack_depth()
+            or torch.autograd.forward_ad._current_level >= 0
+            or torch.compiler.config.force_disable_caches
+        )
+
+    def settings(self) -> list[Any]:
+        """The state of torch that a trace takes for granted, but for the number of threads."""
+        state = json.loads(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
+        del state["num_threads"]
+        switches = [
+            (name, getattr(config, name))
+            for config in (_dynamo_config, shape_config)
+            for name, entry in config._config.items()
+            if entry.value_type is bool and not entry.deprecated
+        ]
+        return [
+            state,
+            switches,
+            torch.compiler.config.cache_key_tag,
+            self.arguments["one_graph"],
+            torch._C._dispatch_tls_local_include_set().raw_repr(),
+            torch._C._dispatch_tls_local_exclude_set().raw_repr(),
+            [len(getattr(torch.nn.modules.module, f"_global_{name}")) for name in _GLOBAL_HOOKS],
+        ]
+
+    def trace(self) -> Any:
+        """Let Dynamo do its work."""
+        token = _current.set(self)
+        try:
+            return self._trace(**self.arguments)
+        finally:
+            _current.reset(token)
+
+    def trace_and_keep(self) -> tuple[Any, Callable[[], Traced]]:
+        """Also returns a function that extracts the trace, or raises `NotStorable`."""
+        kept: list[Any] = []
+
+        # Dynamo calls this last, and then clears what it has recorded.
+        def keep(guards: DynamoGuards) -> None:
+            if self.graph is not None:
+                output = self.graph[0]
+                context = output.tracing_context
+                inlined = [*context.traced_code, *context.previously_inlined_functions]
+                kept.extend((list(guards), dict(output.input_source_to_sizes_strides), inlined))
+
+        hooks = dataclasses.replace(self.arguments["hooks"], guard_export_fn=keep)
+        self.arguments = {**self.arguments, "hooks": hooks}
+        result = self.trace()
+
+        def extract() -> Traced:
+            if not kept or self.graph is None or result.guarded_code is None:
+                raise NotStorable("the runner does not execute it")
+            (output, compiled), (guards, layouts, inlined) = self.graph, kept
+            trace = self._extract(output, result.guarded_code.code, guards, layouts)
+            return Traced(trace, compiled, inlined)
+
+        return result, extract
+
+    def _extract(
+        self, output: Any, code: CodeType, guards: list[DynamoGuard], layouts: Mapping[Source, Any]
+    ) -> Trace:
+        if output.compile_subgraph_reason.graph_break:
+            raise NotStorable("a graph break follows it")
+        if output.aotautograd_guards:
+            raise NotStorable("it depends on which inputs share memory")
+        names, modules = self._name_globals(output)
+        rename = functools.partial(_renamed, names=names)
+        found, conditions = {}, []
+        for guard in guards:
+            kind, keywords = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
+            builder = getattr(dynamo_guards.GuardBuilder, kind, None)
+            if guard.inner_create_fn() is not builder or getattr(guard.create_fn, "args", ()):
+                raise NotStorable(f"it has a guard of the kind {kind}")
+            if kind == "SHAPE_ENV":
+                conditions = list(guard.code_list or ())
+            # A tensor's value is that of its source.
+            given = {
+                n: rename(x) for n, x in keywords.items() if n not in ("value", "recompile_hint")
+            }
+            found[Guard(kind, rename(guard.originating_source), tuple(given.items()))] = None
+        if any(name in condition for name in names for condition in conditions):
+            raise NotStorable("a condition on its sizes names an object by its address")
+        concrete = dynamo_guards.convert_to_concrete_values
+        renamed = tuple(names.get(name, name) for name in code.co_names)
+        return Trace(
+            marshal.dumps(code.replace(co_consts=(), co_names=renamed)),
+            code.co_consts,
+            modules,
+            sorted(found, key=lambda guard: guard.is_global),
+            [rename(source) for source in output.guard_on_key_order],
+            {
+                rename(source): {part: concrete(layout[part]) for part in ("size", "stride")}
+                for source, layout in layouts.items()
+            },
+            conditions,
+        )
+
+    def _name_globals(self, output: Any) -> tuple[dict[str, str], dict[str, str]]:
+        """New names for what Dynamo added to the globals, and the modules among all it added."""
+        names = {output.name_of_builtins_dict_key_in_fglobals: _BUILTINS}
+        modules = {alias: self.globals[alias] for alias in output.import_sources}
+        for name in output.installed_globals - names.keys():
+            added = self.globals.get(name)
+            if name.startswith("__compiled_fn") and _GRAPH not in names.values():
+                names[name] = _GRAPH
+            elif isinstance(added, ModuleType):
+                names[name] = _MODULE + added.__name__.replace(".", "_dot_")
+                modules[names[name]] = added
+            else:
+                raise NotStorable(f"it holds on to a {type(added).__name__} of this process")
+        for module in modules.values():
+            if sys.modules.get(module.__name__) is not module:
+                raise NotStorable(f"importing {module.__name__} gives another module")
+        return names, {alias: module.__name__ for alias, module in modules.items()}
+
+    def install(self, trace: Trace, compiled: Callable[..., Any]) -> Any:
+        """In place of `trace`. Returns None if the guards, once built, refuse this call."""
+        guards = self._build_guards(trace)
+        if not guards.check(self.locals):
+            return None
+        name = f"{_GRAPH}_{uuid.uuid4().hex}"
+        code = marshal.loads(trace.bytecode)
+        code = code.replace(
+            co_consts=trace.constants,
+            co_names=tuple(name if found == _GRAPH else found for found in code.co_names),
+            co_filename=self.code.co_filename,
+            co_firstlineno=self.code.co_firstlineno,
+        )
+        untraced = torch._dynamo.disable(compiled)
+        CleanupManager.instance[code] = [CleanupHook.create(self.globals, name, untraced)]
+        orig_code_map[code] = self.code
+        convert_frame.output_codes.add(code)
+        counters["stats"]["unique_graphs"] += 1
+        compile_id = self.arguments["compile_id"]
+        label = f"Torch-Compiled Region: {compile_id}"
+        return wrap_guarded_code(GuardedCode(code, guards, compile_id, label))
+
+    def _build_guards(self, trace: Trace) -> Any:
+        guards = DynamoGuards()
+        for kind, source, keywords in trace.guards:
+            build = getattr(dynamo_guards.GuardBuilder, kind)
+            build = functools.partial(build, **dict(keywords)) if keywords else build
+            guards.inner.add(DynamoGuard(source, build))
+        state = OutputGraphGuardsState(
+            local_scope=self.locals,
+            global_scope=self.globals,
+            torch_function_mode_stack=[],
+            guard_on_key_order=set(trace.ordered),
+            input_source_to_sizes_strides=trace.layouts,
+            dual_level=-1,
+            functorch_layers=[],
+            current_device=None,
+            global_state_guard=torch._C._dynamo.guards.GlobalStateGuard(),
+            _guards=guards,
+            _aotautograd_guards=[],
+            skip_guards_check=True,
+            name_of_builtins_dict_key_in_fglobals=_BUILTINS,
+        )
+        conditions = _ShapeGuardsHelper(trace.size_conditions)
+        return dynamo_guards.CheckFunctionManager(
+            self.code,
+            OutputGraphCommon(state),
+            self.arguments["cache_entries"],
+            shape_code_parts=dynamo_guards.ShapeCodeParts(conditions, conditions, None, True, []),
+        ).guard_manager
+
+
+def _renamed(source: Any, names: Mapping[str, str]) -> Any:
+    if not isinstance(source, Source) or get_global_source_name(source) not in names:
+        return source
+    if not isinstance(source, ChainedSource):
+        return GlobalSource(names[source.global_name])  # type: ignore[attr-defined]
+    parts = {f.name: getattr(source, f.name) for f in dataclasses.fields(source) if f.init}
+    return type(source)(**{name: _renamed(part, names) for name, part in parts.items()})
+
+
+class Scope:
+    """Reads, in this process, the places that a trace's guards name."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._names = {"L": frame.locals, "G": frame.globals}
+        self._helpers = {**SYMPY_INTERP, **dynamo_guards._get_closure_vars()}
+        self._values: dict[Source, Any] = {}
+
+    def add_globals(self, trace: Trace) -> bool:
+        """Import what the trace did. False if one of the names stands for something else."""
+        added = {alias: importlib.import_module(name) for alias, name in trace.modules.items()}
+        added[_BUILTINS] = self._frame.arguments["builtins"]
+        return all(self._frame.globals.setdefault(name, x) is x for name, x in added.items())
+
+    def read(self, source: Source) -> Any:
+        return source.get_value(self._names, self._helpers, self._values)
+
+    def holds(self, condition: str) -> bool:
+        return bool(eval(condition, self._names, self._helpers))
+
+
+def dispatch_keys(tensor: torch.Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def hook_counts(module: torch.nn.Module) -> list[int]:
+    state = vars(module)
+    counts = [len(state.get(f"_{name}", ())) for name in _GLOBAL_HOOKS]
+    return [*counts, state.get("_compiled_call_impl") is not None]
+
+
+def attribute_tables(owner: object) -> list[Mapping[str, Any]]:
+    """The dicts in which an object's own attributes are looked up."""
+    try:
+        state = object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return []
+    inner = ("_parameters", "_buffers", "_modules") if isinstance(owner, torch.nn.Module) else ()
+    return [state, *(state.get(name, {}) for name in inner)]
+
+
+def is_folded(function: object) -> bool:
+    """Whether it is one of torch's whose result Dynamo takes for a constant, as with the rank."""
+    return any(function is folded for folded in (*constant_fold_functions, torch.get_num_threads))
+
+
+def is_assumed_constant(function: object) -> bool:
+    """Whether Dynamo calls it while tracing, and guards neither its result nor what it reads."""
+    return getattr(function, "_dynamo_marked_constant", False) is True
+
+
+def calls_only_known_ops(module: GraphModule) -> bool:
+    """Whether no other library's op is in Dynamo's graph. Its code would be traced unguarded."""
+    ops = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+    return all(
+        str(node.target).partition(".")[0] in ("aten", "prims", "ragged")
+        for part in module.modules()
+        if isinstance(part, GraphModule)
+        for node in part.graph.nodes
+        if isinstance(node.target, ops)
+    )
