@@ -17,14 +17,16 @@ from torch.fx import Node
 from ragged_compile import ops
 from ragged_compile.aten import CASTS, overloads
 from ragged_compile.ops.support import LINEAR
-from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, hint
+from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, hint
 from ragged_compile.rewrite.match import (
+    activation_name,
     calls,
     fake_value,
     is_one,
     is_tensor,
     is_weight,
     needs_grad,
+    only_user,
     operand,
     same_sizes,
     shape,
@@ -34,7 +36,6 @@ from ragged_compile.rewrite.match.products import match_product
 aten = torch.ops.aten
 
 _LAYERS = frozenset(overloads("linear addmm matmul mm einsum"))
-_ACTIVATIONS = {aten.gelu.default: "gelu", aten.relu.default: "relu", aten.silu.default: "silu"}
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv3d.default)
 
 
@@ -84,15 +85,6 @@ def _before_rounding(node: Node) -> Node:
     return source if rounded and same_place else node
 
 
-def _activation(node: Node) -> str | None:
-    name = _ACTIVATIONS.get(node.target)  # type: ignore[call-overload]
-    return "gelu_tanh" if name == "gelu" and arguments(node)["approximate"] == "tanh" else name
-
-
-def _only_user(node: Node) -> Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
 def speed_up_linears(editor: Editor) -> None:
     # In a convolutional network the few linears are no part of the time.
     has_convolutions = any(node.target in _CONVOLUTIONS for node in editor.graph.nodes)
@@ -126,8 +118,8 @@ def _rewrite(editor: Editor, node: Node) -> Replacement | None:
     if gated := _match_gate(first, siblings):
         product, activation, pair = gated
         return _replacement(editor, pair, [product], activation, gated=True)
-    user = _only_user(node)
-    if user is not None and (name := _activation(user)):
+    user = only_user(node)
+    if user is not None and (name := activation_name(user)):
         return _replacement(editor, [first], [user], name)
     group = [first]
     if _can_merge(editor, first, node):
@@ -139,10 +131,10 @@ def _match_gate(first: Linear, siblings: list[Linear]) -> tuple[Node, str, list[
     """``activation(linear(x, gate)) * linear(x, up)``, of which ``first`` is either linear."""
     for other in siblings[1:]:
         for gate, up in ((first, other), (other, first)):
-            activated, product = _only_user(gate.node), _only_user(up.node)
-            if activated is None or not (name := _activation(activated)):
+            activated, product = only_user(gate.node), only_user(up.node)
+            if activated is None or not (name := activation_name(activated)):
                 continue
-            joined = calls(product, (aten.mul.Tensor,)) and _only_user(activated) is product
+            joined = calls(product, (aten.mul.Tensor,)) and only_user(activated) is product
             if joined and same_sizes([gate.width], [up.width]):
                 return product, name, [gate, up]  # type: ignore[return-value]
     return None
@@ -151,11 +143,11 @@ def _match_gate(first: Linear, siblings: list[Linear]) -> tuple[Node, str, list[
 def _can_merge(editor: Editor, linear: Linear, anchor: Node) -> bool:
     """A merged result is a slice, so nothing may write to it or see its strides."""
     effects, node = editor.effects, linear.node
-    user = _only_user(node)
+    user = only_user(node)
     operands = [given for given in (linear.x, linear.weight, linear.bias) if is_tensor(given)]
     return (
         not (effects.escapes(node) or effects.writes(node))
-        and not (user is not None and _activation(user))
+        and not (user is not None and activation_name(user))
         and all(given < anchor and not effects.writes(given) for given in operands)  # type: ignore[operator,arg-type]
         and node.meta["autocast"] == anchor.meta["autocast"]
         and node.meta.get("ac_graph_id") == anchor.meta.get("ac_graph_id")

@@ -69,6 +69,11 @@ def inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str,
         raise ValueError(f"In the option inductor: {error}") from None
 
 
+def inductor_defaults(settings: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    """Settings for whatever goes to Inductor meanwhile. The user's options override them."""
+    return inductor_config.patch(dict(settings))
+
+
 class _Hook(CustomGraphPass):
     def __init__(self, module: GraphModule, rewrite: Callable[[], None], key: str) -> None:
         self.module, self.rewrite, self.key = module, rewrite, key

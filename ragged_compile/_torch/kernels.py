@@ -38,6 +38,10 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+def is_in_dispatcher(op: Any) -> bool:
+    return torch._C._dispatch_has_kernel(op.name())
+
+
 def may_have_tangents() -> bool:
     """Whether forward-mode differentiation is under way."""
     return forward_ad._current_level >= 0

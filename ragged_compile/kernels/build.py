@@ -27,7 +27,11 @@ from ragged_compile._torch.kernels import cache_root, uses_cxx11_abi
 
 SOURCES = Path(__file__).with_name("cpu")
 # The binding is mostly torch's headers, which are slow to optimise and gain nothing from it.
-UNITS = {"binding.cpp": "-O1", "kernels.cpp": "-O2 -ftree-vectorize"}
+UNITS = {
+    "binding.cpp": "-O1",
+    "runner/interpreter.cpp": "-O1",
+    "kernels.cpp": "-O2 -ftree-vectorize",
+}
 ISA_FLAGS = {
     "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mf16c",
     "AVX2": "-mavx2 -mfma -mf16c",
@@ -193,7 +197,7 @@ def _compiler() -> list[str]:
 def _build(folder: Path) -> Path:
     command, torch_folder = [*_compiler(), *_flags()], Path(torch.__file__).parent
     with tempfile.TemporaryDirectory(prefix="build_", dir=folder) as scratch:
-        objects = {unit: f"{scratch}/{unit}.o" for unit in UNITS}
+        objects = {unit: f"{scratch}/{Path(unit).stem}.o" for unit in UNITS}
         compiling = [*command, f"-I{torch_folder / 'include'}", "-c"]
         _run_all(
             [

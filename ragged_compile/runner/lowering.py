@@ -8,16 +8,22 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .._torch.graphs import SYM_SQRT, arguments, copy_graph, schema
+from .._torch.graphs import SYM_SQRT, arguments, copy_graph, real_tensors, schema
+from .._torch.shapes import provably
 from ..options import Options
 from ..rewrite import Editor, Refusal
 from ..rewrite.cleanup import dce_and_cse
-from ..rewrite.effects import Effects, viewed_by, written_by
+from ..rewrite.effects import Effects, is_pure, is_random, viewed_by, written_by
 from ..rewrite.match import fake_value, is_tensor, op_name, operand
 from .expansion import expand_public_ops
+from .fusions import fuse
 from .program import ARITHMETIC, GETITEM, Instruction, Program, Slot
+from .reference import find_function
+from .sizes import share_sizes
+from .views import fold_views
 
 _ARITHMETIC_NAMES = {function: name for name, function in ARITHMETIC.items()} | {SYM_SQRT: "sqrt"}
+_LARGEST_CONSTANT = 1 << 16  # elements
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 _CONSTANTS = (type(None), bool, int, float, complex, str)
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
@@ -29,7 +35,8 @@ def prepare(graph: Graph) -> Graph:
         _check(node)
     editor = Editor(copy_graph(graph), Options())
     expand_public_ops(editor)
-    dce_and_cse(Editor(editor.graph, Options()))
+    for step in (share_sizes, dce_and_cse, fuse, dce_and_cse, fold_views):
+        step(Editor(editor.graph, Options()))
     return editor.graph
 
 
@@ -57,7 +64,6 @@ def encode(graph: Graph, constants: torch.nn.Module) -> Program:
         takes_tensor=tuple(map(is_tensor, graph.find_nodes(op="placeholder"))),
         instructions=_with_frees(encoder.instructions, outputs),
         outputs=outputs,
-        gives_tensor=tuple(map(is_tensor, returned)),
         slots=encoder.slots,
     )
 
@@ -65,6 +71,7 @@ def encode(graph: Graph, constants: torch.nn.Module) -> Program:
 class _Encoder:
     def __init__(self, graph: Graph) -> None:
         self.effects = Effects(graph)
+        self.returned = {self.effects.memory_of(n) for n in graph.output_node().all_input_nodes}
         inputs = graph.find_nodes(op="placeholder")
         # For each node its slot, a tuple of slots if it has several results, or a constant.
         self.operands: dict[Node, Any] = {node: Slot(at) for at, node in enumerate(inputs)}
@@ -94,12 +101,36 @@ class _Encoder:
         else:
             name = ".".join(filter(None, (signature.name, signature.overload_name)))
             given = self.operand(list(arguments(node).values()))
-            found = self._emit(name, given, len(signature.returns), self._is_tracked(node))
+            found = self._as_constant(node, name, given)
+            if found is None:
+                found = self._emit(name, given, len(signature.returns), self._is_tracked(node))
         self.operands[node] = found
 
+    def _is_seen(self, node: Node) -> bool:
+        return self.effects.is_input(node) or self.effects.memory_of(node) in self.returned
+
     def _is_tracked(self, node: Node) -> bool:
-        touched = [*viewed_by(node), *written_by(node)]
-        return any(self.effects.is_input(base) or self.effects.escapes(base) for base in touched)
+        if getattr(node.target, "namespace", "") not in ("aten", "ragged"):
+            return True
+        return any(map(self._is_seen, [*viewed_by(node), *written_by(node)]))
+
+    def _as_constant(self, node: Node, name: str, given: list[Any]) -> torch.Tensor | None:
+        """The result of a call that depends on constants alone, computed once and for all."""
+        if _slots_in(given) or not is_tensor(node) or not name.startswith("aten::"):
+            return None
+        if (
+            not is_pure(node)
+            or is_random(node)
+            or not provably(fake_value(node).numel() <= _LARGEST_CONSTANT)
+        ):
+            return None
+        if self.effects.escapes(node) or self.effects.writes(node):
+            return None
+        try:
+            with real_tensors(), torch.inference_mode(False), torch.no_grad():
+                return find_function(name)(*given)
+        except (RuntimeError, IndexError):
+            return None  # each call raises it, after what comes before
 
     def _emit(self, op: str, given: list[Any], count: int = 1, is_tracked: bool = False) -> Any:
         results = tuple(range(self.slots, self.slots + count))

@@ -47,7 +47,6 @@ class Program(NamedTuple):
     takes_tensor: tuple[bool, ...]  # for each input; the others are numbers
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]  # slots and constants
-    gives_tensor: tuple[bool, ...]  # for each output
     slots: int
 
 

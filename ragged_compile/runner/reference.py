@@ -11,7 +11,7 @@ from .program import ARITHMETIC, GETITEM, Program, Slot, find_op
 
 
 def load(program: Program) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    functions = [_function(instruction.op) for instruction in program.instructions]
+    functions = [find_function(instruction.op) for instruction in program.instructions]
 
     def run(inputs: Sequence[Any]) -> tuple[Any, ...]:
         values = [*inputs, *[None] * (program.slots - len(inputs))]
@@ -40,7 +40,7 @@ def _read(operands: Sequence[Any], values: list[Any]) -> list[Any]:
     ]
 
 
-def _function(name: str) -> Callable[..., Any]:
+def find_function(name: str) -> Callable[..., Any]:
     if name == GETITEM:
         return operator.getitem
     if name in ARITHMETIC:

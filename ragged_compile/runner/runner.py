@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import ops  # noqa: F401  (a program names them)
-from . import reference
+from ..ops import chain, gather_op, paged  # noqa: F401  (a program may name their ops)
+from . import native, reference
 from .program import Program
 
 
@@ -14,7 +14,7 @@ class Runner:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._run = reference.load(program)
+        self._run = (native if native.can_run(program) else reference).load(program)
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         return self._run(inputs)

@@ -18,6 +18,7 @@ from transformers import DynamicCache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutput
 
 from ragged_compile import ops
+from ragged_compile._torch.compiler import inductor_defaults
 from ragged_compile._torch.layers import compile_for_layers, tracing_layers
 from ragged_compile._torch.modules import proxy_of
 from ragged_compile.backend import compile_graph
@@ -74,12 +75,12 @@ class PagedGenerate(Override):
 
     def _compile(self, function: Callable[..., Any], inductor: Mapping[str, Any]) -> Any:
         # A layer's outputs feed the next layer, so every position of them counts.
-        options = dataclasses.replace(
-            self.options, padding="exact", inductor={**inductor, **self.options.inductor}
-        )
+        options = dataclasses.replace(self.options, padding="exact")
 
         def ragged(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            return replayable(module, compile_graph(module, inputs, options))
+            # Among the options, these settings would select Inductor.
+            with inductor_defaults(inductor):
+                return replayable(module, compile_graph(module, inputs, options))
 
         return compile_for_layers(function, ragged)
 

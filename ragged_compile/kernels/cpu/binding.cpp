@@ -7,12 +7,11 @@
 #include <algorithm>
 
 #include "attention/parser.h"
+#include "fused/binding.h"
 #include "linear/prepacked_weights.h"
 
 namespace ragged {
 namespace {
-
-using Results = c10::SmallVector<Tensor, 4>;
 
 void call_reference(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   find_op(op.schema().name() + "_reference").callBoxed(stack);
@@ -186,6 +185,8 @@ TORCH_LIBRARY_FRAGMENT(ragged, library) {
   add_kernel<run_attention<false>>(library, "_attention");
   add_kernel<run_attention<true>>(library, "_attention_with_stats");
   add_kernel<run_attention_backward>(library, "_attention_backward");
+  add_kernel<run_norm>(library, "_norm");
+  add_kernel<run_rotary>(library, "_rotary");
 }
 
 }  // namespace ragged

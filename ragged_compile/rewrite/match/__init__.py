@@ -15,6 +15,7 @@ from ragged_compile.aten import CASTS, COPIES, PERMUTES, SHAPE_ONLY, overloads
 
 aten = torch.ops.aten
 
+_ACTIVATIONS = {aten.gelu.default: "gelu", aten.relu.default: "relu", aten.silu.default: "silu"}
 _FILLS = frozenset(overloads("scalar_tensor full zeros ones"))
 _ARITHMETIC = CASTS | frozenset(
     overloads("""
@@ -160,6 +161,16 @@ def _is_constant_scalar(node: Node) -> bool:
 def _evaluate(node: Node) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), _evaluate)
     return node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def activation_name(node: Node) -> str | None:
+    """What `ops.linear` calls the activation that the node is."""
+    name = _ACTIVATIONS.get(node.target)  # type: ignore[call-overload]
+    return "gelu_tanh" if name == "gelu" and arguments(node)["approximate"] == "tanh" else name
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
 
 
 def data_users(node: Node) -> list[Node]:

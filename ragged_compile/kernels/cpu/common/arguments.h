@@ -10,6 +10,7 @@ namespace ragged {
 
 using at::Tensor;
 using Arguments = c10::ArrayRef<c10::IValue>;
+using Results = c10::SmallVector<Tensor, 4>;
 
 inline std::optional<Dtype> dtype_of(const Tensor& tensor) {
   switch (tensor.scalar_type()) {
