@@ -163,11 +163,13 @@ def main() -> None:
         print(time.perf_counter() - start)
         return
 
+    translate = peers.ctranslate2_encoder(arguments.model)
     runners = {
         "eager": model,
         "Inductor": peers.inductor(model),
         "Inductor, frozen": peers.inductor(model, frozen=True),
         **peers.onnx_runtimes(model, example),
+        "CTranslate2": lambda ids, mask: mean_pool(translate(ids, mask), mask),
         "ragged": ragged_compile.compile(model),
         "ragged, freeze": ragged_compile.compile(model, freeze=True),
     }

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -23,6 +24,26 @@ def inductor(model: torch.nn.Module, *, frozen: bool = False) -> Runner:
             return compiled(*inputs)
 
     return run if frozen else compiled
+
+
+def ctranslate2_encoder(checkpoint: str) -> Runner:
+    """From right-padded ids and their mask to hidden states, in float32. It removes the padding.
+
+    As its documentation advises, one request at a time gets all the cores as intra-op threads.
+    """
+    import ctranslate2
+
+    with tempfile.TemporaryDirectory() as folder:
+        ctranslate2.converters.TransformersConverter(checkpoint).convert(folder, force=True)
+        encoder = ctranslate2.Encoder(
+            folder, compute_type="float32", inter_threads=1, intra_threads=torch.get_num_threads()
+        )
+
+    def run(ids: Tensor, mask: Tensor) -> Tensor:
+        texts = [row[:length] for row, length in zip(ids.tolist(), mask.sum(1).tolist())]
+        return torch.from_numpy(numpy.asarray(encoder.forward_batch(texts).last_hidden_state))
+
+    return run
 
 
 def onnx_runtimes(model: torch.nn.Module, example: Sequence[Tensor]) -> dict[str, Runner]:
