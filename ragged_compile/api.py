@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -20,6 +21,7 @@ from .backend import attend_frames, compile_graph
 from .frontend.dynamic_scalars import ScalarTracker
 from .options import OPTION_NAMES, Options
 from .report import Report, recording
+from .report.varying import for_varying_sizes
 
 
 class _Backend:
@@ -47,6 +49,32 @@ class _Backend:
 
     def __hash__(self) -> int:
         return hash(self.options.padding)
+
+
+class _Traced(Exception):
+    pass
+
+
+class _DryRun(_Backend):
+    """Ends the call when its first graph is about to run."""
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        super().__call__(module, inputs)
+
+        def stop(*_: Any) -> None:
+            raise _Traced
+
+        return stop
+
+
+class _Unstated(int):
+    """False, from a caller who did not say."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+_UNSTATED: Any = _Unstated()
 
 
 def compile_with(
@@ -83,21 +111,33 @@ def compile(
 
 
 def explain(
-    model: Any, /, *inputs: Any, fullgraph: bool = False, dynamic: bool = False, **keywords: Any
+    model: Any, /, *inputs: Any, fullgraph: bool = False, dynamic: bool = _UNSTATED, **keywords: Any
 ) -> Report:
     """Run the model once, and report what was rewritten, what was not, and why.
 
-    A keyword argument is an option of the backend or else an input of the model.
+    A keyword argument is an option of the backend or else an input of the model. Unless
+    ``dynamic`` is given, sizes are fixed only if `compile`, whose sizes vary, would save the same.
     """
     if not callable(model):
         raise TypeError(f"Expected a module or a function, but got {type(model).__name__}.")
     model = compiler.uncompiled(model)
     named_inputs = {name: keywords.pop(name) for name in _input_names(model, keywords)}
     options = dataclasses.replace(_parse(keywords), codegen="aten")
-    compiled = compile_with(model, options, fullgraph=fullgraph, dynamic=dynamic, isolated=True)
-    with recording() as report, compiler.without_total_limit():
-        compiled(*inputs, **named_inputs)
-    return report
+    fullgraph = fullgraph or options.padding == "ignore"
+
+    def record(compiled: Any) -> Report:
+        with recording() as report, compiler.without_total_limit(), contextlib.suppress(_Traced):
+            compiled(*inputs, **named_inputs)
+        return report
+
+    def trace_again() -> Report:
+        backend = _DryRun(options, isolated=True, adaptive=True)
+        settings = {"fullgraph": fullgraph, "dynamic": True, "isolated": True}
+        return record(compiler.optimize(model, backend, **settings))
+
+    stated = False if dynamic is _UNSTATED else dynamic
+    found = record(compile_with(model, options, fullgraph=fullgraph, dynamic=stated, isolated=True))
+    return for_varying_sizes(found, trace_again) if dynamic is _UNSTATED else found
 
 
 def refresh(model: Any = None) -> None:

@@ -25,6 +25,16 @@ def traced_function() -> Origin:
     return origin_of(InstructionTranslator.current_tx().f_code)
 
 
+def traced_backend() -> Any:
+    return InstructionTranslator.current_tx().output.compiler_fn
+
+
+def ending_break(module: Any) -> tuple[str, Sequence[FrameSummary]] | None:
+    """Dynamo's reason and the user's frames, if this graph of Dynamo's stops at a graph break."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    return (ending.reason, ending.user_stack) if ending and ending.graph_break else None
+
+
 def example_value(number: Any) -> Any:
     """A symbolic number's value in the example, or None when it depends on data."""
     return number.node.hint

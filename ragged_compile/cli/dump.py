@@ -13,6 +13,7 @@ from ..report import Report, recording
 from ..report.render.files import write_files
 from ..report.render.graph import format_diff, format_stage, inert
 from ..report.render.text import format_report, format_size, wants_color
+from ..report.wording import as_flags
 from .console import CommandError, Console
 from .running import call_compiled, compile_target
 from .target import Target
@@ -67,6 +68,7 @@ def _as_text(report: Report, arguments: Namespace, console: Console) -> str:
 
 def run(target: Target | Path, arguments: Namespace, console: Console) -> int:
     report = _trace(target, arguments, console) if isinstance(target, Target) else _open(target)
+    report.wording = as_flags
     if arguments.folder is not None:
         try:
             write_files(report.record, arguments.folder)

@@ -11,6 +11,7 @@ import torch
 from ragged_compile.options import Options
 from ragged_compile.report import Report, recording
 from ragged_compile.report.record import GraphBreak
+from ragged_compile.report.wording import as_accelerate
 
 from . import libraries
 from .accelerating import Target, forward_of, install, restore
@@ -59,7 +60,7 @@ def report(target: Any, /, *inputs: Any, method: str | None = None, **keywords: 
 
     is_training = libraries.module_of(twin).training and torch.is_grad_enabled()
     with (
-        recording(Report(title=type(target).__name__)) as found,
+        recording(Report(title=type(target).__name__, wording=as_accelerate)) as found,
         torch.set_grad_enabled(is_training),
     ):
         if inputs or any(isinstance(given, torch.Tensor) for given in keywords.values()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import logging
 import os
@@ -15,12 +16,14 @@ from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
 
+from .._torch.patches.captured_sizes import avoids_breaks
 from .._torch.patches.graph_breaks import listen_for_breaks
-from .._torch.reporting import traced_function
+from .._torch.reporting import ending_break, traced_backend, traced_function
 from ..options import Options, is_strict
 from ..rewrite.remarks import Source
+from .analysis.blame import blame, without_ignoring
 from .analysis.folding import fold
-from .analysis.measure import measure
+from .analysis.measure import is_unpadded, measure
 from .record import Details, GraphBreak, GraphRecord, ReportRecord
 from .render.files import write_files
 from .render.text import format_report, one_line, wants_color
@@ -95,6 +98,25 @@ def _note_break(message: str, frames: Sequence[FrameSummary], skips_function: bo
             logger.info("graph break: %s", one_line(found.reason, found))
 
 
+def _blame_breaks(graph: GraphReport, module: object) -> None:
+    """A function that was called from around a break returns to it, though it ends in no break."""
+    blamed = functools.partial(blame, avoids_breaks=avoids_breaks(traced_backend()))
+    if ending := ending_break(module):
+        found = GraphBreak.parse(*ending, False)
+        heard = [each for report in (*_open_reports.get(), _dump.seen) for each in report.breaks]
+        found = next((each for each in heard if each.source == found.source), found)
+        graph.remarks = blamed(graph.remarks, found, ends_there=True)
+    for report in _open_reports.get():
+        if not report.breaks:
+            continue
+        for earlier in report.graphs:
+            if earlier.origin.source != graph.origin.source:
+                earlier.remarks = blamed(earlier.remarks, report.breaks[0], ends_there=False)
+        if skip := next((found for found in report.breaks if found.skips_function), None):
+            graph.remarks = blamed(graph.remarks, skip, ends_there=False)
+        graph.remarks = without_ignoring(graph.remarks)
+
+
 def publish(
     graph: GraphReport,
     constants: object = None,
@@ -107,10 +129,12 @@ def publish(
     graph.origin = Details(function, source, options.skip_passes if options else (), (), ())
     if graph.before is not None and is_recorded():
         graph.measured = measure([graph.before, *graph.steps.values()], constants, inputs)
+        graph.is_unpadded = is_unpadded(graph.before, constants, inputs)
+    listen_for_breaks(_note_break)
+    _blame_breaks(graph, constants)
     for report in _open_reports.get():
         report.graphs.append(graph)
 
-    listen_for_breaks(_note_break)
     for group in fold(graph.remarks) if _is_logging() else ():
         remark = group.first
         verdict = f"{remark.pass_name} {group.verdict} x{len(group.remarks)}"

@@ -17,6 +17,7 @@ from ..rewrite.remarks import Remark, Source
 
 INPUT, WEIGHT, OUTPUT = "input", "weight", "return"
 BEFORE = "before"
+PADDED = "padded positions"  # a size that is listed only when it is known to be 0
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 
@@ -78,6 +79,10 @@ class Details:
         """The share of the example's rows that are kept, or None when nothing was packed."""
         shares = [s.value / s.out_of for s in self.sizes if s.out_of and s.value is not None]
         return max(shares, default=None)
+
+    @property
+    def is_unpadded(self) -> bool:
+        return any(size.meaning == PADDED for size in self.sizes)
 
 
 @dataclass(frozen=True)

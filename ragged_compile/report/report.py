@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph
@@ -10,7 +11,8 @@ from torch.fx import Graph
 from ..rewrite.remarks import Remark
 from .analysis.describe import describe
 from .analysis.measure import Unknown
-from .record import BEFORE, Details, GraphBreak, GraphRecord, ReportRecord
+from .analysis.verdict import work_left
+from .record import BEFORE, PADDED, Details, GraphBreak, GraphRecord, ReportRecord, Size
 from .render import json
 from .render.html.page import format_page
 from .render.text import format_report
@@ -25,6 +27,7 @@ class GraphReport:
     remarks: list[Remark] = field(default_factory=list)
     origin: Details = field(default_factory=lambda: Details("", None, (), (), ()))
     measured: dict[Unknown, int] = field(default_factory=dict)
+    is_unpadded: bool = False
 
     @property
     def after(self) -> Graph | None:
@@ -36,6 +39,8 @@ class GraphReport:
         if self.before is None:
             return self.origin
         sizes, stages = describe({BEFORE: self.before, **self.steps}, self.measured)
+        if self.is_unpadded:
+            sizes += (Size("pads", PADDED, 0),)
         return replace(self.origin, sizes=sizes, stages=stages)
 
     @property
@@ -50,6 +55,7 @@ class Report:
     graphs: list[GraphReport] = field(default_factory=list)
     breaks: list[GraphBreak] = field(default_factory=list)
     title: str = ""
+    wording: Callable[[str], str] = str  # puts each way out in the words of the caller
 
     @property
     def remarks(self) -> list[Remark]:
@@ -62,7 +68,16 @@ class Report:
 
     @property
     def record(self) -> ReportRecord:
-        return ReportRecord(self.title, tuple(self.breaks), tuple(g.record for g in self.graphs))
+        def worded(graph: GraphReport) -> GraphRecord:
+            remarks = (replace(each, way_out=self.wording(each.way_out)) for each in graph.remarks)
+            return GraphRecord(tuple(remarks), graph.details)
+
+        return ReportRecord(self.title, tuple(self.breaks), tuple(map(worded, self.graphs)))
+
+    @property
+    def work_left(self) -> float | None:
+        """The share of the graphs' FLOPs that still run on this input, if that is known."""
+        return work_left(self.record)
 
     def fired(self, pass_name: str) -> list[str]:
         return [r.message for r in self.remarks if r.pass_name == pass_name and r.fired]

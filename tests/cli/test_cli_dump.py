@@ -35,6 +35,11 @@ def test_options_reach_the_backend(cli):
     assert "padding   fired" in out and "Skipped on request: linear" in out
 
 
+def test_the_way_out_is_a_flag(cli):
+    out = cli("dump report_models:unpooled").out
+    assert "pass --padding ignore if" in out.splitlines()[2] and 'padding="' not in out
+
+
 def test_graphs_diffs_and_numbered_files(cli, tmp_path):
     folder = tmp_path / "out"
     folder.mkdir()

@@ -18,6 +18,8 @@ from ragged_compile.rewrite import expression
 from ragged_compile.rewrite.effects import Effects, is_pure, is_random, written_by
 from ragged_compile.rewrite.match import fake_value
 
+from .masks import first_masks
+
 
 class Pairs(NamedTuple):
     """An attention's count of query-key pairs, known by the names of the offsets that decide it."""
@@ -106,6 +108,19 @@ def _unknowns(node: Node) -> set[Unknown]:
     if node.target is torch.ops.ragged.attention.default:
         return {pairs_of(node)}
     return {symbol for _, symbol in counted_sizes(node)}
+
+
+def is_unpadded(graph: Graph, constants: object, inputs: Sequence[Any]) -> bool:
+    """Whether the example has masks, and each of them treats all of its positions alike."""
+    masks = first_masks(graph)
+    try:
+        values = _Runner(graph, constants, inputs).run(masks) if masks else []
+    except Exception as error:
+        if is_strict() and not isinstance(error, _NotRepeatable):
+            raise
+        return False
+    with reporting.running_for_real():
+        return bool(values) and all(mask.unique().numel() == 1 for mask in values)
 
 
 def measure(

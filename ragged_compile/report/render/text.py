@@ -13,6 +13,7 @@ from typing import NamedTuple, TextIO
 from ragged_compile.options import PASS_NAMES
 from ragged_compile.report.analysis.describe import abbreviate
 from ragged_compile.report.analysis.folding import Group, fold
+from ragged_compile.report.analysis.verdict import has_no_padding, is_needless_alarm, verdict
 from ragged_compile.report.record import (
     Amount,
     Details,
@@ -56,17 +57,18 @@ def break_message(found: GraphBreak) -> str:
     return found.reason + ("; a function around it runs in eager" if found.skips_function else "")
 
 
-def headline(report: ReportRecord) -> str:
-    if not report.graphs:
-        cause = "it ran in eager" if report.breaks else "the call did no tensor work"
-        return f"Nothing was compiled: {cause}."
-    fired = sum(remark.fired for remark in report.remarks)
-    refused = len(report.remarks) - fired
+def opening(report: ReportRecord, shown: Sequence[Remark]) -> list[str]:
+    return verdict(report) + ([_tally(report, shown)] if report.graphs else [])
+
+
+def _tally(report: ReportRecord, shown: Sequence[Remark]) -> str:
+    fired = sum(remark.fired for remark in shown)
+    refused = len(shown) - fired
     breaks = count(len(report.breaks), "graph break") if report.breaks else "no graph breaks"
     graphs = f"{count(len(report.graphs), 'graph')}, {breaks}"
     if fired:
         return f"{graphs}: {count(fired, 'rewrite')} fired, {refused or 'none'} refused."
-    cause = f"{refused} refused" if refused else "no pass found its pattern"
+    cause = f"{len(report.remarks)} refused" if report.remarks else "no pass found its pattern"
     return f"{graphs}. Nothing was rewritten ({cause}), so expect Inductor's own speed."
 
 
@@ -145,17 +147,17 @@ def _entry(head: str, message: str, sources: Sequence[Source], everything: bool)
 
 
 def _remark_lines(groups: list[Group], everything: bool) -> Iterator[str]:
-    for (name, verdict), run in itertools.groupby(groups, lambda g: (g.first.pass_name, g.verdict)):
+    for (name, outcome), run in itertools.groupby(groups, lambda g: (g.first.pass_name, g.verdict)):
         alike = list(run)
         shown = alike if everything else alike[:MAX_GROUPS]
         for group in shown:
             repeats = f"x{len(group.remarks)}" if len(group.remarks) > 1 else ""
-            head = f"{name:<9} {verdict:<7} {repeats}"
+            head = f"{name:<9} {outcome:<7} {repeats}"
             yield from _entry(head, group.first.message, group.sources, everything)
             if group.first.way_out:
                 yield f"{_INDENT}way out: {group.first.way_out}"
         if hidden := alike[len(shown) :]:
-            head = f"{name:<9} {verdict:<7} x{sum(len(group.remarks) for group in hidden)}"
+            head = f"{name:<9} {outcome:<7} x{sum(len(group.remarks) for group in hidden)}"
             yield from _entry(
                 head, f"{count(len(hidden), 'more kind')} ({_SEE_ALL})", (), everything
             )
@@ -196,14 +198,18 @@ def _paint(line: str) -> str:
 
 def format_report(report: ReportRecord, *, everything: bool = False, color: bool = False) -> str:
     """``everything`` lists what one screen has no room for."""
-    groups = fold(report.remarks)
+    no_padding = has_no_padding(report)
+    loud = [r for r in report.remarks if everything or not is_needless_alarm(r, no_padding)]
+    groups = fold(loud)
     numbered = [(number, graph.details) for number, graph in enumerate(report.graphs, 1)]
     costliest = sorted(numbered, key=lambda pair: -_flops(pair[1]))
     shown = numbered if everything else sorted(costliest[:MAX_GRAPHS], key=itemgetter(0))
 
     remarks = [*_remark_lines(groups, everything), *_break_lines(report.breaks, everything)]
+    if quiet := len(report.remarks) - len(loud):
+        remarks.append(f"Left as it is in library code: {count(quiet, 'place')} ({_SEE_ALL})")
     parts = [
-        [report.title, headline(report)] if report.title else [headline(report)],
+        [report.title] * bool(report.title) + opening(report, loud),
         remarks + quiet_passes(report),
         *(list(_graph_lines(number, details, everything)) for number, details in shown),
     ]

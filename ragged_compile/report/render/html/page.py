@@ -130,7 +130,8 @@ def format_page(report: ReportRecord) -> str:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
     title = escape(report.title or "ragged_compile report")
-    summary = " ".join([text.headline(report), *(f"{s}." for s in text.quiet_passes(report))])
+    quiet = [f"{line}." for line in text.quiet_passes(report)]
+    summary = " ".join(text.opening(report, report.remarks) + quiet)
     lines = [
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
