@@ -41,7 +41,7 @@ def test_remarks_and_breaks_reach_standard_logging(caplog):
     with caplog.at_level(logging.INFO, logger="ragged_compile"):
         run_program(model)
     (refusal,) = (r for r in caplog.records if r.message.startswith("padding refused"))
-    assert "report_models.py:" in refusal.message and "way out:" in refusal.message
+    assert "test_report_listeners.py:" in refusal.message and "way out:" in refusal.message
     assert refusal.remark.pass_name == "padding"
     assert any(message.startswith("linear fired x") for message in caplog.messages)
     breaks = [m for m in caplog.messages if m.startswith("graph break") and "_listeners.py" in m]

@@ -85,3 +85,18 @@ def test_a_graph_that_cannot_be_compiled_is_traced_again_with_the_break(monkeypa
 
     monkeypatch.setitem(codegen.CODEGENS, "aten", without_nonzero)
     assert_matches(lambda x, keep: (x + 1)[keep.nonzero()[:, 0]] * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("codegen", ["auto", "inductor"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_any_number_of_selected_rows_under_each_codegen(codegen, trains):
+    layer = nn.Linear(2, 3).requires_grad_(trains)
+
+    def fn(x, keep):
+        rows = torch.where(keep)[0]
+        return x.new_zeros(4, 3).index_add(0, rows, layer(x[rows]).relu()), layer(x)[keep]
+
+    calls = [(X.clone().requires_grad_(trains), keep) for keep in MASKS]
+    compiler = ragged_compile.compile(codegen=codegen)
+    ragged_compile.testing.assert_matches_eager(fn, calls, compiler=compiler, max_graphs=1)

@@ -16,7 +16,7 @@ def report_of(*remarks):
 
 @torch.no_grad()
 def test_layers_fold_into_one_screen():
-    shallow, deep = (str(explain(Encoder(n), *batch(7, 2, 3))) for n in (2, 10))
+    shallow, deep = (str(explain(Encoder(n), *batch(7, 2, 3), dynamic=False)) for n in (2, 10))
     assert len(deep.splitlines()) == len(shallow.splitlines()) <= SCREEN_LINES
     assert "x10" in deep
     assert "T = packed rows = 12 of 21 (57%)" in deep
