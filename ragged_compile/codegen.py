@@ -22,7 +22,7 @@ from .kernels.build import INSTALL_ADVICE
 from .options import Options
 from .pipeline import Rewritten, rewrite_graph
 from .rewrite.remarks import Refusal, Remark, failure
-from .runner import Runner, cost, lowering
+from .runner import Runner, cost, lowering, native
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -117,7 +117,7 @@ def _with_runner(rewrite: Rewrite) -> tuple[Callable[..., Any], str]:
         prepared = lowering.prepare(graph)
         estimate = cost.estimate(prepared)
         reason = f"it is estimated at {estimate.runner / estimate.inductor:.2f}x Inductor's time"
-        if not (estimate.favours_runner and ops.kernels_available()):
+        if not (estimate.favours_runner and native.is_built()):
             if compiler.has_cpp_compiler():
                 raise Refusal("it is not built" if estimate.favours_runner else reason)
             reason = "there is no C++ compiler for Inductor"

@@ -38,7 +38,7 @@ def _listed(values: Iterable[Any]) -> str:
 class Options:
     padding: str = "exact"
     freeze: bool = False
-    codegen: str = "inductor"
+    codegen: str = "auto"
     skip_passes: tuple[str, ...] = ()
     inductor: Mapping[str, Any] = field(default_factory=dict)
     mode: str | None = None

@@ -19,6 +19,7 @@ OpOverload = torch._ops.OpOverload
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
 EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 SYM_SQRT = torch._sym_sqrt  # type: ignore[attr-defined]
 
 # Runs ops on real tensors while a graph is being compiled.

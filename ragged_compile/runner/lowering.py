@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .._torch.graphs import SYM_SQRT, arguments, copy_graph, real_tensors, schema
+from .._torch.graphs import ASSERT_SCALAR, SYM_SQRT, arguments, copy_graph, real_tensors, schema
 from .._torch.shapes import provably
 from ..options import Options
 from ..rewrite import Editor, Refusal
@@ -35,7 +35,11 @@ def prepare(graph: Graph) -> Graph:
         _check(node)
     editor = Editor(copy_graph(graph), Options())
     expand_public_ops(editor)
-    for step in (share_sizes, dce_and_cse, fuse, dce_and_cse, fold_views):
+    # A size that tracing has only assumed must reach the op that raises if it is wrong.
+    has_assumptions = bool(graph.find_nodes(op="call_function", target=ASSERT_SCALAR))
+    for step in (
+        () if has_assumptions else (share_sizes, dce_and_cse, fuse, dce_and_cse, fold_views)
+    ):
         step(Editor(editor.graph, Options()))
     return editor.graph
 

@@ -117,7 +117,7 @@ def _follow(node: Node, before: Sequence[Size], view: _View) -> _View | None:
 def _reshaped(
     before: Sequence[Size], strides: Sequence[Size], after: Sequence[Size]
 ) -> list[Size] | None:
-    """The strides of a reshape that needs no copy. It may split or merge only evenly spaced runs."""
+    """The strides of a reshape that needs no copy: it merges only evenly spaced dimensions."""
     runs: list[tuple[Size, Size]] = []  # each a count and a stride, innermost first
     for size, stride in reversed(list(zip(before, strides))):
         if runs and provably(stride == runs[-1][0] * runs[-1][1]):

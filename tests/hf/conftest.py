@@ -1,4 +1,11 @@
 import pytest
+from forcing import runner_forced
+
+
+@pytest.fixture(autouse=True)
+def tiny_models_take_the_runner():
+    with runner_forced():
+        yield
 
 
 @pytest.fixture(scope="session")

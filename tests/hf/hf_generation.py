@@ -48,7 +48,7 @@ def small_model(kind, settings=None, **more):
 
 
 def pair_of(stock, **options):
-    return stock, hf.accelerate(copy.deepcopy(stock), **{"codegen": "aten", **options})
+    return stock, hf.accelerate(copy.deepcopy(stock), **options)
 
 
 def batch(model, lengths):

@@ -26,10 +26,6 @@ def encoder(saved):
     return SentenceTransformer(saved("BertModel"), device="cpu")
 
 
-def accelerate(target, **options):
-    return hf.accelerate(target, codegen="aten", **options)
-
-
 # Those of a MultiVectorEncoder are token embeddings too.
 @pytest.mark.parametrize(
     "wanted", ["sentence_embedding", pytest.param("token_embeddings", marks=pytest.mark.slow)]
@@ -37,7 +33,7 @@ def accelerate(target, **options):
 def test_encode_runs_unpadded_and_returns_the_same(encoder, wanted):
     settings = {"output_value": wanted, "truncate_dim": 8, "normalize_embeddings": True}
     expected = encoder.encode(TEXTS, **settings)
-    assert accelerate(encoder) is encoder
+    assert hf.accelerate(encoder) is encoder
     with recording() as report:
         assert_close(encoder.encode(TEXTS, **settings), expected)
         assert_close(encoder.encode_query(TEXTS, **settings), expected)
@@ -47,7 +43,7 @@ def test_encode_runs_unpadded_and_returns_the_same(encoder, wanted):
 def test_a_caller_or_a_hook_that_gets_padded_positions_gets_them_exactly(encoder):
     everything = encoder.encode(TEXTS, output_value=None)
     direct = encoder(encoder.preprocess(TEXTS))["token_embeddings"]
-    accelerate(encoder)
+    hf.accelerate(encoder)
     for found, expected in zip(encoder.encode(TEXTS, None, None, 32, False, None), everything):
         assert found.pop("modality") == expected.pop("modality")
         assert_close(found, expected)
@@ -71,7 +67,7 @@ def test_a_subclass_with_its_own_encode_gets_every_output(saved):
 
     model = LastPosition(saved("BertModel"), device="cpu").eval()
     expected = model.encode(TEXTS)
-    assert_close(accelerate(model).encode(TEXTS), expected)
+    assert_close(hf.accelerate(model).encode(TEXTS), expected)
 
 
 @pytest.fixture
@@ -85,7 +81,7 @@ def colbert(saved):
 def test_query_expansion_is_kept_and_documents_are_packed(colbert, padding):
     queries, documents = colbert.encode_query(TEXTS), colbert.encode_document(TEXTS)
     assert all(len(query) == 12 for query in queries)
-    accelerate(colbert, padding=padding)
+    hf.accelerate(colbert, padding=padding)
     assert_close(colbert.encode_query(TEXTS), queries)
     with recording() as report:
         assert_close(colbert.encode_document(TEXTS), documents)
@@ -98,7 +94,7 @@ def test_ignored_padding_is_what_the_returned_mask_calls_padding(colbert):
             return colbert(colbert.preprocess(TEXTS, task=task), task=task)
 
     expected = {task: features(task) for task in ("query", "document")}
-    accelerate(colbert, padding="ignore")
+    hf.accelerate(colbert, padding="ignore")
     with recording() as report:
         for task, stock in expected.items():
             wanted = stock["token_embeddings"] * stock["attention_mask"][..., None]
@@ -110,7 +106,7 @@ def test_ignored_padding_is_what_the_returned_mask_calls_padding(colbert):
 def test_a_sparse_encoder_returns_the_same(saved):
     model = SparseEncoder(saved("BertForMaskedLM"), device="cpu")
     expected = model.encode(TEXTS, convert_to_sparse_tensor=False)
-    found = accelerate(model, padding="ignore").encode(TEXTS, convert_to_sparse_tensor=False)
+    found = hf.accelerate(model, padding="ignore").encode(TEXTS, convert_to_sparse_tensor=False)
     assert_close(found, expected)
 
 
@@ -127,13 +123,13 @@ def test_a_pipeline_that_may_use_padded_positions_gets_them_exactly(saved):
     model = transformers.AutoModelForTokenClassification.from_pretrained(folder)
     pipe = Decoding(model=model, tokenizer=transformers.AutoTokenizer.from_pretrained(folder))
     expected = pipe(TEXTS, batch_size=5)
-    assert accelerate(pipe, padding="ignore")(TEXTS, batch_size=5) == rounded(expected)
+    assert hf.accelerate(pipe, padding="ignore")(TEXTS, batch_size=5) == rounded(expected)
 
 
 def test_predict_and_rank_run_unpadded(saved):
     model = CrossEncoder(saved("BertForSequenceClassification"), device="cpu")
     expected = model.predict(PAIRS)
-    accelerate(model)
+    hf.accelerate(model)
     with recording() as report:
         assert_close(model.predict(PAIRS), expected)
     assert is_packed(report)
@@ -162,7 +158,7 @@ def test_a_pipeline_returns_the_same(saved, task, kind, packs):
     pipe = transformers.pipeline(task, saved(kind), device="cpu")
     texts = [f"{text} [MASK]" for text in TEXTS]
     expected = pipe(texts, batch_size=5)
-    accelerate(pipe)
+    hf.accelerate(pipe)
     with recording() as report:
         assert pipe(texts, batch_size=5) == rounded(expected)
     assert len(report.graphs) == 1 and is_packed(report) == packs
@@ -173,7 +169,7 @@ def test_a_pipeline_returns_the_same(saved, task, kind, packs):
 
 
 def test_a_copy_or_a_pickle_is_accelerated_and_runs_its_own_weights(encoder):
-    before = accelerate(encoder, freeze=True).encode(TEXTS)
+    before = hf.accelerate(encoder, freeze=True).encode(TEXTS)
     twin = pickle.loads(pickle.dumps(copy.deepcopy(encoder)))
     with torch.no_grad():
         for weight in twin.parameters():
@@ -190,8 +186,8 @@ def test_a_copy_or_a_pickle_is_accelerated_and_runs_its_own_weights(encoder):
 def test_saving_is_unaffected_and_restore_leaves_no_trace(encoder, tmp_path):
     keys = list(encoder.state_dict())
     expected = encoder.encode(TEXTS)
-    accelerate(encoder)
-    accelerate(encoder, freeze=True).save_pretrained(str(tmp_path), create_model_card=False)
+    hf.accelerate(encoder)
+    hf.accelerate(encoder, freeze=True).save_pretrained(str(tmp_path), create_model_card=False)
     assert list(encoder.state_dict()) == keys
     assert_close(SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS), expected)
     with record_graphs() as log:
@@ -202,7 +198,7 @@ def test_saving_is_unaffected_and_restore_leaves_no_trace(encoder, tmp_path):
 
 def test_no_request_compiles_after_a_warm_up(encoder):
     with assert_max_graphs(2):
-        hf.warm_up(accelerate(encoder))
+        hf.warm_up(hf.accelerate(encoder))
     with assert_max_graphs(0):
         for texts in (TEXTS, "", ["", ""], "it", "it " * 99, ["it " * 99, "it"], ["it"] * 3):
             encoder.encode(texts)
@@ -213,7 +209,7 @@ def test_report_names_what_stays_padded_and_changes_nothing(encoder):
     assert is_packed(hf.report(encoder))
     assert set(vars(encoder)) == attributes
 
-    forward = accelerate(encoder).forward
+    forward = hf.accelerate(encoder).forward
     report = hf.report(encoder, TEXTS, output_value=None)
     assert not is_packed(report) and report.refused("padding")
     assert 'padding="ignore"' in str(report)

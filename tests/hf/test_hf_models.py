@@ -21,15 +21,11 @@ def no_gradients():
         yield
 
 
-def accelerate(target, **options):
-    return hf.accelerate(target, codegen="aten", **options)
-
-
 def test_a_classifier_is_packed_and_keeps_its_signature():
     model = tiny("BertForSequenceClassification")
     expected, signature = model(**INPUTS), inspect.signature(model.forward)
     with recording() as report:
-        found = accelerate(model)(**INPUTS)
+        found = hf.accelerate(model)(**INPUTS)
     assert type(found) is type(expected) and is_packed(report)
     assert_close(found.logits, expected.logits)
     assert "B*L" in report.graphs[0].details.stages[0].flops.formula
@@ -41,7 +37,7 @@ def test_bfloat16_is_packed_and_runs_on_the_tuned_linears(autocast):
     model = tiny("BertForSequenceClassification").to(torch.float32 if autocast else torch.bfloat16)
     with recording() as report, torch.autocast("cpu", enabled=autocast):
         expected = model(**INPUTS).logits
-        found = accelerate(model)(**INPUTS).logits
+        found = hf.accelerate(model)(**INPUTS).logits
     assert is_packed(report) and report.fired("linear") and not report.refused("linear")
     assert_close(found, expected, rtol=0.05, atol=0.05)
 
@@ -57,7 +53,7 @@ def test_token_heads_are_packed_when_padding_is_ignored(kind):
     model, real = tiny(kind), INPUTS["attention_mask"].bool()
     expected = model(**INPUTS).to_tuple()
     with recording() as report:
-        found = accelerate(model, padding="ignore")(**INPUTS).to_tuple()
+        found = hf.accelerate(model, padding="ignore")(**INPUTS).to_tuple()
     assert is_packed(report)
     for got, wanted in zip(found, expected, strict=True):
         assert_close(got[real], wanted[real])
@@ -68,7 +64,7 @@ def test_token_heads_are_packed_when_padding_is_ignored(kind):
 def test_hidden_states_come_back_once_and_exactly():
     model = tiny("BertModel")
     expected = tiny("BertModel")(**INPUTS, output_hidden_states=True).hidden_states
-    hf.report(accelerate(model), **INPUTS, output_hidden_states=True)
+    hf.report(hf.accelerate(model), **INPUTS, output_hidden_states=True)
     assert_close(model(**INPUTS, output_hidden_states=True).hidden_states, expected)
 
 
@@ -87,19 +83,19 @@ def test_models_do_not_share_a_recompile_limit():
         assert_max_graphs(10) as log,
     ):
         for width in range(1, 11):
-            assert accelerate(Scale(width))(torch.ones(2)).tolist() == [width] * 2
+            assert hf.accelerate(Scale(width))(torch.ones(2)).tolist() == [width] * 2
     assert log.graphs == 10
 
 
 def test_one_model_may_have_more_graphs_than_torchs_limit():
-    model = accelerate(Scale(2))
+    model = hf.accelerate(Scale(2))
     with assert_max_graphs(10):
         for rank in range(10):
             model(torch.ones([2] * rank))
 
 
 def test_a_dropped_model_is_freed():
-    model = accelerate(Scale(2))
+    model = hf.accelerate(Scale(2))
     model(torch.ones(2))
     weight = weakref.ref(model.weight)
     del model
@@ -108,18 +104,18 @@ def test_a_dropped_model_is_freed():
 
 
 def test_a_second_accelerate_keeps_the_graphs_unless_the_options_differ():
-    model = accelerate(Scale(2))
+    model = hf.accelerate(Scale(2))
     model(torch.ones(2))
     with assert_max_graphs(0):
-        accelerate(model)(torch.ones(2))
+        hf.accelerate(model)(torch.ones(2))
     with assert_max_graphs(1):
-        accelerate(model, freeze=True)(torch.ones(2))
+        hf.accelerate(model, freeze=True)(torch.ones(2))
 
 
 def test_the_wrappers_of_other_libraries_survive():
     model = Scale(2)
     model.forward = lambda x, inner=model.forward: inner(x) + 1
-    accelerate(model)
+    hf.accelerate(model)
     model.forward = lambda x, inner=model.forward: inner(x) * 10
     with assert_max_graphs(1):
         assert model(torch.ones(1)).item() == 30
@@ -129,7 +125,7 @@ def test_the_wrappers_of_other_libraries_survive():
 
 
 def test_an_accelerated_model_can_be_compiled_and_exported():
-    model, x = accelerate(Scale(2)), torch.ones(3)
+    model, x = hf.accelerate(Scale(2)), torch.ones(3)
     assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), 2 * x)
     assert_close(torch.export.export(model, (x,)).module()(x), 2 * x)
 
@@ -149,11 +145,11 @@ def test_bad_input_is_named_and_changes_nothing():
         hf.warm_up(model)
     assert set(vars(model)) == attributes
     with pytest.raises(ValueError, match="has no such method"):
-        hf.warm_up(accelerate(model), method="encode")
+        hf.warm_up(hf.accelerate(model), method="encode")
     with pytest.raises(ValueError, match="training mode"):
         hf.warm_up(model.train())
     with pytest.raises(ValueError, match="not a transformers text model"):
-        hf.warm_up(accelerate(Scale(2)))
+        hf.warm_up(hf.accelerate(Scale(2)))
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("BertModel", 64), ("RobertaModel", 63)])
@@ -166,7 +162,7 @@ def test_a_warm_up_covers_batch_1_and_length_1():
         found = batch(*lengths)
         return {**found, "token_type_ids": found["attention_mask"] * 0}
 
-    model = accelerate(tiny("BertForSequenceClassification"))
+    model = hf.accelerate(tiny("BertForSequenceClassification"))
     with assert_max_graphs(4):
         hf.warm_up(model, **inputs(3))
     with assert_max_graphs(0):
@@ -181,7 +177,7 @@ def test_a_model_that_generates_is_warmed_up_and_restored():
     requests = [batch(1), batch(6), batch(4, 4), batch(1, 1), batch(7, 2, 7)]
     requests = [{name: x.flip(1) for name, x in inputs.items()} for inputs in requests]
     expected = [model.generate(**inputs, **settings) for inputs in requests]
-    hf.warm_up(accelerate(model), num_beams=2)
+    hf.warm_up(hf.accelerate(model), num_beams=2)
     with assert_max_graphs(0):
         assert_close([model.generate(**inputs, **settings) for inputs in requests], expected)
     assert hf.report(model, num_beams=2).fired("paging")
@@ -190,5 +186,5 @@ def test_a_model_that_generates_is_warmed_up_and_restored():
 
 def test_generate_and_forward_are_both_replaced_and_restored():
     model = tiny("LlamaForCausalLM")
-    assert {"forward", "generate"} <= set(vars(accelerate(model)))
+    assert {"forward", "generate"} <= set(vars(hf.accelerate(model)))
     assert not {"forward", "generate"} & set(vars(hf.restore(model)))

@@ -19,7 +19,8 @@ from ragged_compile.kernels import build
 
 FORK = multiprocessing.get_context("fork")
 OP_TESTS = [
-    str(Path(__file__).parents[1] / "ops" / f"test_{op}_op.py") for op in ("attention", "linear")
+    str(Path(__file__).parents[1] / "ops" / f"test_{op}_op.py")
+    for op in ("attention", "linear", "fused")
 ]
 
 

@@ -215,7 +215,9 @@ def test_decoding_takes_one_graph_and_equals_dense(step):
 @pytest.mark.parametrize("step", [grouped, pytest.param(stacked, marks=pytest.mark.slow)])
 def test_with_inductor_and_the_plain_backend(step):
     with recording() as report, assert_max_graphs(1):
-        decode_alongside(step, torch.compile(step, backend="ragged", fullgraph=True), steps=120)
+        options = {"codegen": "inductor"}
+        compiled = torch.compile(step, backend="ragged", fullgraph=True, options=options)
+        decode_alongside(step, compiled, steps=120)
     assert_read_in_place(report)
 
 

@@ -43,7 +43,7 @@ def test_options_and_their_defaults():
     assert dataclasses.asdict(Options()) == {
         "padding": "exact",
         "freeze": False,
-        "codegen": "inductor",
+        "codegen": "auto",
         "skip_passes": (),
         "inductor": {},
         "mode": None,

@@ -83,7 +83,7 @@ def test_the_report_is_the_same_when_the_compile_cache_hits():
         torch.compiler.reset()
         counters.clear()
         with recording() as report:
-            ragged_compile.compile(chain)(
+            ragged_compile.compile(chain, codegen="inductor")(
                 torch.ones(256, 2), torch.ones(2, 256), torch.ones(256, 3)
             )
         texts.append(report.to_json())

@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 import zoo
+from forcing import runner_forced
 from torch import nn
 
 import ragged_compile
@@ -63,9 +64,9 @@ def check(model, calls, *, graphs=1, reference=None, tolerance=None, **options):
     """Compare with eager, gradients too unless they are off, and return the report."""
 
     def compiler(function):
-        return ragged_compile.compile(function, **{"codegen": "aten"} | options)
+        return ragged_compile.compile(function, **options)
 
-    with recording() as report:
+    with runner_forced(), recording() as report:
         assert_matches_eager(
             model,
             calls,

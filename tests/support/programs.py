@@ -16,6 +16,7 @@ import guards
 import torch
 import torch.nn.functional as F
 import zoo
+from forcing import runner_forced
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ragged_compile
@@ -368,7 +369,7 @@ def compare_values(actual, expected, tolerance):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * max(scale, 1))
 
 
-def run(seed, codegen="aten"):
+def run(seed, codegen="auto"):
     """Check one program, and return the passes that fired, or None if eager rejects it."""
     writer = Writer(seed)
     source, chooser = writer.source(), writer.random
@@ -385,7 +386,7 @@ def run(seed, codegen="aten"):
     # A float32 score that is added to -10,000 keeps only three decimals.
     tolerance = 3e-3 if "-1e4" in source else 3e-4
     compiled = ragged_compile.compile(scope["program"], dynamic=dynamic, codegen=codegen)
-    with recording() as report:
+    with runner_forced(), recording() as report:
         for _ in range(1 + dynamic):
             inputs = draw_inputs(chooser, kinds)
             try:
@@ -413,7 +414,7 @@ def run(seed, codegen="aten"):
     return {r.pass_name for r in report.remarks if r.fired} if report.graphs else None
 
 
-def main(first, last, codegen="aten"):
+def main(first, last, codegen="auto"):
     os.environ["RAGGED_COMPILE_STRICT"] = "1"
     guards.check_every_pass()
     # Both save time: ops seldom repeat in programs this small, and the imports are never garbage.

@@ -1,6 +1,7 @@
 """Compile with the pattern passes alone, compare with eager, and look at what came out."""
 
 import torch
+from forcing import runner_forced
 from torch.fx import Node
 
 import ragged_compile
@@ -10,7 +11,7 @@ from ragged_compile.testing import assert_matches_eager
 attention = torch.nn.functional.scaled_dot_product_attention
 
 
-def check(fn, *calls, dynamic=False, codegen="aten", **tolerances):
+def check(fn, *calls, dynamic=False, codegen="auto", **tolerances):
     """Return the report of the one graph that must serve all the calls."""
 
     def compiler(function):
@@ -22,7 +23,7 @@ def check(fn, *calls, dynamic=False, codegen="aten", **tolerances):
             skip_passes=("padding", "linear"),
         )
 
-    with recording() as report:
+    with runner_forced(), recording() as report:
         assert_matches_eager(fn, calls, compiler=compiler, max_graphs=1, **tolerances)
     return report
 

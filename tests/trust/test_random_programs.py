@@ -22,7 +22,7 @@ from ragged_compile.rewrite.verify import Verifier
 
 def test_a_sample_equals_eager_and_reaches_every_pass():
     fired = set().union(*(programs.run(seed) or () for seed in range(60)))
-    assert fired == set(PASS_NAMES)
+    assert fired == {*PASS_NAMES, "runner"}
 
 
 @pytest.mark.slow

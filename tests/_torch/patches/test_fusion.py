@@ -25,7 +25,9 @@ def write_then_reorder(caches, token, position, beams):
 def test_no_row_is_read_after_it_was_replaced(dynamic):
     caches = [torch.randn(3, 2, 4, 4) for _ in range(7)]
     call = (caches, torch.randn(3, 2, 1, 4), torch.tensor([1]), torch.tensor([1, 2, 0]))
-    assert_matches_eager(write_then_reorder, [call], dynamic=dynamic)
+    assert_matches_eager(
+        write_then_reorder, [call], dynamic=dynamic, options={"codegen": "inductor"}
+    )
 
 
 def test_inductor_alone_still_gets_it_wrong():
