@@ -185,3 +185,12 @@ def test_torchs_test_for_a_causal_mask_costs_no_graph():
         for mask in (causal, causal.T.contiguous()):
             torch.testing.assert_close(compiled(x, mask), model(x, mask))
     assert len(log.compilations) == 1
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_no_cache_keeps_a_branch_without_its_guard():
+    fn, x = branching_on(TESTS["any"]), torch.ones(3, 4, 2)
+    for ids in (PADDED, FULL, PADDED):
+        torch.compiler.reset()
+        torch.testing.assert_close(ragged_compile.compile(fn)(x, ids), fn(x, ids))
