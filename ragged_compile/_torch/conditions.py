@@ -33,7 +33,7 @@ _MODULES = ("torch", "_operator", "torch._C._nn", "torch.nn.functional")
 # What makes a mask of a floating-point input. A test of its magnitude is a test of data.
 _MAKES_A_MASK = frozenset({"eq", "ne", "bool", "all", "any"})
 # These write to a tensor and leave its version as it was.
-_SILENT_WRITES = frozenset({"set_", "triton_kernel_wrapper_mutation"})
+_SILENT_WRITES = frozenset({"set_", "shallow_copy_data_", "triton_kernel_wrapper_mutation"})
 _MAX_OPS = 32
 
 
@@ -174,8 +174,8 @@ class _Writer:
         return self.inputs.setdefault(source, f"input{len(self.inputs)}")
 
 
-def _name_of(node: Node) -> Any:
-    return getattr(node.target, "__name__", node.target)
+def _name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
 def _can_be_guarded(source: Any) -> bool:
@@ -195,8 +195,9 @@ def _dense_tensors(nodes: Iterable[Any]) -> list[torch.Tensor]:
 
 def _writes_first_argument(node: Node) -> bool:
     """Dynamo does not run each of these on its fake tensors, whose versions then miss the write."""
-    name = str(_name_of(node))
-    return name == "setitem" or (name.startswith("_foreach") and name.endswith("_"))
+    name = _name_of(node)
+    is_in_place = node.op != "placeholder" and name.endswith("_") and not name.endswith("__")
+    return name in ("setitem", "__setitem__") or (is_in_place and name not in _PURE)
 
 
 def _may_have_changed(used: Iterable[Node], graph: Any) -> bool:

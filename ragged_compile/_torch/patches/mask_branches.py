@@ -53,7 +53,7 @@ def _place(frame: Any) -> tuple[Any, ...]:
 
 def _decide(frame: Any, tensor: Any, repeats: bool = False) -> bool | None:
     output = frame.output
-    if not avoids_breaks(output.compiler_fn) or CompileContext.get() in _given_up:
+    if CompileContext.get() in _given_up:
         return None
     condition = condition_of(tensor.as_proxy().node, output)
     if condition is None:
@@ -113,16 +113,15 @@ def decide_mask_branches() -> None:
             if name.endswith(_TESTS_TRUTH) and opcode < len(translator.dispatch_table):
                 translator.dispatch_table[opcode] = _deciding(translator.dispatch_table[opcode])
 
-    item = TensorVariable.method_item
+    call_method = TensorVariable.call_method
 
-    def decided_item(tensor: Any, root: Any, *args: Any, **keywords: Any) -> Any:
-        frame = root.output.current_tx
-        if type(tensor) is TensorVariable and tensor.dtype == torch.bool and not (args or keywords):
+    def call_decided(tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        is_test = name == "item" and type(tensor) is TensorVariable and tensor.dtype == torch.bool
+        if is_test and not (args or kwargs) and avoids_breaks(tx.output.compiler_fn):
+            frame = tx.output.current_tx
             is_hint = frame.f_code is _detect_is_causal_mask.__code__
-            if is_hint and avoids_breaks(frame.output.compiler_fn):
-                return ConstantVariable.create(False)
-            if (outcome := _decide(frame, tensor)) is not None:
+            if (outcome := False if is_hint else _decide(frame, tensor)) is not None:
                 return ConstantVariable.create(outcome)
-        return item(tensor, root, *args, **keywords)
+        return call_method(tensor, tx, name, args, kwargs)
 
-    TensorVariable.method_item = decided_item  # type: ignore[method-assign, assignment]
+    TensorVariable.call_method = call_decided  # type: ignore[method-assign, assignment]

@@ -73,6 +73,11 @@ def test_the_same_tensor_is_tested_again_after_the_caller_changes_it():
         torch.testing.assert_close(compiled(x, FULL), fn(x, FULL))
 
 
+@pytest.mark.parametrize("number", [int, float])
+def test_a_test_may_be_used_as_a_number(number):
+    graphs_for(lambda x, ids: (x + 1) * number(ids.all()), [PADDED, FULL])
+
+
 def test_or_gives_its_operand():
     def fn(x, ids):
         return x + ((ids == 0).sum() or ids.max())
