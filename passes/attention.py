@@ -40,6 +40,7 @@ from ragged_compile.rewrite.match import (
 )
 from ragged_compile.rewrite.match.attention import SDPA, Attention, match_attention
 from ragged_compile.rewrite.match.index_map import match_gathered
+from ragged_compile.rewrite.match.later_mask import LaterMask, Weighing, match_later_mask
 from ragged_compile.rewrite.match.lazy_view import Step, View, run_steps, with_later_views
 from ragged_compile.rewrite.match.mask_structure import NEGATIONS, MaskProver, Term
 from ragged_compile.rewrite.match.products import (
@@ -61,6 +62,8 @@ _SIGNS = dict.fromkeys(overloads("add.Tensor add.Scalar"), 1) | dict.fromkeys(
 )
 # A key with this score has no weight beside any ordinary one, as in the kernel.
 _FAINT = -1e30
+# Nor has one with this, beside a score that is smaller than 1e7 in magnitude.
+_HIDING = -1e8
 
 
 class Bias(NamedTuple):
@@ -78,7 +81,7 @@ class Tanh(NamedTuple):
     """With the scales around it, a soft cap."""
 
 
-Edit = Scale | Bias | Mask
+Edit = Scale | Bias | Mask | Weighing
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class UnfusedAttention:
     edits: list[tuple[Edit | Tanh, Node]]  # in program order, each with the node that makes it
     path: list[Node]  # from the first product to the probabilities
     softmax: Node
+    later_mask: LaterMask | None
 
 
 def fuse_attention(editor: Editor) -> None:
@@ -112,9 +116,20 @@ def _fuse(node: Node) -> Replacement | None:
     for edit, at in found.edits:
         if not isinstance(edit, Tanh):
             edits.append(_regrouped(edit, shape(at)[:-2], groups))
-    attend = partial(
-        _attend, softcap=_softcap(found), fill=_fill(found), dropout_p=_dropout(found.path)
-    )
+    settings: dict[str, Any] = {
+        "softcap": _softcap(found),
+        "fill": _fill(found),
+        "nan_if_empty": True,
+    }
+    later = found.later_mask
+    if later and _repeats_the_mask(later, found, settings["fill"]):
+        # It only changes what a query with no key gets: zeros, unless it multiplies a NaN.
+        is_nan = later.multiplies and settings["fill"] == -math.inf
+        settings |= {"fill": -math.inf, "nan_if_empty": is_nan}
+    elif later:
+        view = View(later.mask).regroup(shape(later.node)[:-2], groups)
+        edits.append(later.moved(view))
+    attend = partial(_attend, dropout_p=_dropout(found.path), **settings)
 
     sizes = [*mixed, query.shape[2], values.shape[3]]
     result = View(node).then(aten.reshape.default, sizes, sizes=sizes)
@@ -127,10 +142,15 @@ def _attend(
     queries: View, keys: View, values: View, edits: list[Edit], steps: list[Step], **settings: Any
 ) -> Tensor:
     query, scale, mask, bias = queries.build(), 1.0, None, None
-    dtype = query.dtype
+    dtype, value, of_rows = query.dtype, values.build(), None
     for edit in edits:
         given = edit[0].build() if isinstance(edit[0], View) else edit[0]
-        if isinstance(edit, Mask):
+        if isinstance(edit, Weighing):
+            if edit.by_query:
+                of_rows = partial(edit.apply, given)
+            else:
+                value = edit.apply(given.mT, value)
+        elif isinstance(edit, Mask):
             visible = ~given if edit.hides else given
             mask = visible if mask is None else mask & visible
         elif isinstance(edit, Bias):
@@ -151,14 +171,21 @@ def _attend(
     output = ops.dense_attention(
         query if query.dtype == dtype else query.to(dtype),
         keys.build(),
-        values.build(),
+        value,
         mask=mask,
         bias=bias,
         scale=scale,
-        nan_if_empty=True,
         **settings,
     )
-    return run_steps(output, steps)
+    return run_steps(of_rows(output) if of_rows else output, steps)
+
+
+def _repeats_the_mask(later: LaterMask, found: UnfusedAttention, fill: Any) -> bool:
+    masks = [(edit, at) for edit, at in found.edits if isinstance(edit, Mask)]
+    if len(masks) != 1 or fill > _HIDING:
+        return False
+    ((mask, at),) = masks
+    return same_sizes(shape(at), shape(later.node)) and later.hides_as(mask.condition, mask.hides)
 
 
 def match_unfused(node: Node) -> UnfusedAttention | None:
@@ -167,8 +194,14 @@ def match_unfused(node: Node) -> UnfusedAttention | None:
     if value_matmul is None or value_matmul.has_vector or value_matmul.left.steps:
         return None
     after = [value_matmul.left.source]
-    while _keeps_scores(after[-1]) or calls(after[-1], (aten.dropout.default,)):
-        after.append(operand(after[-1]))
+    later_mask = None
+    while True:
+        if _keeps_scores(after[-1]) or calls(after[-1], (aten.dropout.default,)):
+            after.append(operand(after[-1]))
+        elif later_mask is None and (later_mask := match_later_mask(after[-1])):
+            after.append(later_mask.probabilities)
+        else:
+            break
     softmax = after[-1]
     if not calls(softmax, _SOFTMAXES) or arguments(softmax)["dim"] not in (-1, rank(softmax) - 1):
         return None
@@ -182,7 +215,7 @@ def match_unfused(node: Node) -> UnfusedAttention | None:
         edits.append((Bias(scores.addend, scores.beta), route[0][1]))
     edits += [(edit, at) for edit, at in route if edit is not None]
     return UnfusedAttention(
-        scores, value_matmul, edits, [at for _, at in route] + after[::-1], softmax
+        scores, value_matmul, edits, [at for _, at in route] + after[::-1], softmax, later_mask
     )
 
 
