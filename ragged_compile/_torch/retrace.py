@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,9 +14,16 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.proxy_tensor import (
+    disable_proxy_modes_tracing,
+    get_proxy_mode,
+    make_fx,
+    track_tensor_tree,
+)
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch.fx.node import map_arg
 from torch.fx.traceback import preserve_node_meta
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .graphs import (
@@ -31,16 +38,45 @@ HIGHER_ORDER_OP = torch._ops.HigherOrderOperator
 TENSOR_BASE = torch._C.TensorBase
 
 
+# For each node that is not traced, what its node in the trace calls, on `barrier_operands`.
+Barriers = Mapping[Node, Callable[..., Any]]
+
+
+def barrier_operands(node: Node) -> list[Node]:
+    """In order and with any repeats, but without the bodies of a higher-order op."""
+    found: list[Node] = []
+    map_arg((node.args, node.kwargs), found.append)
+    return [given for given in found if given.op != "get_attr" or "example_value" in given.meta]
+
+
+def fake_like(example: torch.Tensor) -> torch.Tensor:
+    """Dynamo's examples belong to a fake mode of its own. This makes one in the current mode."""
+    return torch.empty_strided(
+        example.shape, example.stride(), dtype=example.dtype, device=example.device
+    )
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
 class _Interpreter(PropagateUnbackedSymInts):
-    """Inlines each checkpoint, tagged for recomputation as torch itself would tag it."""
+    """Inlines each checkpoint, tagged as torch would tag it, and makes one node of each barrier."""
 
-    def __init__(self, module: GraphModule, checkpoints: Iterator[int]) -> None:
+    def __init__(self, module: GraphModule, barriers: Barriers, checkpoints: Iterator[int]) -> None:
         super().__init__(module)
-        self.checkpoints = checkpoints
+        self.barriers, self.checkpoints = barriers, checkpoints
+
+    def run_node(self, n: Node) -> Any:
+        if n not in self.barriers:
+            return super().run_node(n)
+        tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        operands = tuple(tracer.unwrap_proxy(self.env[given]) for given in barrier_operands(n))
+        with self._set_current_node(n):
+            proxy = tracer.create_proxy("call_function", self.barriers[n], operands, {})
+            with disable_proxy_modes_tracing():
+                results = tree_map_only(torch.Tensor, fake_like, n.meta["example_value"])
+            return track_tensor_tree(results, proxy, constant=None, tracer=tracer)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is LOG_API_USAGE:
@@ -49,7 +85,7 @@ class _Interpreter(PropagateUnbackedSymInts):
             return super().call_function(target, args, kwargs)
         graph = get_proxy_mode().tracer.graph  # type: ignore[union-attr]
         last = next(reversed(graph.nodes))
-        result = _Interpreter(args[0], self.checkpoints).run(*args[1:])
+        result = _Interpreter(args[0], self.barriers, self.checkpoints).run(*args[1:])
         tags = {
             "recompute": CheckpointPolicy.PREFER_RECOMPUTE,
             "ac_graph_id": next(self.checkpoints),
@@ -102,11 +138,13 @@ def graph_inputs(module: GraphModule, inputs: Sequence[Any]) -> dict[Node, Any]:
     return found
 
 
-def retrace(module: GraphModule, inputs: Mapping[Node, Any], fake_mode: Any) -> GraphModule:
+def retrace(
+    module: GraphModule, inputs: Mapping[Node, Any], barriers: Barriers, fake_mode: Any
+) -> GraphModule:
     """Trace Dynamo's graph again, into ATen ops with fake values and source lines."""
 
     def run(*values: Any) -> Any:
-        interpreter = _Interpreter(module, itertools.count(1))
+        interpreter = _Interpreter(module, barriers, itertools.count(1))
         return interpreter.run(initial_env=dict(zip(inputs, values)))
 
     with _modes_restored(), fake_mode, enable_python_dispatcher(), preserve_node_meta():

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    free_unbacked_symbols,
+    guard_bool,
+    statically_known_true,
+)
 from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.functions import Max, Min
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -19,9 +25,20 @@ Size = int | torch.SymInt
 UNKNOWN_SIZE_HINT = 256
 
 
+# For each shape environment, the formulas that its guards prove equal to simpler ones.
+_formulas: MutableMapping[Any, dict[sympy.Expr, sympy.Expr]] = weakref.WeakKeyDictionary()
+
+
+def _simplest(number: Any) -> Any:
+    formulas = _formulas.get(number.node.shape_env)
+    return sympy.expand(number.node.expr.xreplace(formulas)) if formulas else number.node.expr
+
+
 def provably(condition: Any) -> bool:
     """Whether a condition on sizes holds for every input that this graph accepts."""
-    return statically_known_true(condition)
+    if statically_known_true(condition):
+        return True
+    return isinstance(condition, torch.SymBool) and _simplest(condition) is sympy.true
 
 
 def provably_equal(left: object, right: object) -> bool:
@@ -34,7 +51,15 @@ def provably_equal(left: object, right: object) -> bool:
 
 
 def expression(size: Any) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    """The same formula for sizes that `merge_equal_sizes` has found to be equal."""
+    return _simplest(size) if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def require_equal(left: Sequence[Size], right: Sequence[Size]) -> None:
+    """Guard on what an op needs in order to run, where its fake kernel does not."""
+    for one, other in zip(left, right):
+        if hint(one) == hint(other) and not is_data_dependent(expression(one * other)):
+            guard_bool(one == other)
 
 
 def hint(size: Size) -> int:
@@ -82,25 +107,44 @@ def build_size(graph: Graph, size: sympy.Expr, symbols: Mapping[sympy.Symbol, No
 
 
 def merge_equal_sizes(fake_mode: Any) -> None:
-    """Make ``a`` and ``b`` one symbol where a guard such as ``past + a == past + b`` holds.
+    """Give one name to sizes that the guards prove equal, from whichever input or formula.
 
-    Torch does not cancel the common terms, so it could not prove that the two are equal.
+    Torch cancels neither the common terms of ``past + a == past + b`` nor the common factors of
+    ``a * n == b * n``, and keeps apart two formulas for the length after a convolution.
     """
     shape_env = fake_mode.shape_env
-    pending = [guard.expr for guard in shape_env.guards if isinstance(guard.expr, sympy.Eq)]
-    while True:
-        gaps = (sympy.expand(shape_env.replace(guard.lhs - guard.rhs)) for guard in pending)
-        pairs = (list(gap.free_symbols) for gap in gaps if _is_difference_of_symbols(gap))
-        if (pair := next(pairs, None)) is None:
-            return
-        shape_env._maybe_guard_rel(sympy.Eq(*sorted(pair, key=str)))
-        if shape_env.replace(pair[0] - pair[1]) != 0:
-            return
+    guards = [guard.expr for guard in shape_env.guards if isinstance(guard.expr, sympy.Eq)]
+    formulas: dict[sympy.Expr, sympy.Expr] = {}
+    pending = list(guards)
+    while pending:
+        guard = pending.pop(0)
+        gap = sympy.expand(shape_env.replace(guard.lhs - guard.rhs).xreplace(formulas))
+        terms = _without_positive_factors(gap, shape_env).as_coefficients_dict()
+        if len(terms) == 2 and all(term.is_Symbol for term in terms) and sum(terms.values()) == 0:
+            first, second = sorted(terms, key=str)
+            shape_env._maybe_guard_rel(sympy.Eq(first, second))
+            if shape_env.replace(first - second) == 0:
+                formulas, pending = {}, list(guards)
+        elif found := _solved_for_quotient(terms):
+            formulas = {old: new.xreplace(found) for old, new in formulas.items()} | found
+    _formulas[shape_env] = formulas
 
 
-def _is_difference_of_symbols(gap: sympy.Expr) -> bool:
-    terms = gap.as_coefficients_dict()
-    return len(terms) == 2 and all(term.is_Symbol for term in terms) and sum(terms.values()) == 0
+def _without_positive_factors(gap: sympy.Expr, shape_env: Any) -> sympy.Expr:
+    factors = sympy.Mul.make_args(sympy.factor(gap) if gap.is_Add else gap)
+    kept = [factor for factor in factors if shape_env.bound_sympy(factor).lower <= 0]
+    return sympy.expand(sympy.Mul(*(factor for factor in kept if not factor.is_number)))
+
+
+def _solved_for_quotient(terms: Mapping[Any, Any]) -> dict[sympy.Expr, sympy.Expr]:
+    """If the terms add up to 0, the most involved quotient or minimum among them, by the others."""
+    candidates = [term for term in terms if term.is_Function and abs(terms[term]) == 1]
+    candidates += [term for term in terms if isinstance(term, Min | Max) and abs(terms[term]) == 1]
+    for term in sorted(candidates, key=lambda term: (-sympy.count_ops(term), str(term))):
+        rest = sympy.Add(*(-terms[term] * n * other for other, n in terms.items() if other != term))
+        if not rest.has(term) and not rest.is_number:
+            return {term: rest}
+    return {}
 
 
 def is_data_dependent(size: sympy.Expr) -> bool:

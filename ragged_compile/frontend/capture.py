@@ -13,8 +13,8 @@ from .._torch.shapes import merge_equal_sizes
 from ..options import Options
 from ..rewrite import Refusal, Remark
 from ..rewrite.remarks import failure, source_of
+from .barriers import Untraceable, trace
 from .normalize import normalize
-from .obstacles import find_obstacle
 
 
 class Capture:
@@ -27,16 +27,17 @@ class Capture:
 
     def trace(self, options: Options) -> Graph | Remark:
         """The normalized graph, or why there is none."""
-        if obstacle := find_obstacle(self.module):
-            node, what = obstacle
-            reason = f"left to Inductor as it is, because it holds {what}"
-            return Remark("graph", False, reason, source=source_of(node))
         try:
             merge_equal_sizes(self.fake_mode)
-            self.traced = retrace.retrace(self.module, self.inputs, self.fake_mode)
+            self.traced = trace(self.module, self.inputs, self.fake_mode)
             if fake_mode_of(self.traced.graph) is None:
                 raise Refusal("it holds no tensor")
             normalize(self.traced, options)
+            # Decompositions tell torch of more sizes that must be equal.
+            merge_equal_sizes(self.fake_mode)
+        except Untraceable as found:
+            reason = f"left to Inductor as it is, because {found}"
+            return Remark("graph", False, reason, source=source_of(found.node))
         except Refusal as refusal:
             return Remark("graph", False, f"left to Inductor as it is: {refusal}")
         except Exception as error:

@@ -23,26 +23,34 @@ from ragged_compile._torch.graphs import (
     schema,
 )
 from ragged_compile._torch.shapes import provably
-from ragged_compile.aten import CASTS, MATMULS, RESHAPES, overloads
+from ragged_compile.aten import CASTS, MATMULS, RESHAPES, SHAPE_ONLY, overloads
 from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.options import Options
 from ragged_compile.rewrite.cleanup import dce_and_cse
 from ragged_compile.rewrite.editor import Editor, flows_gradient
 from ragged_compile.rewrite.effects import viewed_by, written_by
-from ragged_compile.rewrite.match import fake_value, is_tensor, operand, same_sizes, shape
+from ragged_compile.rewrite.match import (
+    fake_value,
+    fill_value,
+    is_tensor,
+    operand,
+    same_sizes,
+    shape,
+)
+from ragged_compile.rewrite.opaque import Opaque
 from ragged_compile.rewrite.remarks import Refusal
 from ragged_compile.rewrite.replace import with_strides_of
 
-from .decompositions import decomposition_of
+from .decompositions import decompose_join, decomposition_of
 
 aten = torch.ops.aten
 
 _LOWERED_BY_AUTOCAST = MATMULS | frozenset(
     overloads("linear addmm baddbmm scaled_dot_product_attention")
 )
-_MAY_DO_NOTHING = (
-    CASTS | RESHAPES | frozenset(overloads("contiguous alias dropout expand slice.Tensor"))
-)
+# With a result of its operand's shape, the first kind is that operand, and the second may be.
+_ONLY_VIEWS = RESHAPES | frozenset(overloads("alias expand slice.Tensor narrow"))
+_MAY_DO_NOTHING = CASTS | frozenset(overloads("contiguous dropout"))
 
 
 def normalize(module: GraphModule, options: Options) -> None:
@@ -51,13 +59,20 @@ def normalize(module: GraphModule, options: Options) -> None:
     _mark_gradients(graph)
     editor = Editor(graph, options)
     _detach_without_grad(editor)
-    for node in [node for node in graph.nodes if node.op == "call_function"]:
+    pending = [node for node in reversed(graph.nodes) if node.op == "call_function"]
+    while pending:
+        node = pending.pop()
+        last = node.prev
         with editor.before(node):
             _make_casts_explicit(editor, node)
             simpler = _as_constant(editor, node, module) or _simplified(editor, node)
         if simpler is not None:
             editor.effects.merge(node, simpler)
             node.replace_all_uses_with(simpler)
+            added = node
+            while (added := added.prev) is not last:
+                if added.target in _ONLY_VIEWS or added.target is aten.sym_size.int:
+                    pending.append(added)
             graph.erase_node(node)
     _mark_gradients(graph)
     _remove_private_writes(Editor(graph, options))
@@ -91,6 +106,8 @@ def _mark_autocast(graph: Graph) -> None:
         if node.op == "call_function" and graphs.tensors_in(fake_value(node)):
             if "unbacked_bindings" in node.meta:
                 raise Refusal("the graph has both an autocast block and a data-dependent size")
+            if isinstance(node.target, Opaque):
+                raise Refusal(f"the graph has both an autocast block and {node.target.name}")
             args, kwargs = map_arg((node.args, node.kwargs), fake_value)
             with graphs.faking(fake_mode, node.meta["autocast"]):
                 node.meta["val"] = node.target(*args, **kwargs)
@@ -166,16 +183,22 @@ def _simplified(editor: Editor, node: Node) -> Node | None:
         return editor.trace(
             lambda args, kwargs: decomposed(*args, **kwargs), node.args, node.kwargs
         )
+    if node.target in SHAPE_ONLY and operand(node).op == "call_function":
+        return _without_operand(editor, node)
     if node.target is aten.detach_.default and not operand(node).meta.get("needs_grad"):
         return operand(node)
     if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
         raise Refusal(f"{node.name} changes a tensor's shape or history in place")
+    if node.target in _ONLY_VIEWS and same_sizes(shape(node), shape(operand(node))):
+        return operand(node)
     if node.target in _MAY_DO_NOTHING and _is_same_tensor(
         fake_value(node), fake_value(operand(node))
     ):
         return operand(node)
     if node.target is aten.dropout.default and not arguments(node)["train"]:
         return operand(node)
+    if node.target in (aten.cat.default, aten.stack.default) and (moved := decompose_join(node)):
+        return with_strides_of(editor, editor.trace(*moved), node, copy=True)
     if node.target is aten.cat.default:
         # cat skips a 1-D empty tensor, whatever the rank of the others.
         parts = arguments(node)["tensors"]
@@ -183,6 +206,20 @@ def _simplified(editor: Editor, node: Node) -> Node | None:
         if len(kept) == 1 < len(parts) and fake_value(kept[0]).dtype == fake_value(node).dtype:
             return with_strides_of(editor, kept[0], node, copy=True)
     return None
+
+
+def _without_operand(editor: Editor, node: Node) -> Node | None:
+    """A size or a constant need not wait for the value whose shape it has, as in a mask."""
+    result, number = fake_value(node), fill_value(node)
+    if isinstance(result, torch.SymInt):
+        return editor.size_from_inputs(result)
+    if number is None or not is_tensor(node):
+        return None
+    sizes = [n if isinstance(n, int) else editor.size_from_inputs(n) for n in result.shape]
+    if None in sizes:
+        return None
+    full = editor.emit(aten.full.default, sizes, number, dtype=result.dtype, device=result.device)
+    return with_strides_of(editor, full, node)
 
 
 def _is_same_tensor(result: torch.Tensor, given: torch.Tensor) -> bool:
@@ -201,6 +238,10 @@ def _out_of_place(op: Any) -> Any:
     return getattr(getattr(aten, name, None), overload or "default", None)
 
 
+def _copied(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    return source.to(target.device, target.dtype).expand(target.shape).clone()
+
+
 def _remove_private_writes(editor: Editor) -> None:
     """``x += y`` becomes ``x + y`` when ``x`` is ours and nothing reads its old memory later."""
     effects = editor.effects
@@ -208,7 +249,13 @@ def _remove_private_writes(editor: Editor) -> None:
         if not node.args or written_by(node) != [node.args[0]] or effects.is_input(node):
             continue
         op = _out_of_place(node.target)
-        if op is node.target or not is_pointwise(op):
+        # A copy gives its target a gradient of zeros, where a new value would give it none.
+        is_copy = (
+            op is aten.copy.default
+            and is_tensor(node.args[1])
+            and operand(node) in operand(node, 1).all_input_nodes
+        )
+        if op is node.target or not (is_pointwise(op) or is_copy):
             continue
         later = {node}
         for alias in sorted(effects.aliases(node)):
@@ -220,7 +267,10 @@ def _remove_private_writes(editor: Editor) -> None:
         if effects.is_addressed(node) or (effects.escapes(node) and viewed_by(operand(node))):
             continue
         with editor.before(node):
-            result = editor.emit(op, *node.args, **node.kwargs)
+            if is_copy:
+                result = editor.trace(_copied, *node.args[:2])
+            else:
+                result = editor.emit(op, *node.args, **node.kwargs)
             if fake_value(result).dtype != fake_value(node).dtype:
                 result = editor.emit(aten.to.dtype, result, fake_value(node).dtype)
             result = with_strides_of(editor, result, node)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -47,6 +50,15 @@ _UNTRACEABLE_NAMES = frozenset(
 )
 
 
+_KNOWN_AS = {"autograd_function_apply": "a custom autograd function", "register_hook": "a hook"}
+
+
+class Obstacle(NamedTuple):
+    node: Node
+    module: GraphModule  # which holds the node, and its bodies
+    what: str
+
+
 def _body(node: Node, module: GraphModule) -> GraphModule:
     return getattr(module, str(node.all_input_nodes[0].target))
 
@@ -73,20 +85,25 @@ def _is_traceable(node: Node) -> bool:
     )
 
 
-def find_obstacle(module: GraphModule) -> tuple[Node, str] | None:
+def find_obstacles(module: GraphModule) -> Iterator[Obstacle]:
     """Find what a trace would lose or misread, such as a custom backward."""
     for node in module.graph.nodes:
         if _is_plain_checkpoint(node, module):
-            if obstacle := find_obstacle(_body(node, module)):
-                return obstacle
+            yield from find_obstacles(_body(node, module))
         elif not _is_traceable(node):
             name = getattr(node.target, "__name__", node.target)
-            if name == "autograd_function_apply":
-                return node, "a custom autograd function, whose backward a rewrite could lose"
-            return node, f"{name}, which the passes cannot see through"
-        for tensor in tensors_in(node.meta.get("example_value")):
-            if not is_fake(tensor) and not getattr(tensor, "rewritable", False):
-                return node, f"a {type(tensor).__name__}, which gives ops a meaning of its own"
-            if tensor.layout != torch.strided:
-                return node, f"a tensor with layout {tensor.layout}"
+            what = _KNOWN_AS.get(name, name)
+            yield Obstacle(node, module, f"{what}, which the passes cannot see through")
+        elif node.op not in ("placeholder", "get_attr"):
+            unusual = filter(None, map(_unusual_value, (node, *node.all_input_nodes)))
+            if what := next(unusual, None):
+                yield Obstacle(node, module, what)
+
+
+def _unusual_value(node: Node) -> str | None:
+    for tensor in tensors_in(node.meta.get("example_value")):
+        if not is_fake(tensor) and not getattr(tensor, "rewritable", False):
+            return f"a {type(tensor).__name__}, which gives ops a meaning of its own"
+        if tensor.layout != torch.strided:
+            return f"a tensor with layout {tensor.layout}"
     return None

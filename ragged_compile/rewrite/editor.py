@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from .._torch import graphs
-from .._torch.shapes import build_size, expression
+from .._torch.shapes import build_size, expression, is_data_dependent
 from ..options import Options
 from .effects import Effects, is_pure
 from .match import fake_value, is_tensor, needs_grad, nodes_in
@@ -99,6 +99,14 @@ class Editor:
         with graphs.faking(self.fake_mode, self._anchor.meta["autocast"]):
             traced = graphs.trace(on_values, [fake_value(node) for node in nodes])
         return self._inline(traced, list(nodes))
+
+    def size_from_inputs(self, size: torch.SymInt) -> Node | None:
+        """A node for this size that reads no computed tensor, unless the data decides it."""
+        formula = expression(size)
+        known = self._holders.keys() | {s for s, n in self._sizes.items() if n.op == "placeholder"}
+        if is_data_dependent(formula) or formula.is_Integer or not formula.free_symbols <= known:
+            return None
+        return self._size_node(formula)
 
     def safe_to_save(self, node: Node) -> Node:
         """The node, or a copy if it is edited later: a backward pass refuses an edited value."""

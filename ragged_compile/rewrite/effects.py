@@ -13,6 +13,7 @@ from ragged_compile.aten import CASTS, overloads
 
 from .._torch.graphs import arguments, is_erased, schema, storages_in, tensors_in
 from .match import fake_value, is_tensor, is_weight, nodes_in
+from .opaque import Opaque
 
 aten = torch.ops.aten
 
@@ -50,6 +51,8 @@ def viewed_by(node: Node) -> list[Node]:
     """The operands whose memory the node's result may share."""
     if node.target is operator.getitem:
         return node.all_input_nodes if tensors_in(fake_value(node)) else []
+    if isinstance(node.target, Opaque) and node.target.shares_memory:
+        return list(filter(is_tensor, node.all_input_nodes))
     signature = schema(node.target)
     if signature is None:
         return []
@@ -62,7 +65,7 @@ def viewed_by(node: Node) -> list[Node]:
 
 def is_random(node: Node) -> bool:
     if schema(node.target) is None:
-        return False
+        return isinstance(node.target, Opaque)
     named = arguments(node)
     if "dropout_p" in named:
         return named["dropout_p"] != 0
@@ -73,6 +76,8 @@ def is_pure(node: Node) -> bool:
     """Whether the node does nothing but give its value, so that it can go when that is unread."""
     if node.op != "call_function":
         return node.op == "get_attr"
+    if isinstance(node.target, Opaque):
+        return node.target.is_pure
     if fake_value(node) is None:
         return node.target is operator.getitem
     if schema(node.target) is None:

@@ -31,7 +31,7 @@ def fake_value(node: Node) -> Any:
 
 def name_of(node: Node) -> str:
     """For a remark. An input goes by the name that the user gave it."""
-    return str(node.target) if node.op == "placeholder" else node.name
+    return input_name(node) if node.op == "placeholder" else node.name
 
 
 def op_name(node: Node) -> str:
@@ -137,6 +137,8 @@ def fill_value(argument: Any) -> bool | int | float | None:
         return fill_value(arguments(argument)["fill_value"])
     if argument.target in (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default):
         return 0
+    if argument.target in (aten.ones.default, aten.ones_like.default, aten.new_ones.default):
+        return 1
     return None
 
 
