@@ -7,26 +7,28 @@ are scattered back for the pooling.
 
 from __future__ import annotations
 
-from torch.fx import Node
-
-from ragged_compile.rewrite import Editor
+from ragged_compile.rewrite import Editor, apply
 from ragged_compile.rewrite.effects import Effects
-from ragged_compile.rewrite.match.attention import match_attention
 
-from .hoisting import is_costly
+from .explain import does_work, explain_no_saving, explain_padded_work
 from .ignore_outputs import zero_masked_outputs
 from .liveness import Liveness
 from .packer import Packer
+from .regroup import regroup_batch
 
 
 def remove_padding(editor: Editor) -> None:
-    if not any(map(is_costly, editor.graph.nodes)):
+    if not any(map(does_work, editor.graph.nodes)):
         return
+    apply(editor, regroup_batch)
+    # That is worth keeping only if something is packed, and is no news to the user.
+    editor.remarks.clear()
+    editor.has_changed = False
     if editor.options.padding == "ignore":
         zero_masked_outputs(editor)
-        editor.effects = Effects(editor.graph)
+    editor.effects = Effects(editor.graph)
     liveness = Liveness(editor)
-    _explain_padded_work(editor, liveness)
+    explain_padded_work(editor, liveness)
     packer = Packer(editor, liveness)
     packer.run()
     for region, saving in packer.savings.items():
@@ -34,21 +36,5 @@ def remove_padding(editor: Editor) -> None:
         work = " and ".join(f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts)
         rows = "the rows that are read" if region.position is None else "one row of each sequence"
         editor.fired(saving.first, f"packed {work} onto {rows}")
-
-
-def _explain_padded_work(editor: Editor, liveness: Liveness) -> None:
-    """Name each op that makes costly work run on the padding of a masked batch."""
-    labels, explained = liveness.labels, set()
-    wasteful: set[Node] = set()  # values that are computed on every row, and at some cost
-    for node in editor.graph.nodes:
-        follows_work = is_costly(node) or wasteful.intersection(node.all_input_nodes)
-        if follows_work and node not in liveness.regions:
-            wasteful.add(node)
-        call = match_attention(node)
-        if call and node in labels.refusals:
-            explained.add(node)
-            if (call.mask or call.bias) and call.key_batch is None:
-                editor.refused(node, labels.refusals[node])
-    for user, read, why in reversed(liveness.whole_reads):
-        if read in wasteful and labels.origin[read] in liveness.masked and user not in explained:
-            editor.refused(read if user.op == "output" else user, why)
+    if not editor.remarks:
+        explain_no_saving(editor, liveness)

@@ -11,16 +11,28 @@ from torch.fx import Node
 
 from ragged_compile._torch.graphs import tensors_in
 from ragged_compile.ops.support import ATTENTION
-from ragged_compile.rewrite import Editor, Refusal, arguments
+from ragged_compile.rewrite import Editor, Refusal
 from ragged_compile.rewrite.effects import written_by
-from ragged_compile.rewrite.match import fake_value, is_tensor, is_weight, op_name, operand, rank
+from ragged_compile.rewrite.match import (
+    calls,
+    fake_value,
+    is_tensor,
+    is_weight,
+    nodes_in,
+    op_name,
+    operand,
+    rank,
+)
 from ragged_compile.rewrite.match.attention import Attention, match_attention
 
+from .facts import Facts
 from .hoisting import Hoisting
 from .layouts import Axis, Layout, attention_layout, sizes
-from .partial_reads import Read, layout_by_index, layout_by_mask
+from .loops import TAKE_POSITIONS, layout_by_steps
+from .partial_reads import Read, layout_by_index, layout_by_mask, layout_by_weights
 from .row_maps import RowMap
 from .rules import rule_for
+from .shifts import Sources
 from .visible_keys import score_terms
 
 aten = torch.ops.aten
@@ -41,15 +53,6 @@ def _check_attention(node: Node, call: Attention) -> None:
         raise Refusal("attention's scale or dropout rate is not a constant")
 
 
-def slices_length(node: Node, layout: Layout) -> bool:
-    """Whether the node is a slice along the length of an operand with this layout."""
-    if node.target is not aten.slice.Tensor:
-        return False
-    named = arguments(node)
-    shape, dim = sizes(named["self"]), layout.length.dim
-    return named["dim"] % len(shape) == dim and shape[dim] == layout.length.size
-
-
 class AxisLabels:
     """``layouts`` has each value that holds rows. Labels spread from an ``origin`` to its kin.
 
@@ -57,17 +60,22 @@ class AxisLabels:
     change a result.
     """
 
-    def __init__(self, editor: Editor, hoisting: Hoisting) -> None:
+    def __init__(self, editor: Editor, facts: Facts) -> None:
+        hoisting = facts.hoisting
         self.layouts: dict[Node, Layout] = {}
         self.origin: dict[Node, Node] = {}
         self.row_maps: dict[Node, RowMap] = {}
         self.attention: dict[Node, Attention] = {}
         self.refusals: dict[Node, Refusal] = {}
-        self._effects = editor.effects
+        self._effects, self._hoistable = editor.effects, hoisting.hoistable
         self._rowless: set[Node] = set()
+        self._pinned: set[Node] = set()  # by a write, or by the address of their memory
         nodes = [node for node in editor.graph.nodes if tensors_in(fake_value(node))]
         for node in nodes:
             try:
+                self._pinned.add(node)
+                self._check_memory(node)
+                self._pinned.remove(node)
                 self._describe(node)
             except Refusal as refusal:
                 self.refusals[node] = refusal
@@ -76,13 +84,16 @@ class AxisLabels:
             self._part_score_terms(call.bias, hoisting)
         for call in self.attention.values():
             for given in (call.query, call.key, call.value):
-                self._spread(given, attention_layout(given))
+                self.spread(given, attention_layout(given))
+        for node in nodes:
+            if calls(node, TAKE_POSITIONS) and operand(node) not in self.layouts:
+                self.spread(operand(node), layout_by_steps(node, facts, self.row_maps.get))
         # A mask is better evidence than an index.
-        for guess in (layout_by_mask, layout_by_index):
+        for guess in (layout_by_mask, layout_by_weights, layout_by_index):
             for node in (node for node in nodes if rule_for(node).guess_layout is guess):
                 for given in filter(is_tensor, node.all_input_nodes):
                     if given not in self.layouts and given not in hoisting.hoistable:
-                        self._spread(given, guess(Read(node, given, hoisting)))
+                        self.spread(given, guess(Read(node, given, facts)))
 
     def row_aligned_inputs(self, node: Node) -> list[Node]:
         """The operands whose rows are the node's own."""
@@ -93,7 +104,26 @@ class AxisLabels:
             if expected is not None and self.layouts.get(given) == expected
         ]
 
-    def _describe(self, node: Node) -> None:
+    def shifted_inputs(self, node: Node) -> dict[Node, Sources]:
+        """The operands whose rows the node moves or mixes along the length."""
+        layout = self.layouts.get(node)
+        return {
+            given: sources
+            for given, expected, sources in (self._shifts(node, layout) if layout else ())
+            if self.layouts.get(given) == expected
+        }
+
+    def _shifts(self, node: Node, layout: Layout) -> Iterator[tuple[Node, Layout, Sources]]:
+        shift, row_map = rule_for(node).shift, self.row_maps.get(node)
+        if shift is None or node in self._pinned or (row_map and not row_map.mixes(layout)):
+            return
+        for given in filter(is_tensor, node.all_input_nodes):
+            own = _with_length_of(given, node, layout)
+            sources = own and shift(node, given, layout)
+            if own and sources and self._hoistable.issuperset(nodes_in(sources.inputs)):
+                yield given, own, sources
+
+    def _check_memory(self, node: Node) -> None:
         way_out = "Make a new tensor instead."
         if written_by(node):
             raise Refusal(f"{op_name(node)} edits memory that is read elsewhere", way_out)
@@ -101,6 +131,8 @@ class AxisLabels:
             raise Refusal(f"the result of {op_name(node)} is edited in place", way_out)
         if self._effects.is_addressed(node):
             raise Refusal(f"as_strided may read any row behind {op_name(node)}", "Use slices.")
+
+    def _describe(self, node: Node) -> None:
         if node.target is operator.getitem and operand(node) not in self.row_maps:
             return
         if call := match_attention(node):
@@ -125,7 +157,8 @@ class AxisLabels:
         elif node in self.attention and layout == attention_layout(node):
             yield self.attention[node].query, layout
 
-    def _spread(self, origin: Node, layout: Layout | None) -> None:
+    def spread(self, origin: Node, layout: Layout | None) -> None:
+        """Label a value that has no label yet, and all that holds the same rows."""
         pending = deque([(origin, layout)])
         while pending:
             node, layout = pending.popleft()
@@ -134,6 +167,7 @@ class AxisLabels:
             if ATTENTION.runs_on(tensors_in(fake_value(node))[0].device):
                 self.layouts[node], self.origin[node] = layout, origin
                 pending += self._operand_layouts(node, layout)
+                pending += [(given, own) for given, own, _ in self._shifts(node, layout)]
                 pending += [(user, self._result_layout(user, node, layout)) for user in node.users]
 
     def _result_layout(self, node: Node, given: Node, layout: Layout) -> Layout | None:
@@ -141,10 +175,21 @@ class AxisLabels:
             is_query = self.attention[node].query is given
             return layout if is_query and layout == attention_layout(node) else None
         row_map = self.row_maps.get(node)
-        if row_map is None or given not in row_map.operands:
-            return None
-        if slices_length(node, layout):
-            dim = layout.length.dim
-            shorter = Layout.along(sizes(node), None, dim)
-            return shorter and Layout(layout.batch, Axis(dim, sizes(node)[dim]))
-        return row_map.forward(given, layout)
+        if row_map and given in row_map.operands and (found := row_map.forward(given, layout)):
+            return found
+        found = _with_length_of(node, given, layout) if rule_for(node).shift else None
+        return found if found and any(n is given for n, *_ in self._shifts(node, found)) else None
+
+
+def _with_length_of(node: Node, other: Node, layout: Layout) -> Layout | None:
+    """The layout of ``other``, for a node that has the same batch and a length of its own."""
+    own, theirs, dim = sizes(node), sizes(other), layout.length.dim
+    if (
+        len(own) != len(theirs)
+        or theirs[dim] != layout.length.size
+        or len(layout.dims) < len(layout.axes)
+    ):
+        return None
+    if layout.batch is not None and own[layout.batch.dim] != theirs[layout.batch.dim]:
+        return None
+    return Layout.along(own, None, dim) and Layout(layout.batch, Axis(dim, own[dim]))

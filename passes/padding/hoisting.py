@@ -10,12 +10,10 @@ from torch.fx import Node
 from ragged_compile._torch.graphs import ENTER_AUTOCAST, tensors_in
 from ragged_compile.aten import MATMULS, overloads
 from ragged_compile.aten.rowwise import is_pointwise
-from ragged_compile.rewrite import Editor
+from ragged_compile.rewrite import Editor, arguments
 from ragged_compile.rewrite.effects import is_pure, is_random, viewed_by, written_by
-from ragged_compile.rewrite.match import fake_value, is_tensor, is_weight
+from ragged_compile.rewrite.match import fake_value, is_one, is_tensor, is_weight, rank, shape
 from ragged_compile.rewrite.match.attention import match_attention
-
-from .variation import Variation
 
 aten = torch.ops.aten
 
@@ -24,7 +22,16 @@ _PRODUCTS = MATMULS | frozenset(overloads("linear addmm einsum"))
 
 def is_costly(node: Node) -> bool:
     """Whether this is the kind of work that packing is meant to save."""
-    return node.target in _PRODUCTS or match_attention(node) is not None
+    return node.target in _PRODUCTS or is_pointwise_convolution(node) or bool(match_attention(node))
+
+
+def is_pointwise_convolution(node: Node) -> bool:
+    """Whether this is a linear layer over the channels of ``[batch, channels, length]``."""
+    if node.target not in (aten.conv1d.default, aten.conv1d.padding) or rank(node) != 3:
+        return False
+    named = arguments(node)
+    is_unpadded = isinstance(named["padding"], str) or not any(named["padding"])
+    return is_one(shape(named["weight"])[2]) and list(named["stride"]) == [1] and is_unpadded
 
 
 class Hoisting:
@@ -32,11 +39,15 @@ class Hoisting:
 
     def __init__(self, editor: Editor) -> None:
         self.effects = editor.effects
-        self.variation = Variation(editor.effects)
         self.hoistable: set[Node] = set()
         self.from_inputs: set[Node] = set()
         self._has_blocks = any(node.target is ENTER_AUTOCAST for node in editor.graph.nodes)
-        for node in editor.graph.nodes:
+        self._graph = editor.graph
+        self.update()
+
+    def update(self) -> None:
+        """Take in the nodes that have been added to the graph."""
+        for node in self._graph.nodes:
             is_input = node.op == "placeholder" and is_tensor(node) and not is_weight(node)
             if is_input or self.from_inputs.intersection(self._comes_after(node)):
                 self.from_inputs.add(node)

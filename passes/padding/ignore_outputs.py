@@ -13,12 +13,12 @@ from ragged_compile.rewrite.match import fake_value, is_tensor
 from ragged_compile.rewrite.replace import with_strides_of
 
 from .axes import AxisLabels
-from .hoisting import Hoisting
+from .facts import Facts
 from .layouts import attention_layout, sizes
 from .pack_ops import spread
 from .row_masks import RowMasks
 from .selectors import VisibleKeys
-from .visible_keys import visible_keys
+from .visible_keys import Visibility
 
 aten = torch.ops.aten
 
@@ -27,9 +27,9 @@ _Upstream = dict[VisibleKeys | None, None]
 
 
 def zero_masked_outputs(editor: Editor) -> None:
-    hoisting = Hoisting(editor)
-    labels, masks = AxisLabels(editor, hoisting), RowMasks(editor, hoisting.variation)
-    upstream = _self_attention_upstream(editor, labels, hoisting)
+    facts = Facts(editor)
+    labels, masks = AxisLabels(editor, facts), RowMasks(editor, facts.variation)
+    upstream = _self_attention_upstream(editor, labels, facts)
     output = editor.graph.output_node()
     for result in filter(is_tensor, output.all_input_nodes):
         found = [keys for keys in upstream[result] if keys is not None]
@@ -37,7 +37,9 @@ def zero_masked_outputs(editor: Editor) -> None:
             continue
         layout = labels.layouts[result]
         with editor.before(output):
-            seen = masks.union([masks.visible(keys, layout.grid) for keys in found])
+            # The caller's promise covers every position that the mask is meant to hide.
+            bounds = [0.0 if keys.is_bounded else None for keys in found]
+            seen = masks.union([masks.visible(k, b, layout.grid) for k, b in zip(found, bounds)])
             seen = spread(editor, seen, layout, sizes(result))
             masked = editor.emit(aten.logical_not.default, seen)
             zeroed = editor.emit(aten.masked_fill.Scalar, result, masked, 0)
@@ -46,7 +48,7 @@ def zero_masked_outputs(editor: Editor) -> None:
 
 
 def _self_attention_upstream(
-    editor: Editor, labels: AxisLabels, hoisting: Hoisting
+    editor: Editor, labels: AxisLabels, facts: Facts
 ) -> dict[Node, _Upstream]:
     """Attention is self-attention when its queries and keys are made from the same tokens.
 
@@ -61,18 +63,16 @@ def _self_attention_upstream(
         if node.op == "placeholder":
             is_source = is_tensor(node) and fake_value(node).is_floating_point()
         else:
-            is_source = node not in hoisting.hoistable and (call is not None or not tokens[node])
+            is_source = node not in facts.hoisting.hoistable and (
+                call is not None or not tokens[node]
+            )
         same_tokens = call and tokens[node] and tokens[call.key] == tokens[node]
         if call and same_tokens and labels.layouts.get(call.key) == attention_layout(node):
-            upstream[node][_padding_mask(node, labels, hoisting)] = None
+            upstream[node][_padding_mask(facts.visibility[node])] = None
         if is_source:
             tokens[node] |= {node}
     return upstream
 
 
-def _padding_mask(node: Node, labels: AxisLabels, hoisting: Hoisting) -> VisibleKeys | None:
-    try:
-        keys = visible_keys(node, labels.attention[node], hoisting)
-    except Refusal:
-        return None
-    return None if keys.is_causal_only else keys
+def _padding_mask(found: Visibility | Refusal) -> VisibleKeys | None:
+    return found.keys if isinstance(found, Visibility) and found.keys.marks_padding else None

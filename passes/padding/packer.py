@@ -63,6 +63,13 @@ class Packer:
         # them, since any other could make a NaN that a mask would not remove.
         self._partial: set[Node] = set()
         self._gathered: dict[tuple[Node, Layout, Sizes, Rows], Node] = {}
+        self._routed_to = {
+            selection: result
+            for result, routing in liveness.routings.items()
+            for selection in routing.selections
+            if result in self.regions
+        }
+        self._partial |= set(self._routed_to.values())
         self._worthwhile = {region for node, region in self.regions.items() if is_costly(node)}
 
     def run(self) -> None:
@@ -100,21 +107,34 @@ class Packer:
             results, rows = self._packed[operand(node)]
             item = self.editor.emit(operator.getitem, results, node.args[1])
             self._packed[node] = Packed(item, rows)
+        elif node in self._routed_to:
+            self._route_live_rows(node, self.regions[self._routed_to[node]])
         elif region is None:
             if node.target in LOSSES and operand(node) in self._packed:
                 self._build_loss(node)
-        elif node not in self.hoisting.hoistable:
+        elif node not in self.hoisting.hoistable and node not in self._partial:
             self._build_in_region(node, region)
 
+    def _route_live_rows(self, selection: Node, region: Region) -> None:
+        editor, condition = self.editor, operand(selection)
+        keep = self._row_sets.keep(region, selection)
+        keep = pack_ops.spread(editor, keep, self.labels.layouts[condition], sizes(condition))
+        editor.redirect(
+            condition, editor.emit(aten.logical_and.default, condition, keep), [selection]
+        )
+
     def _build_in_region(self, node: Node, region: Region) -> None:
-        follows = any(n in self._packed or n in self._partial for n in node.all_input_nodes)
+        labels = self.labels
+        shifted = labels.shifted_inputs(node)
+        sources = [*labels.row_aligned_inputs(node), *shifted]
+        follows = any(given in self._packed or given in self._partial for given in sources)
         looks_up = node.target is aten.embedding.default and region in self._worthwhile
         if not (follows or looks_up or is_costly(node)):
             return
-        row_map, layout = self.labels.row_maps[node], self.labels.layouts[node]
         try:
-            # A slice along the length goes from one set of rows to another, by the padded shape.
-            if node.target is not operator.getitem and not row_map.mixes(layout):
+            # An op along the length goes from one set of rows to another, by the padded shape.
+            if node.target is not operator.getitem and not shifted:
+                row_map, layout = labels.row_maps[node], labels.layouts[node]
                 self._check(row_map, layout)
                 self._build_row_wise(row_map, layout, self._row_sets.of(region, node))
                 return

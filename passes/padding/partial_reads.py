@@ -12,10 +12,13 @@ from ragged_compile.aten import MASKED_FILLS, WHERES
 from ragged_compile.aten.einsum import parse_einsum
 from ragged_compile.rewrite import arguments
 from ragged_compile.rewrite.match import fake_value, is_tensor, needs_grad, nodes_in, rank
+from ragged_compile.rewrite.match.products import MULTIPLICATIONS
 
-from .hoisting import Hoisting
+from .facts import Facts
 from .layouts import Layout, Sizes, sizes
 from .selectors import IndexedRows, MaskedRows, Position, RowSelector
+
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Read:
 
     user: Node
     operand: Node
-    hoisting: Hoisting
+    facts: Facts
 
     @property
     def shape(self) -> Sizes:
@@ -38,7 +41,7 @@ class Read:
     def is_decided_early(self) -> bool:
         """Whether the operand appears once, and all else is known before the packed work."""
         once = nodes_in((self.user.args, self.user.kwargs)).count(self.operand) == 1
-        return once and all(self.hoisting.is_known(other, self.user) for other in self.others)
+        return once and all(self.facts.hoisting.is_known(other, self.user) for other in self.others)
 
     @property
     def is_of_source(self) -> bool:
@@ -46,34 +49,51 @@ class Read:
         return self.user.args[0] is self.operand and self.is_decided_early
 
 
-class _Gate(NamedTuple):
+class Gate(NamedTuple):
     mask: Node
     unread: int  # the mask's value that switches the operand off
     dims: frozenset[int]  # of the operand, along which the mask varies
 
 
-def _match_gate(read: Read) -> _Gate | None:
-    user, hoisting = read.user, read.hoisting
-    args: Any = user.args
-    if sum(given is read.operand for given in args) != 1 or read.shape != sizes(user):
+def _weights_mask(read: Read, weights: Any) -> Node | None:
+    """A tensor that is known early, and is 0 only where these weights are."""
+    if weights in read.facts.supports:
+        return read.facts.supports[weights]
+    # The gradient of a weight is the operand's value, even where the weight is zero.
+    if not is_tensor(weights) or weights is read.operand or needs_grad(weights):
         return None
-    if user.target in MASKED_FILLS:
-        mask, unread = (args[1] if args[0] is read.operand else None), 1
+    hoisting = read.facts.hoisting
+    is_mask = hoisting.is_known(weights, read.user) and hoisting.varies_by_call(weights)
+    return weights if is_mask else None
+
+
+def match_gate(read: Read) -> Gate | None:
+    """An elementwise op whose result does not depend on the operand where a mask says so."""
+    user = read.user
+    args: Any = user.args
+    selects = user.target is aten.masked_select.default
+    if sum(given is read.operand for given in args) != 1:
+        return None
+    if user in read.facts.unhidden:
+        mask, unread = read.facts.unhidden[user], 0
+    elif selects or user.target in MASKED_FILLS:
+        mask, unread = (args[1] if args[0] is read.operand else None), int(not selects)
     elif user.target in WHERES:
         mask, unread = args[0], int(args[1] is not read.operand)
-    else:
+    elif user.target in MULTIPLICATIONS:
         mask, unread = args[args[0] is read.operand], 0
-    # The gradient of a weight is the operand's value, even where the weight is zero.
-    if not is_tensor(mask) or mask is read.operand or needs_grad(mask):
+    else:
         return None
-    if not (hoisting.is_known(mask, user) and hoisting.varies_by_call(mask)):
+    if (mask := _weights_mask(read, mask)) is None or rank(mask) > len(read.shape):
         return None
     shift = len(read.shape) - rank(mask)
-    return _Gate(mask, unread, frozenset(d + shift for d in hoisting.variation.varying_dims(mask)))
+    dims = frozenset(dim + shift for dim in read.facts.variation.varying_dims(mask))
+    # Along a dimension in which the operand is broadcast, each of its elements meets many flags.
+    return None if any(read.shape[dim] == 1 for dim in dims) else Gate(mask, unread, dims)
 
 
 def layout_by_mask(read: Read) -> Layout | None:
-    gate = _match_gate(read)
+    gate = match_gate(read)
     if gate is None or not 0 < len(gate.dims) < min(3, len(read.shape)):
         return None
     *batch, length = sorted(gate.dims)
@@ -81,53 +101,53 @@ def layout_by_mask(read: Read) -> Layout | None:
 
 
 def layout_by_index(read: Read) -> Layout | None:
-    is_indexed = len(read.shape) > 2 and read.user.args[0] is read.operand
+    is_indexed = len(read.shape) > 2 and read.is_of_source
     return Layout.along(read.shape, 0, 1) if is_indexed else None
+
+
+def layout_by_weights(read: Read) -> Layout | None:
+    """``[batch, length, width]``, if a product gives each such row a weight that may be 0."""
+    layout = Layout.along(read.shape, 0, 1) if len(read.shape) == 3 else None
+    find = by_einsum if read.user.target is aten.einsum.default else by_matmul
+    return layout if layout and find(read, layout) else None
 
 
 def by_mask(read: Read, layout: Layout) -> RowSelector | None:
     """``h * mask``, ``h.masked_fill(mask, c)`` or ``where(mask, h, c)``"""
-    gate = _match_gate(read)
+    gate = match_gate(read)
     if gate is None or layout.length.dim not in gate.dims or not gate.dims <= layout.dims:
         return None
     return MaskedRows(gate.mask, gate.unread, layout, read.shape)
 
 
 def by_matmul(read: Read, layout: Layout) -> RowSelector | None:
-    """``mask[:, None] @ h`` or ``h.mT @ mask[..., None]``"""
-    if not read.is_decided_early or len(read.shape) < 2:
+    """``weights[:, None] @ h`` or ``h.mT @ weights[..., None]``"""
+    if len(read.others) != 1 or not 2 <= len(read.shape) == rank(read.others[0]):
         return None
-    (weights,), (*batch, rows, columns) = read.others, range(len(read.shape))
-    on_left = read.user.args[0] is weights
-    if rank(weights) != len(read.shape) or sizes(weights)[rows if on_left else columns] != 1:
-        return None
-    order = (*batch, columns, None) if on_left else (*batch, None, rows)
-    return _weighted(read, layout, weights, order)
+    *batch, rows, columns = range(len(read.shape))
+    on_left = read.user.args[0] is not read.operand
+    return _weighted(read, layout, (*batch, columns, None) if on_left else (*batch, None, rows))
 
 
 def by_einsum(read: Read, layout: Layout) -> RowSelector | None:
-    """``einsum("bld,bl->bd", h, mask)``"""
+    """``einsum("bld,bl->bd", h, weights)``"""
     named = arguments(read.user)
     factors = named["tensors"]
-    if not read.is_decided_early or len(factors) != 2:
+    if len(factors) != 2 or len(read.others) != 1:
         return None
     einsum = parse_einsum(named["equation"], [rank(factor) for factor in factors])
     own, other = einsum.operands if factors[0] is read.operand else einsum.operands[::-1]
-    if einsum.has_diagonal or not set(other) <= set(own):
-        return None
     order = tuple(other.index(label) if label in other else None for label in own)
-    return _weighted(read, layout, read.others[0], order)
+    return None if einsum.has_diagonal else _weighted(read, layout, order)
 
 
-def _weighted(
-    read: Read, layout: Layout, weights: Node, order: tuple[int | None, ...]
-) -> RowSelector | None:
-    """A sum over rows, with a weight for each row."""
-    placed = [1 if dim is None else sizes(weights)[dim] for dim in order]
-    wanted = [size if dim in layout.dims else 1 for dim, size in enumerate(read.shape)]
-    if needs_grad(weights) or placed != wanted:
+def _weighted(read: Read, layout: Layout, order: tuple[int | None, ...]) -> RowSelector | None:
+    """A product in which each row meets weights of its own, which are the same for its features."""
+    if (mask := _weights_mask(read, read.others[0])) is None:
         return None
-    return MaskedRows(weights, 0, layout, read.shape, order)
+    placed = [1 if dim is None else sizes(mask)[dim] for dim in order]
+    wanted = [size if dim in layout.dims else 1 for dim, size in enumerate(read.shape)]
+    return MaskedRows(mask, 0, layout, read.shape, order) if placed == wanted else None
 
 
 def label_layout(layout: Layout) -> Layout | None:
@@ -189,7 +209,7 @@ def by_gather(read: Read, layout: Layout) -> RowSelector | None:
         _has_whole_axes(read, layout)
         and sizes(read.user)[layout.length.dim] == 1
         and (batch is None or sizes(index)[batch] == layout.grid.batch)
-        and read.hoisting.variation.varying_dims(index) <= {batch}
+        and read.facts.variation.varying_dims(index) <= {batch}
     )
     return Position(index, batch) if one_row_each else IndexedRows(read.user, layout)
 
@@ -215,6 +235,6 @@ def by_index(read: Read, layout: Layout) -> RowSelector | None:
         one_row_each = (
             sequence is not None
             and sizes(sequence) == sizes(position)
-            and read.hoisting.variation.counts_up(sequence)
+            and read.facts.variation.counts_up(sequence)
         )
     return Position(position, 0) if one_row_each else IndexedRows(read.user, layout)

@@ -14,11 +14,16 @@ from ragged_compile.aten.rowwise import along
 from ragged_compile.rewrite import Refusal, arguments
 from ragged_compile.rewrite.match import is_tensor, nodes_in, op_name, operand, permutation, rank
 
+from .hoisting import is_pointwise_convolution
 from .layouts import Axis, Layout, sizes
 
 aten = torch.ops.aten
 
 NO_REDUCTION = 0
+MASK_FIRST = (
+    'Mask the value before this op. padding="ignore" spares only positions that are returned, '
+    "and keeps what the model reads exact."
+)
 
 # For each dimension of the result, the operand's matching dimension, if it has one.
 Dims = tuple[int | None, ...]
@@ -150,6 +155,17 @@ def of_matmul(node: Node) -> RowMap:
     operands: list[Any] = [(term, _right_aligned(term, node)) for term in addends]
     operands += [(left, (*rows[:-1], None)), (right, (*columns[:-2], None, columns[-1]))]
     return _row_map(node, operands)
+
+
+def of_convolution(node: Node) -> RowMap:
+    if not is_pointwise_convolution(node):
+        raise Refusal(f"{op_name(node)} reads padded positions", MASK_FIRST)
+    return _row_map(node, [(operand(node), (0, None, 2))], [1])
+
+
+def of_cell(node: Node) -> RowMap:
+    """One step of a recurrent layer."""
+    return _row_map(node, [(given, (0, None)) for given in nodes_in(node.args[:2])], [1])
 
 
 def of_rowwise(node: Node) -> RowMap:

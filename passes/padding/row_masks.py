@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ragged_compile.rewrite import Editor, arguments, provably
+from ragged_compile.rewrite import Editor, provably
 from ragged_compile.rewrite.match import fake_value, operand, rank
 
+from .fills import STRONG, thresholds
 from .layouts import ONE, Grid, sizes
 from .pack_ops import reshape, rows_first, spread
-from .selectors import HIDDEN, SEEN, IndexedRows, MaskedRows, VisibleKeys
+from .selectors import IndexedRows, Loop, MaskedRows, VisibleKeys
+from .shifts import Sources
 from .variation import Variation
 
 aten = torch.ops.aten
@@ -33,21 +35,36 @@ class KeysInRegion(NamedTuple):
     window: int | None
 
 
+class Masking(NamedTuple):
+    """A mask and biases, as nodes or as traced tensors, with a bound on the scores if need be."""
+
+    mask: Any
+    biases: list[Any]
+    bound: Any
+
+
 def over_heads(scores: Tensor, attention_rank: int) -> Tensor:
     """A mask or bias as ``[batch, heads, queries, keys]``, any of which may be 1."""
     scores = scores[(None,) * (attention_rank - scores.dim())]
     return scores if attention_rank == 4 else scores[:, None]
 
 
-def _score_offsets(keys: VisibleKeys, mask: Tensor | None, biases: list[Tensor]) -> Tensor:
+def _score_offsets(keys: VisibleKeys, masking: Masking) -> Tensor:
     """What the mask and the biases add to the scores."""
-    terms = [over_heads(bias.detach(), keys.rank) for bias in biases]
-    if mask is None:
+    terms = [over_heads(bias.detach(), keys.rank) for bias in masking.biases]
+    if masking.mask is None:
         return functools.reduce(operator.add, terms)
     added = functools.reduce(operator.add, terms).float() if terms else 0.0
     # Any fill this low hides a key, and this one fits float32.
     fill = keys.fill if keys.fill == -math.inf else max(keys.fill, -1e30)
-    return torch.where(over_heads(mask, keys.rank), added, fill)
+    return torch.where(over_heads(masking.mask, keys.rank), added, fill)
+
+
+def _may_see(keys: VisibleKeys, masking: Masking) -> Tensor:
+    """``[batch, heads, queries, keys]``, any of which may be 1"""
+    if not masking.biases and keys.fill <= STRONG.hidden:
+        return over_heads(masking.mask, keys.rank)
+    return ~(_score_offsets(keys, masking) <= thresholds(masking.bound).hidden)
 
 
 class RowMasks:
@@ -77,8 +94,10 @@ class RowMasks:
         order = rows.order or (*[None] * (len(rows.shape) - rank(mask)), *range(rank(mask)))
         own = [ONE if dim is None else sizes(mask)[dim] for dim in order]
         placed = [dim for dim in order if dim is not None]
+        unused = [dim for dim in range(rank(mask)) if dim not in placed]
+        if summed := [dim for dim in unused if sizes(mask)[dim] != 1]:
+            mask = editor.emit(aten.any.dims, mask, summed, True)
         if placed != sorted(placed):
-            unused = [dim for dim in range(rank(mask)) if dim not in placed]
             mask = editor.emit(aten.permute.default, mask, placed + unused)
         mask = reshape(editor, mask, own)
         shape = tuple(rows.shape[d] if d in layout.dims else size for d, size in enumerate(own))
@@ -104,21 +123,51 @@ class RowMasks:
 
         return editor.trace(mark, editor.emit(op, numbers, *user.args[1:], **user.kwargs), *grid)
 
-    def behind_slice(self, user: Node, inner: Node, grid: Grid) -> Node:
-        named = arguments(user)
-        nothing = self.editor.emit(aten.new_zeros.default, inner, list(grid))
-        bounds = named["start"], named["end"], named["step"]
-        return self.editor.emit(aten.slice_scatter.default, nothing, inner, 1, *bounds)
+    def shifted(self, sources: Sources, later: Node, grid: Grid) -> Node:
+        """The rows that an op along the length reads for the rows ``later`` of its result."""
 
-    def visible(self, keys: VisibleKeys, grid: Grid) -> Node:
-        def mark(mask: Tensor | None, biases: list[Tensor], batch: int, length: int) -> Tensor:
-            if mask is not None and not biases:
-                seen = over_heads(mask, keys.rank)
-            else:
-                seen = ~(_score_offsets(keys, mask, biases) <= HIDDEN)
-            return seen.any((1, 2)).expand(batch, length)
+        def mark(later: Tensor, length: int, *inputs: Any) -> Tensor:
+            old, new = (torch.arange(n, device=later.device) for n in (length, later.shape[1]))
+            read = sources.function(old, new, *inputs)
+            wanted = later[:, :, None] & (read >= 0) & (read < length)
+            counts = later.new_zeros((later.shape[0], length), dtype=torch.int32)
+            return (
+                counts.index_add(1, read.clamp(0, length - 1).flatten(), wanted.flatten(1).int())
+                > 0
+            )
 
-        return self.editor.trace(mark, *self._operands(keys), *grid)
+        return self.editor.trace(mark, later, grid.length, *sources.inputs)
+
+    def stepped(self, loop: Loop, grid: Grid) -> Node:
+        def mark(columns: list[Tensor], length: int) -> Tensor:
+            steps = torch.arange(length, device=columns[0].device)
+            hits = [
+                column.t() & (steps == step.index % length)
+                for column, step in zip(columns, loop.steps)
+            ]
+            return functools.reduce(operator.or_, hits)
+
+        columns = [self.union([self.masked(rows) for rows in step.masks]) for step in loop.steps]
+        return self.editor.trace(mark, columns, grid.length)
+
+    def visible(self, keys: VisibleKeys, bound: Node | float | None, grid: Grid) -> Node:
+        def mark(masking: Masking, batch: int, length: int) -> Tensor:
+            return _may_see(keys, masking).any((1, 2)).expand(batch, length)
+
+        return self.editor.trace(mark, self._masking(keys, bound), *grid)
+
+    def with_keys_seen(self, keep: Node, keys: VisibleKeys, bound: Node | None) -> Node:
+        """Add the keys that these queries see, as under a triangle, whose keys see no others.
+
+        A sequence in which they do, as under a window, is kept whole.
+        """
+
+        def extend(keep: Tensor, masking: Masking) -> Tensor:
+            sees = _may_see(keys, masking).any(1)
+            keep = keep | (sees & keep[:, :, None]).any(1)
+            return keep | ((sees & keep[:, :, None]).any(1) & ~keep).any(1, keepdim=True)
+
+        return self.editor.trace(extend, keep, self._masking(keys, bound))
 
     def with_earlier_rows(self, keep: Node) -> Node:
         """Under a causal mask alone, a row reads every row before it."""
@@ -129,16 +178,18 @@ class RowMasks:
 
         return self.editor.trace(extend, keep)
 
-    def with_fully_masked_sequences(self, keep: Node, call: KeysInRegion) -> Node:
+    def with_fully_masked_sequences(
+        self, keep: Node, call: KeysInRegion, bound: Node | None
+    ) -> Node:
         """Keep the whole of each sequence in which a query sees no key, yet has finite scores.
 
         Its softmax spreads over the hidden keys.
         """
         keys, causal, window = call.keys, call.causal, call.window
 
-        def extend(keep: Tensor, mask: Tensor | None, biases: list[Tensor], queries: int) -> Tensor:
-            offsets = _score_offsets(keys, mask, biases)
-            seen, finite = offsets > SEEN, offsets > -math.inf
+        def extend(keep: Tensor, masking: Masking, queries: int) -> Tensor:
+            offsets = _score_offsets(keys, masking)
+            seen, finite = offsets > thresholds(masking.bound).seen, offsets > -math.inf
             if causal or window is not None:
                 keys_at = torch.arange(keep.shape[1], device=keep.device)
                 gap = torch.arange(queries, device=keep.device)[:, None] - keys_at
@@ -148,8 +199,8 @@ class RowMasks:
             blind = (finite.any(3) & ~seen.any(3)).any(1)
             return keep | (blind & keep if call.holds_queries else blind).any(1, keepdim=True)
 
-        return self.editor.trace(extend, keep, *self._operands(keys), call.queries)
+        return self.editor.trace(extend, keep, self._masking(keys, bound), call.queries)
 
-    def _operands(self, keys: VisibleKeys) -> tuple[Node | None, list[Node]]:
+    def _masking(self, keys: VisibleKeys, bound: Node | float | None) -> Masking:
         mask = keys.mask and self.without_repeats(keys.mask)
-        return mask, [self.without_repeats(bias) for bias in keys.biases]
+        return Masking(mask, [self.without_repeats(bias) for bias in keys.biases], bound)

@@ -5,12 +5,14 @@ An op with no entry runs padded and reads the whole of its operands, which keeps
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -27,9 +29,12 @@ from ragged_compile.aten.rowwise import ALONG_DIMS, is_pointwise
 from ragged_compile.rewrite import Editor, Refusal
 from ragged_compile.rewrite.effects import written_by
 from ragged_compile.rewrite.match import needs_grad, op_name
+from ragged_compile.rewrite.opaque import Opaque
 
 from . import partial_reads as reads
 from . import row_maps as rows
+from . import shifts
+from .functions import of_function
 from .layouts import Layout, Sizes
 from .selectors import RowSelector
 
@@ -58,6 +63,24 @@ def _reshape(editor: Editor, call: PackedCall) -> Node:
 
 def _expand(editor: Editor, call: PackedCall) -> Node:
     return editor.emit(aten.expand.default, call.args[0], list(call.shape))
+
+
+def _as_linear(editor: Editor, call: PackedCall) -> Node:
+    """A convolution would ask whether there are rows."""
+    named = dict(
+        zip(("input", "weight", "bias", "stride", "padding", "dilation", "groups"), call.args)
+    )
+    named |= call.kwargs
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        groups = named.get("groups", 1)
+        if groups == 1:
+            return F.linear(x.mT, weight[..., 0], bias).mT
+        blocks = weight[..., 0].unflatten(0, (groups, -1))
+        y = (blocks @ x.unflatten(1, (groups, -1))).flatten(1, 2)
+        return y if bias is None else y + bias[:, None]
+
+    return editor.trace(run, named["input"], named["weight"], named.get("bias"))
 
 
 def flat_loss(editor: Editor, call: PackedCall) -> Node:
@@ -93,6 +116,8 @@ class Rule:
     partial_read: Callable[[reads.Read, Layout], RowSelector | None] | None = None
     # Where no attention has said so, the op's word for an operand's batch and length.
     guess_layout: Callable[[reads.Read], Layout | None] | None = None
+    # For an op along the length, the positions of an operand that each of the result's reads.
+    shift: Callable[[Node, Node, Layout], shifts.Sources | None] | None = None
     # Refuses a call that cannot run on packed rows.
     check: Callable[[Node], None] = _never_declines
     build: Callable[[Editor, PackedCall], Node] = _same_call
@@ -105,7 +130,7 @@ def _each(ops: Iterable[Any], rule: Rule) -> dict[Any, Rule]:
 
 
 _POINTWISE = Rule(rows.of_broadcast, broadcasts=True)
-_GATES = {*overloads("mul.Tensor multiply.Tensor"), *MASKED_FILLS, *WHERES}
+_GATES = {*overloads("mul.Tensor multiply.Tensor add.Tensor sub.Tensor"), *MASKED_FILLS, *WHERES}
 
 # A later entry replaces an earlier one. Pointwise ops are found by their tag.
 RULES: dict[Any, Rule] = {
@@ -113,15 +138,28 @@ RULES: dict[Any, Rule] = {
     **_each(RESHAPES, Rule(rows.of_reshape, build=_reshape)),
     **_each(PERMUTES, Rule(rows.of_permute)),
     aten.expand.default: Rule(rows.of_broadcast, build=_expand, broadcasts=True),
-    **_each(overloads("cat stack"), Rule(rows.of_join)),
+    aten.stack.default: Rule(rows.of_join),
+    aten.cat.default: Rule(rows.of_join, shift=shifts.of_cat),
+    aten.flip.default: Rule(shift=shifts.of_flip),
+    aten.roll.default: Rule(shift=shifts.of_roll),
+    **_each(
+        overloads("conv1d conv1d.padding conv2d conv2d.padding"),
+        Rule(rows.of_convolution, shift=shifts.of_convolution, build=_as_linear),
+    ),
+    **_each(
+        overloads("gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell"),
+        Rule(rows.of_cell, check=_guards_on_row_count),
+    ),
     **_each(_GATES, Rule(rows.of_broadcast, reads.by_mask, reads.layout_by_mask, broadcasts=True)),
-    **_each(MATMULS, Rule(rows.of_matmul, reads.by_matmul)),
+    aten.masked_select.default: Rule(None, reads.by_mask, reads.layout_by_mask),
+    **_each(MATMULS, Rule(rows.of_matmul, reads.by_matmul, reads.layout_by_weights)),
     aten.addmm.default: Rule(rows.of_matmul),
-    aten.einsum.default: Rule(rows.of_einsum, reads.by_einsum),
+    aten.einsum.default: Rule(rows.of_einsum, reads.by_einsum, reads.layout_by_weights),
     **_each(LOSSES, Rule(rows.of_loss, reads.by_label, build=flat_loss)),
     **_each(ALONG_DIMS, Rule(rows.of_rowwise)),
     aten.select.int: Rule(rows.of_rowwise, reads.by_select, reads.layout_by_index),
-    aten.slice.Tensor: Rule(rows.of_rowwise, reads.by_slice),
+    aten.slice.Tensor: Rule(rows.of_rowwise, reads.by_slice, shift=shifts.of_slice),
+    aten.constant_pad_nd.default: Rule(rows.of_rowwise, shift=shifts.of_pad),
     aten.gather.default: Rule(rows.of_rowwise, reads.by_gather, reads.layout_by_index),
     aten.index_select.default: Rule(rows.of_rowwise, reads.by_index_select, reads.layout_by_index),
     aten.take_along_dim.default: Rule(None, reads.by_gather, reads.layout_by_index),
@@ -140,4 +178,6 @@ def rule_for(node: Node) -> Rule:
     """A write has no rule: it stays as it is, and reads all that it read."""
     if node.op != "call_function" or written_by(node):
         return Rule()
+    if isinstance(node.target, Opaque):
+        return Rule(functools.partial(of_function, rule_for=rule_for))
     return RULES.get(node.target) or (_POINTWISE if is_pointwise(node.target) else Rule())

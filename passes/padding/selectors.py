@@ -9,11 +9,6 @@ from torch.fx import Node
 
 from .layouts import Layout, Sizes
 
-# A key whose score is lowered this far gets a weight of exactly 0, provided that some other key's
-# is lowered by less than SEEN and that the scores themselves are smaller than SEEN in magnitude.
-HIDDEN = -1e8
-SEEN = -1e7
-
 
 @dataclass(frozen=True)
 class MaskedRows:
@@ -43,10 +38,33 @@ class IndexedRows:
 
 
 @dataclass(frozen=True)
-class SlicedRows:
-    """The source rows of whichever rows of a slice along the length are live."""
+class ShiftedRows:
+    """The rows of ``operand`` behind those that are computed of an op along the length."""
 
     user: Node
+    operand: Node
+
+
+@dataclass(frozen=True)
+class SameRows:
+    """The rows that are computed of a value in a later region."""
+
+    user: Node
+
+
+@dataclass(frozen=True)
+class Step:
+    """One position, in the sequences for which any of these masks is not its ``unread`` value."""
+
+    index: int
+    masks: tuple[MaskedRows, ...]  # each over the batch alone
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """All the steps at which a loop over time reads one value."""
+
+    steps: tuple[Step, ...]
 
 
 @dataclass(frozen=True)
@@ -57,6 +75,9 @@ class VisibleKeys:
     biases: tuple[Node, ...]
     fill: float
     rank: int
+    marks_padding: bool  # as against a pattern, such as a triangle, that all sequences share
+    is_bounded: bool = False  # whether a bound on the scores proves that hidden keys get no weight
+    follows_queries: bool = False  # whether it pays to count only what the live queries see
 
     @property
     def is_causal_only(self) -> bool:
@@ -68,7 +89,7 @@ class VisibleKeys:
         return bool(self.biases) or (self.mask is not None and self.fill != -math.inf)
 
 
-RowSelector = MaskedRows | Position | IndexedRows | SlicedRows | VisibleKeys
+RowSelector = MaskedRows | Position | IndexedRows | ShiftedRows | SameRows | Loop | VisibleKeys
 
 # A union of selectors, in the order found so that the graph is the same in every process.
 LiveRows = dict[RowSelector, None]

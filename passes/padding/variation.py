@@ -8,13 +8,19 @@ from torch.fx import Node
 from ragged_compile.aten import RESHAPES
 from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.rewrite.effects import Effects, is_random
-from ragged_compile.rewrite.match import calls, fake_value, is_tensor, operand, rank
+from ragged_compile.rewrite.match import calls, fake_value, is_tensor, operand, permutation, rank
 
 from .layouts import sizes
 
 aten = torch.ops.aten
 
 _BROADCASTS = (aten.expand.default, aten.repeat.default)
+
+
+def moved_dims(old: Node, new: Node) -> dict[int, int] | None:
+    """Where each dimension goes in a reshape that only adds or drops dimensions of size 1."""
+    before, after = ({d: s for d, s in enumerate(sizes(node)) if s != 1} for node in (old, new))
+    return dict(zip(before, after)) if [*before.values()] == [*after.values()] else None
 
 
 class Variation:
@@ -45,6 +51,10 @@ class Variation:
             asks_sign = node.target is aten.ge.Scalar and node.args[1] == 0
             if asks_sign and self.counts_up(operand(node)):
                 return set()
+            if order := permutation(node):
+                return {order.index(dim) for dim in self.varying_dims(operand(node))}
+            if calls(node, RESHAPES) and (moved := moved_dims(operand(node), node)):
+                return {moved[dim] for dim in self.varying_dims(operand(node))}
             if node.target in _BROADCASTS or is_pointwise(node.target):
                 return {
                     dim + rank(node) - rank(given)

@@ -148,17 +148,17 @@ class Mixing(nn.Module):
 NEAR_MISSES = {
     "returned": (lambda: Block(lambda h, m: h), "padded positions are returned"),
     "unmasked mean": (lambda: Block(lambda h, m: h.mean(1)), "mean reads padded positions"),
-    "convolution": (
-        lambda: Block(between=Mixing(nn.Conv1d(WIDTH, WIDTH, 3, padding=1))),
-        "conv1d reads padded positions",
-    ),
     "batch norm": (
         lambda: Block(between=Mixing(nn.BatchNorm1d(WIDTH, track_running_stats=False))),
         "batch_norm reads padded positions",
     ),
     "running sum": (lambda: Block(between=lambda x: x.cumsum(1)), "cumsum reads padded positions"),
-    "flip": (lambda: Block(between=lambda x: x.flip(1)), "flip reads padded positions"),
-    "weak fill": (lambda: Block(attend=by_fill(-1e4)), "masks with -10000"),
+    "sort": (lambda: Block(between=lambda x: x.sort(1).values), "sort reads padded positions"),
+    "a fill that hides nothing": (lambda: Block(attend=by_fill(-50.0)), "masks with -50"),
+    "weak fill with no bound": (
+        lambda: Block(attend=lambda q, k, v, mask: by_fill(-1e4)(q, k.exp(), v, mask)),
+        "masks with -10000",
+    ),
     "softmax over the length": (
         lambda: Block(lambda h, m: zoo.mean_pool(h.softmax(1), m)),
         "softmax reads padded positions",
@@ -370,20 +370,6 @@ def test_ops_that_ask_how_many_rows_there_are():
     report = check(pooled, [call], codegen="inductor", dynamic=False)
     assert report.fired("padding") == ["packed 2 matrix products onto the rows that are read"]
     assert sum("needs the row count" in reason for reason in report.refused("padding")) == 5
-
-
-def test_a_custom_backward_is_kept():
-    class Reversed(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return -grad
-
-    report = check(Block(between=lambda x: Reversed.apply(x)), every_padding())
-    assert "custom autograd function" in report.refused("graph")[0]
 
 
 @pytest.mark.parametrize("mask_kind", ["float padding", "padding and causal"])

@@ -8,6 +8,8 @@ import ragged_compile
 from ragged_compile.report import recording
 from ragged_compile.testing import record_graphs
 
+REPEATED_TABLE = "an operand of bmm has the batch or the length, but not both"
+
 
 def batches(name, training=False):
     calls = zoo.every_padding()
@@ -19,7 +21,8 @@ def batches(name, training=False):
 
 def assert_fully_packed(report):
     assert report.fired("padding")
-    assert not report.refused("padding")
+    # DeBERTa repeats its table of positions for each sequence, and that one product stays padded.
+    assert set(report.refused("padding")) <= {REPEATED_TABLE}
     assert not padded_products(report.graph)
 
 
