@@ -53,6 +53,12 @@ ROW_WISE = [
     "F.linear({h}, down @ up, bias)",
     "({h} @ {g}.mT) @ {g} / WIDTH",
     "({h} @ bias)[..., None] * {g}",
+    "F.conv1d({h}.mT, w[..., None], bias).mT",
+    "F.conv1d({h}.mT, w[:, :4, None], groups=2).mT",
+    "torch.cat(torch.cat({h}.split(4, 2)).tanh().chunk(2), 2)",
+    "torch.where({h} > 9, torch.zeros_like({g}), {h})",
+    "Gate.apply({h}, bias)",
+    "Leaky.apply({h})",
 ]
 ACROSS_ROWS = [
     "{h}.cumsum(1) / 3",
@@ -65,6 +71,14 @@ ACROSS_ROWS = [
     "F.pad({h}, (0, 0, 1, 0))[:, :L]",
     "{h}[beams]",
     "{h}.index_select(0, beams % max(B, 1))[beams]",
+    "{h}.flip(1)",
+    "torch.cat([{g}[:, :1], {h}[:, :-1]], 1)",
+    "torch.cat([{h}, {g}], 1)[:, 1::2]",
+    "F.conv1d({h}.mT, w[..., None].repeat(1, 1, 3), padding=1).mT",
+    "F.conv1d(F.pad({h}.mT, (2, 0)), w[..., None].repeat(1, 1, 2), dilation=2).mT",
+    "F.conv1d({h}.exp().mT, w[..., None].repeat(1, 1, 2).abs(), padding='same').mT.log()",
+    "F.conv2d({h}[:, None], w[None, None, :3, :3], padding=1)[:, 0]",
+    "route({h}, {g}, w, u)",
     "{h}.mT.reshape(B, L, WIDTH)",
     "{h}.transpose(0, 1).reshape(B, L, WIDTH)",
 ]
@@ -139,6 +153,8 @@ SEEN = [
     "((mask != 0)[:, None, None] & (gap >= 0))",
     "((mask != 0)[:, None, None] & (gap.abs() < 2))",
     "(gap >= 0)",
+    "((other[:1, :, None] != 0) & (gap >= 0))",
+    "(past_k.new_ones(9, 9).tril() > 0)[:L, :L]",
 ]
 FILLS = ["-math.inf", "-1e9", "torch.finfo(x.dtype).min", "-1e4", "-2.0"]
 REPEATS = [
@@ -163,9 +179,62 @@ READERS = [
     "{h}[torch.arange(B), mask.long().sum(1) - 1]",
     "{h}[beams, other.long().sum(1) - 1]",
     "F.cross_entropy({h}.flatten(0, 1), (mask.long() * 103 - 100).flatten(), reduction='sum')",
+    "({h} * ({g} @ bias).masked_fill(mask == 0, FILL).softmax(1)[..., None]).sum(1)",
+    "(({g} @ bias) + (mask == 0) * FILL).softmax(1)[:, None] @ {h}",
+    "({g} @ down).masked_fill(other[..., None] == 0, FILL).softmax({n}).mT @ {h}",
+    "({h} * ({g}.tanh().exp() * mask[..., None])[..., :1]).sum(1)",
+    "({h} - (mask[..., None] == 0) * 1e9).amax(1)",
+    "({h} - (mask[..., None] == 0) * 0.5).amax(1)",
+    "{h}[mask != 0].sum(0)",
+    "scan({h}, mask)",
+    "(F.conv1d({h}.mT, w[..., None], stride=2).mT * mask[:, ::2, None]).sum(1)",
     "{h}.sum(1)",
     "{h}",
 ]
+
+
+class Gate(torch.autograd.Function):
+    """Row-wise, both ways."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x.sigmoid() * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad * weight / 2, (grad * x).sum((0, 1))
+
+
+class Leaky(torch.autograd.Function):
+    """Gives a gradient to rows that nothing reads."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + 0.5
+
+
+def route(h, g, *experts):
+    rows, scores = h.reshape(-1, WIDTH), g.reshape(-1, WIDTH)[:, :2]
+    result = torch.zeros_like(rows)
+    for number, expert in enumerate(experts):
+        row, slot = torch.where(scores > number - 0.7)
+        result.index_add_(0, row, F.linear(rows[row], expert) * scores[row, slot, None])
+    return result.view(h.shape)
+
+
+def scan(h, mask):
+    state = h.new_zeros(h.shape[0], WIDTH)
+    for step in range(h.shape[1]):
+        state = torch.where(mask[:, step, None] != 0, (state + h[:, step]).tanh(), state)
+    return state
+
+
 # For an expression: how a stand-in for it is made, and then edited in place.
 EDITED = {
     "mask[..., None]": ("mask[..., None].repeat(1, 1, WIDTH)", "[..., 3] = 1"),
@@ -197,7 +266,7 @@ class Writer:
 
     def fill_in(self, templates):
         latest = self.values[-1] if self.chance(0.8) else self.random.choice(self.values)
-        template = self.random.choice(templates)
+        template = self.random.choice(templates).replace("FILL", self.random.choice(FILLS[1:]))
         return template.format(
             h=latest, g=self.random.choice(self.values), n=len(self.lines) % 2 + 1
         )
@@ -282,7 +351,15 @@ class Writer:
             return f"({scores} + {added}).softmax(-1) @ v"
         after = self.random.choice(["", "", "", " * 0.5", " - torch.arange(k.shape[2]) / 2"])
         dim = -1 if self.chance(0.9) else -2
-        return f"(({scores}).masked_fill(~{seen}, {fill}){after}).softmax({dim}) @ v"
+        again = self.random.choice(
+            [
+                *[""] * 6,
+                f".masked_fill(~{seen}, 0)",
+                f".mul({seen})",
+                ".mul(other[:, None, :, None])",
+            ]
+        )
+        return f"(({scores}).masked_fill(~{seen}, {fill}){after}).softmax({dim}){again} @ v"
 
     def source(self):
         steps = [
@@ -374,6 +451,7 @@ def run(seed, codegen="auto"):
     writer = Writer(seed)
     source, chooser = writer.source(), writer.random
     scope = {"torch": torch, "F": F, "math": math, "memory": memory}
+    scope |= {helper.__name__: helper for helper in (Gate, Leaky, route, scan)}
     exec(source, scope)
     torch.manual_seed(seed)
     torch.compiler.reset()
