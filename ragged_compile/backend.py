@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
@@ -15,11 +17,15 @@ from . import _progress, cache, codegen, report
 from ._torch import compiler, frames
 from ._torch.patches.data_dependent_sizes import data_dependent_sizes
 from ._torch.patches.frame_hook import set_frame_hook
+from ._torch.patches.minifier_import import spare_minifier_import
+from ._torch.patches.problem_type import settle_problem_type
 from .frontend.capture import Capture
 from .frontend.dynamic_scalars import ScalarTracker
 from .options import Options
 from .rewrite.remarks import Remark, failure
 from .runner import Runner
+
+_OBJECTS_PER_COLLECTION = 200_000
 
 # For each frame that is being compiled, the passes whose result Inductor could not compile.
 _failed_passes: MutableMapping[object, dict[str, Remark]] = weakref.WeakKeyDictionary()
@@ -40,17 +46,29 @@ def attend_frames(
     backend: Any, options: Options | None, scalars: ScalarTracker | None = None
 ) -> None:
     """Announce the backend's long compiles and, given its options, use stored graphs for it."""
+    spare_minifier_import()
     set_frame_hook(backend, functools.partial(_compile_frame, options=options, scalars=scalars))
 
 
 def _compile_frame(
     frame: frames.Frame, options: Options | None, scalars: ScalarTracker | None
 ) -> Any:
-    with _progress.announcing(f"compiling {frame.subject}", "tracing"):
+    with _progress.announcing(f"compiling {frame.subject}", "tracing"), _collecting_seldom():
         if options is None or options.codegen != "auto":
             return frame.trace()
         # A stored graph has no remarks.
         return cache.load_or_trace(frame, options, scalars, may_load=not report.is_recorded())
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A trace makes millions of objects, and each full collection walks every imported library."""
+    first, *rest = gc.get_threshold()
+    gc.set_threshold(first and max(first, _OBJECTS_PER_COLLECTION), *rest)
+    try:
+        yield
+    finally:
+        gc.set_threshold(first, *rest)
 
 
 attend_frames(ragged, None)
@@ -86,6 +104,7 @@ def compile_graph(
                 found.before, found.steps, [*found.remarks, *failed.values(), *rewrite.choices]
             )
             report.publish(graph, module, list(capture.inputs.values()), options)
+    settle_problem_type()
     frames.note_graph(compiled if can_be_stored and isinstance(compiled, Runner) else None)
     return compiled
 

@@ -15,6 +15,7 @@ import marshal
 import sys
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import CodeType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -53,16 +54,12 @@ class Guard(NamedTuple):
     kind: str  # such as "TYPE_MATCH"
     source: Source
     keywords: tuple[tuple[str, Any], ...] = ()
-
-    @property
-    def is_global(self) -> bool:
-        sources = [self.source, *(s for _, s in self.keywords if isinstance(s, Source))]
-        return any(get_global_source_name(source) is not None for source in sources)
+    is_global: bool = False  # whether it reaches anything through the frame's globals
 
 
 class Trace(NamedTuple):
     bytecode: bytes
-    constants: tuple[Any, ...]  # of the bytecode. Not all are of types that marshal takes.
+    constants: dict[int, Any]  # those that Dynamo added to it, which marshal may not take
     modules: dict[str, str]  # the globals that the bytecode and the guards expect
     guards: list[Guard]
     ordered: list[Source]  # the dicts whose order of keys is guarded
@@ -145,11 +142,12 @@ class Frame:
             [len(getattr(torch.nn.modules.module, f"_global_{name}")) for name in _GLOBAL_HOOKS],
         ]
 
-    def trace(self) -> Any:
+    def trace(self, **changes: Any) -> Any:
         """Let Dynamo do its work."""
         token = _current.set(self)
         try:
-            return self._trace(**self.arguments)
+            with _native_alias_guards():
+                return self._trace(**{**self.arguments, **changes})
         finally:
             _current.reset(token)
 
@@ -166,8 +164,7 @@ class Frame:
                 kept.extend((list(guards), dict(output.input_source_to_sizes_strides), inlined))
 
         hooks = dataclasses.replace(self.arguments["hooks"], guard_export_fn=keep)
-        self.arguments = {**self.arguments, "hooks": hooks}
-        result = self.trace()
+        result = self.trace(hooks=hooks)
 
         def extract() -> Traced:
             if not kept or self.graph is None or result.guarded_code is None:
@@ -199,16 +196,22 @@ class Frame:
             given = {
                 n: rename(x) for n, x in keywords.items() if n not in ("value", "recompile_hint")
             }
-            found[Guard(kind, rename(guard.originating_source), tuple(given.items()))] = None
+            source = rename(guard.originating_source)
+            sources = [source, *(x for x in given.values() if isinstance(x, Source))]
+            is_global = any(get_global_source_name(x) is not None for x in sources)
+            found[Guard(kind, source, tuple(given.items()), is_global)] = None
         if any(name in condition for name in names for condition in conditions):
             raise NotStorable("a condition on its sizes names an object by its address")
         concrete = dynamo_guards.convert_to_concrete_values
         renamed = tuple(names.get(name, name) for name in code.co_names)
+        written = set(map(id, self.code.co_consts))
+        added = {at: x for at, x in enumerate(code.co_consts) if id(x) not in written}
+        own = tuple(None if at in added else x for at, x in enumerate(code.co_consts))
         return Trace(
-            marshal.dumps(code.replace(co_consts=(), co_names=renamed)),
-            code.co_consts,
+            marshal.dumps(code.replace(co_consts=own, co_names=renamed)),
+            added,
             modules,
-            sorted(found, key=lambda guard: guard.is_global),
+            _without_idle_guards(list(found)),
             [rename(source) for source in output.guard_on_key_order],
             {
                 rename(source): {part: concrete(layout[part]) for part in ("size", "stride")}
@@ -243,7 +246,7 @@ class Frame:
         name = f"{_GRAPH}_{uuid.uuid4().hex}"
         code = marshal.loads(trace.bytecode)
         code = code.replace(
-            co_consts=trace.constants,
+            co_consts=tuple(trace.constants.get(at, x) for at, x in enumerate(code.co_consts)),
             co_names=tuple(name if found == _GRAPH else found for found in code.co_names),
             co_filename=self.code.co_filename,
             co_firstlineno=self.code.co_firstlineno,
@@ -259,7 +262,7 @@ class Frame:
 
     def _build_guards(self, trace: Trace) -> Any:
         guards = DynamoGuards()
-        for kind, source, keywords in trace.guards:
+        for kind, source, keywords, _ in trace.guards:
             build = getattr(dynamo_guards.GuardBuilder, kind)
             build = functools.partial(build, **dict(keywords)) if keywords else build
             guards.inner.add(DynamoGuard(source, build))
@@ -279,12 +282,31 @@ class Frame:
             name_of_builtins_dict_key_in_fglobals=_BUILTINS,
         )
         conditions = _ShapeGuardsHelper(trace.size_conditions)
-        return dynamo_guards.CheckFunctionManager(
-            self.code,
-            OutputGraphCommon(state),
-            self.arguments["cache_entries"],
-            shape_code_parts=dynamo_guards.ShapeCodeParts(conditions, conditions, None, True, []),
-        ).guard_manager
+        parts = dynamo_guards.ShapeCodeParts(conditions, conditions, None, True, [])
+        output, entries = OutputGraphCommon(state), self.arguments["cache_entries"]
+        with _native_alias_guards():
+            built = dynamo_guards.CheckFunctionManager(
+                self.code, output, entries, shape_code_parts=parts
+            )
+        return built.guard_manager
+
+
+def _native_alias_guards() -> AbstractContextManager[Any]:
+    """In C++, a test that two places hold one object is quicker to build and to run."""
+    return _dynamo_config.patch(use_lamba_guard_for_object_aliasing=False)
+
+
+def _without_idle_guards(guards: list[Guard]) -> list[Guard]:
+    """Dynamo checks no empty table of hooks, and `hook_counts` speaks for a module's tables."""
+    if not _dynamo_config.skip_nnmodule_hook_guards:
+        return guards
+    typed = {guard.source.name for guard in guards if guard.kind == "TYPE_MATCH"}
+    return [
+        guard
+        for guard in guards
+        if guard.kind != "EMPTY_NN_MODULE_HOOKS_DICT"
+        or guard.source.name.rpartition(".")[0] not in typed
+    ]
 
 
 def _renamed(source: Any, names: Mapping[str, str]) -> Any:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,9 +42,24 @@ def with_own_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
     return types.FunctionType(function.__code__.replace(), function.__globals__)
 
 
-def room_for_graphs() -> AbstractContextManager[Any]:
-    limit = max(MODEL_GRAPHS, _dynamo_config.recompile_limit)
-    return _dynamo_config.patch(recompile_limit=limit)
+def graphs_held(compiled: Callable[..., Any]) -> int:
+    """Count the live graphs of a function that `with_own_graphs` made and Dynamo wrapped."""
+    code = torch._dynamo.eval_frame.innermost_fn(compiled).__code__
+    return torch._C._dynamo.eval_frame._get_total_cache_entry_count(code)
+
+
+@functools.cache
+def _limit_patcher(limit: int) -> Callable[[], Callable[[], None]]:
+    return _dynamo_config._make_closure_patcher(recompile_limit=limit)
+
+
+def call_with_room(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """With a recompile limit that suits a whole model. ``config.patch`` is slow for each call."""
+    revert = _limit_patcher(max(MODEL_GRAPHS, _dynamo_config.recompile_limit))()
+    try:
+        return function(*args, **keywords)
+    finally:
+        revert()
 
 
 def compile_for_layers(function: Callable[..., Any], backend: Callable[..., Any]) -> Any:

@@ -46,12 +46,14 @@ class Reader:
     def __init__(self, frame: Frame) -> None:
         self.frame, self.scope = frame, Scope(frame)
         self.fingerprints = Fingerprints(frame.globals)
+        self.addresses: set[int] = set()  # of the objects whose identity is guarded
 
     def gather(self, traced: Traced) -> Evidence:
         """Raises `NotStorable` if something that the trace relied on has no fact."""
         trace = traced.trace
-        if not all(map(is_plain, trace.constants)):
-            raise NotStorable("its bytecode holds an object of this process")
+        for constant in trace.constants.values():
+            if not is_plain(constant):
+                raise NotStorable(f"its bytecode holds a {type(constant).__name__} of this process")
         words = frozenset(
             word
             for code in traced.inlined
@@ -120,6 +122,7 @@ class _Facts:
 
     def __init__(self, reader: Reader, trace: Trace, words: frozenset[str]) -> None:
         self.scope, self.fingerprints = reader.scope, reader.fingerprints
+        self.addresses = reader.addresses
         self.trace, self.words = trace, words
         self.numbers: dict[int, int] = {}
 
@@ -146,6 +149,7 @@ class _Facts:
         """Two objects may look alike, so each is also numbered in order of appearance."""
         if is_plain(value) or type(value) in (tuple, list, set, frozenset):
             return self.fingerprints.of(value)
+        self.addresses.add(id(value))
         return self.fingerprints.of(value), self.numbers.setdefault(id(value), len(self.numbers))
 
     def keys(self, mapping: Any) -> str:

@@ -122,8 +122,9 @@ class Fingerprints:
             return self.of(kind), value.name
         if kind is re.Pattern:
             return value.pattern, value.flags
-        if kind is object:
-            return "sentinel"
+        # Dynamo guards what it reads from a module, whether or not it guards the module's identity.
+        if kind is object or isinstance(value, torch.nn.Module):
+            return "instance", self.of(kind)
         raise NotStorable(f"it depends on the identity of a {kind.__qualname__}")
 
     def _code(self, code: CodeType) -> object:

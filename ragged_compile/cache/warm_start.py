@@ -123,11 +123,15 @@ def _load(frame: Frame, key: str, scalars: ScalarTracker | None) -> Any:
 
 
 def _save(frame: Frame, key: str, traced: Traced, constants: list[Constant]) -> None:
-    trace, evidence = traced.trace, Reader(frame).gather(traced)
+    reader = Reader(frame)
+    trace, evidence = traced.trace, reader.gather(traced)
     try:
         payload = pickle.dumps(_Entry(trace, evidence, constants, pickle.dumps(traced.compiled)))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise NotStorable(f"it cannot be pickled: {error}") from None
+    # Dynamo takes id(x) for a constant, under a guard on the identity of x.
+    if any(pickle.dumps(address, 2)[2:-1] in payload for address in reader.addresses):
+        raise NotStorable("it holds the address of an object")
     store.write(key, digest(evidence.facts, trace.size_conditions, trace.layouts), payload)
 
 

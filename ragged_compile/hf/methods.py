@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ragged_compile._torch import layers
+from ragged_compile._torch import layers, recompiles
 from ragged_compile._torch.modules import forward_hooks_of
 from ragged_compile.api import compile_with
 from ragged_compile.options import Options
 
-from . import libraries, outputs_used
+from . import features, libraries, outputs_used
 from .outputs_used import Selection
 from .overrides import Override
 
@@ -35,25 +35,51 @@ generating: ContextVar[frozenset[nn.Module]] = ContextVar("generating", default=
 
 
 class CompiledForward(Override):
+    # Whether a lone text runs beside another, and how many graphs there were when that was decided.
+    _pairs, _graphs_seen = True, -1
+
     def __init__(self, module: nn.Module, options: Options, fullgraph: bool) -> None:
         super().__init__(module, "forward")
         self.options, self.fullgraph = options, fullgraph
         self.compiled: dict[Selection, Callable[..., Any]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled": {}}
+        return {**vars(self), "compiled": {}, "_graphs_seen": -1}
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         if not self.is_active or layers.is_being_traced() or self.owner in generating.get():
             return self.stock()(*args, **inputs)
         selection = self._selection()
-        if selection in outputs_used.DROP_FEATURES:
-            # A plain dict, whatever kind of mapping the tokenizer returned.
-            args = (dict(args[0]), *args[1:])
+        if selection not in outputs_used.DROP_FEATURES:
+            return self._run(selection, *args, **inputs)
+        # A plain dict, whatever kind of mapping the tokenizer returned.
+        given, rest = dict(args[0]), args[1:]
+        features.drop_unused(self.owner, given, inputs)
+        if not inputs and features.is_lone_sequence(given) and self._may_pair():
+            paired = self._run(selection, features.with_neighbour(given), *rest)
+            # That call may have compiled, because the model has changed.
+            if self._may_pair():
+                return {name: found[:1] for name, found in paired.items()}
+        result = self._run(selection, given, *rest, **inputs)
+        self._may_pair()
+        return result
+
+    def _run(self, selection: Selection, /, *args: Any, **inputs: Any) -> Any:
         if selection not in self.compiled:
             self.compiled.setdefault(selection, self._compile(selection))
-        with layers.room_for_graphs():
-            return self.compiled[selection](self.stock(), *args, **inputs)
+        return layers.call_with_room(self.compiled[selection], self.stock(), *args, **inputs)
+
+    def _may_pair(self) -> bool:
+        """Looking through the model takes too long for each call, but a change brings a new graph.
+
+        A change back does not, so a refusal is final.
+        """
+        graphs = recompiles.graphs_compiled()
+        if self._pairs and self._graphs_seen != graphs:
+            is_free = "padding" not in self.options.skip_passes and self.replaced is None
+            self._pairs = is_free and features.takes_a_neighbour(self.owner)
+            self._graphs_seen = graphs
+        return self._pairs
 
     def _selection(self) -> Selection:
         use = _use.get()

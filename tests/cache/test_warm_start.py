@@ -254,6 +254,10 @@ def assumes_a_constant(x):
     return x + length_of("STORED_SIGN")
 
 
+def uses_an_address(x):
+    return x + 1, id(shifted)
+
+
 def breaks(x):
     x = x + 1
     torch._dynamo.graph_break()
@@ -265,6 +269,7 @@ def breaks(x):
     [
         (reads_environment, "os.getenv"),
         (assumes_a_constant, "assumed to give a constant"),
+        (uses_an_address, "the address of an object"),
         (breaks, "graph break"),
     ],
 )

@@ -21,7 +21,7 @@ from ragged_compile import ops
 from ragged_compile._torch.compiler import inductor_defaults
 from ragged_compile._torch.layers import compile_for_layers, tracing_layers
 from ragged_compile._torch.modules import proxy_of
-from ragged_compile.backend import compile_graph
+from ragged_compile.backend import attend_frames, compile_graph
 from ragged_compile.hf.methods import generating
 from ragged_compile.hf.overrides import Override
 from ragged_compile.options import Options, is_strict
@@ -82,6 +82,7 @@ class PagedGenerate(Override):
             with inductor_defaults(inductor):
                 return replayable(module, compile_graph(module, inputs, options))
 
+        attend_frames(ragged, options)
         return compile_for_layers(function, ragged)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:

@@ -11,11 +11,13 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from ragged_compile._torch.frames import note_wrapper
 from ragged_compile._torch.layers import changes_python_state, inputs_taken_from, leaves
 
 from .layer import Pages
@@ -23,9 +25,18 @@ from .layer import Pages
 _thread = threading.local()
 
 
-class _Graph(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Graph:
+    """An object and not a closure, so that it can be stored."""
+
     run: Callable[..., Any]
     own_places: tuple[int, ...]  # of the inputs that come from the layer's module
+
+    def __call__(self, *inputs: Any) -> Any:
+        outputs = self.run(*inputs)
+        if (launches := getattr(_thread, "launches", None)) is not None:
+            launches.append(_Launch(self, inputs, outputs))
+        return outputs
 
 
 class _Launch(NamedTuple):
@@ -55,14 +66,8 @@ def replayable(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..
     if changes_python_state():
         return compiled
     graph = _Graph(compiled, inputs_taken_from(module, "layer"))
-
-    def run(*inputs: Any) -> Any:
-        outputs = compiled(*inputs)
-        if (launches := getattr(_thread, "launches", None)) is not None:
-            launches.append(_Launch(graph, inputs, outputs))
-        return outputs
-
-    return run
+    note_wrapper(graph)
+    return graph
 
 
 class LayerRunner:

@@ -1,0 +1,108 @@
+"""Bring the calls of a sentence-transformers model to one form, so that one graph serves them."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ragged_compile._torch.modules import children_of, forward_hooks_of
+
+from . import libraries
+from .outputs_used import Features
+
+# The library's own steps that treat each sequence by itself, and of which only Pooling and
+# Transformer can read the prompt's length.
+_STEPS = frozenset({"Transformer", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"})
+# Encoders in which no sequence affects another, and whose padding is all removed.
+_ENCODERS = (
+    "albert bert camembert deberta deberta_v2 distilbert electra ernie megatron_bert modernbert "
+    "mpnet roberta roformer xlm_roberta"
+)
+_INNER_HOMES = (
+    *(f"transformers.models.{name}." for name in _ENCODERS.split()),
+    "transformers.activations",
+    "torch.nn.modules.",
+)
+_PER_TOKEN = frozenset({"input_ids", "attention_mask", "token_type_ids"})
+
+
+def _is_stock(module: nn.Module, homes: tuple[str, ...]) -> bool:
+    """Whether it is of a class in one of these packages, and a call runs no code of the user's."""
+    forward = type(module).forward
+    # A wrapper may copy the function's __module__, but not its globals.
+    home = getattr(forward, "__globals__", {}).get("__name__", "")
+    is_own = type(module).__module__.startswith(homes) and home.startswith(
+        (*homes, "transformers.")
+    )
+    return is_own and "forward" not in vars(module) and not forward_hooks_of(module)
+
+
+def _has_stock_steps(model: nn.Module) -> bool:
+    return libraries.takes_features(model) and all(
+        type(step).__name__ in _STEPS and _is_stock(step, ("sentence_transformers.",))
+        for step in children_of(model).values()
+    )
+
+
+def drop_unused(model: Any, features: Features, settings: dict[str, Any]) -> None:
+    """Remove what ``encode_query`` and ``prompt=`` add, where no step would see it."""
+    if ("task" not in settings and "prompt_length" not in features) or not _has_stock_steps(model):
+        return
+    steps = children_of(model).values()
+    passed = [*(model.module_kwargs or {}).values(), *(step.forward_kwargs for step in steps)]
+    if not any("task" in names for names in passed):
+        settings.pop("task", None)
+    if not any(map(_reads_prompt_length, steps)):
+        features.pop("prompt_length", None)
+
+
+def _reads_prompt_length(step: Any) -> bool:
+    if type(step).__name__ != "Transformer":
+        return not getattr(step, "include_prompt", True)
+    declared = step.model_forward_params or getattr(step, "_declared_forward_params", None)
+    kept_back = getattr(sys.modules[type(step).__module__], "_NON_MODEL_FEATURE_KEYS", ())
+    return declared is None or "prompt_length" in declared or "prompt_length" not in kept_back
+
+
+def is_lone_sequence(features: Features) -> bool:
+    mask = features.get("attention_mask")
+    if type(mask) is not Tensor or mask.dim() != 2 or len(mask) != 1 or not mask.is_cpu:
+        return False
+    return all(
+        given.shape == mask.shape if name in _PER_TOKEN else type(given) is str
+        for name, given in features.items()
+    )
+
+
+def takes_a_neighbour(model: nn.Module) -> bool:
+    """Whether one more sequence, of one token, changes no other and costs next to nothing."""
+    if not _has_stock_steps(model):
+        return False
+    for step in children_of(model).values():
+        pooling = getattr(step, "pooling_mode", "mean")
+        inner = [module for module in step.modules() if module is not step]
+        if pooling not in ("mean", "cls") or any(module.training for module in step.modules()):
+            return False
+        if not all(
+            _is_stock(module, _INNER_HOMES) and _is_per_sequence(module) for module in inner
+        ):
+            return False
+    return True
+
+
+def _is_per_sequence(module: nn.Module) -> bool:
+    """A batch norm without running statistics mixes sequences even in evaluation."""
+    return not hasattr(module, "track_running_stats")
+
+
+def with_neighbour(features: Features) -> Features:
+    """Torch gives a batch of one a graph of its own, which a batch of two does not need."""
+    found = dict(features)
+    for name in _PER_TOKEN & features.keys():
+        # Zero is a token, a type and a masked position.
+        found[name] = pad(features[name], (0, 0, 0, 1))
+    found["attention_mask"][1, :1] = 1
+    return found

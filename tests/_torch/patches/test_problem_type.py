@@ -1,0 +1,47 @@
+import pytest
+import torch
+import transformers
+
+import ragged_compile
+from ragged_compile.testing import assert_max_graphs, record_graphs
+
+IDS = torch.tensor([[3, 4, 5], [6, 7, 8]])
+LABELS = torch.tensor([0, 1])
+
+
+def classifier():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 9}
+    config = transformers.BertConfig(num_hidden_layers=0, **sizes)
+    return transformers.BertForSequenceClassification(config).eval()
+
+
+def test_transformers_still_causes_a_second_graph():
+    compiled = torch.compile(classifier(), backend="eager")
+    with record_graphs() as log:
+        for _ in range(2):
+            compiled(IDS, labels=LABELS)
+    assert log.graphs == 2, "the second step does not recompile: remove the patch"
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem"),
+    [(LABELS, "single_label_classification"), (torch.eye(2), "multi_label_classification")],
+)
+def test_the_second_step_takes_the_first_ones_graph(labels, problem):
+    model = classifier()
+    compiled = ragged_compile.compile(model, codegen="aten")
+    with assert_max_graphs(1):
+        losses = [compiled(IDS, labels=labels).loss for _ in range(2)]
+    assert model.config.problem_type == problem
+    torch.testing.assert_close(losses, [model(IDS, labels=labels).loss] * 2)
+
+
+def test_code_that_looks_at_the_old_value_gets_it():
+    model = classifier()
+
+    def step(ids):
+        was_unset = model.config.problem_type is None
+        return model(ids, labels=LABELS).loss * 0 + was_unset
+
+    compiled = ragged_compile.compile(step, codegen="aten")
+    assert [compiled(IDS).item() for _ in range(2)] == [1, 0]
