@@ -1,6 +1,6 @@
 """Hugging Face models, sped up in place."""
 
 from .accelerating import accelerate, restore
-from .serving import report, warm_up
+from .serving import report, status, warm_up
 
-__all__ = ["accelerate", "report", "restore", "warm_up"]
+__all__ = ["accelerate", "report", "restore", "status", "warm_up"]

@@ -1,13 +1,16 @@
-"""``warm_up`` and ``report``."""
+"""``warm_up``, ``status`` and ``report``."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ragged_compile._torch import layers
 from ragged_compile.options import Options
 from ragged_compile.report import Report, recording
 from ragged_compile.report.record import GraphBreak
@@ -15,11 +18,23 @@ from ragged_compile.report.wording import as_accelerate
 
 from . import libraries
 from .accelerating import Target, forward_of, install, restore
+from .methods import CompiledForward
 from .overrides import overrides_of
 from .samples import TensorCall, TextCall, method_of, usual_call
 
 # Inductor tunes its loops for the sizes of the first call, so that call is of a usual size.
 _MIXED = (48, 7, 12, 20, 9, 33, 14, 12, 26, 6, 17, 11, 40, 8, 22, 15)
+
+_warming: list[CompiledForward] = []
+
+
+@contextlib.contextmanager
+def _while_warming(forward: CompiledForward) -> Iterator[None]:
+    _warming.append(forward)
+    try:
+        yield
+    finally:
+        _warming.remove(forward)
 
 
 def warm_up(target: Target, /, *, method: str | None = None, **keywords: Any) -> Target:
@@ -28,7 +43,8 @@ def warm_up(target: Target, /, *, method: str | None = None, **keywords: Any) ->
     That call is ``encode``, ``predict``, the pipeline, ``generate`` or else ``forward``, unless
     ``method`` names another. It is given ``keywords``. Returns ``target``.
     """
-    if forward_of(target) is None:
+    forward = forward_of(target)
+    if forward is None:
         raise ValueError("There is nothing to warm up: call hf.accelerate on this object first.")
     call = usual_call(target, method)
     if isinstance(call, TensorCall) and call.model.training:
@@ -37,7 +53,7 @@ def warm_up(target: Target, /, *, method: str | None = None, **keywords: Any) ->
     mixed = _mixed_lengths(call)
     batches = [mixed, mixed[:1], [mixed[0]] * 2, [call.longest] * 2, [call.longest]]
     batches += [[call.shortest] * 2, [call.shortest]]
-    with torch.no_grad():
+    with torch.no_grad(), _while_warming(forward):
         for lengths in batches:
             if len(lengths) > 1 and not call.can_batch:
                 continue
@@ -45,6 +61,30 @@ def warm_up(target: Target, /, *, method: str | None = None, **keywords: Any) ->
             if isinstance(call, TensorCall) and call.has_targets:
                 call(lengths, keywords, target_length=1 if max(lengths) > 1 else mixed[0])
     return target
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """True once the model is accelerated and warm."""
+
+    accelerated: bool
+    warm: bool  # it has a graph, and ``warm_up`` is not running
+    graphs: int
+
+    def __bool__(self) -> bool:
+        return self.warm
+
+
+def status(target: Any, /) -> Status:
+    """For a readiness probe: it runs nothing, waits for nothing, and any thread may call it."""
+    forward = forward_of(target)
+    if forward is None:
+        return Status(accelerated=False, warm=False, graphs=0)
+    compiled = list(forward.compiled.values())
+    if (generate := _generate_of(target)) is not None:
+        compiled += vars(generate).get("compiled", ())
+    graphs = sum(map(layers.graphs_held, compiled))
+    return Status(accelerated=True, warm=graphs > 0 and forward not in _warming, graphs=graphs)
 
 
 def report(target: Any, /, *inputs: Any, method: str | None = None, **keywords: Any) -> Report:
@@ -68,18 +108,18 @@ def report(target: Any, /, *inputs: Any, method: str | None = None, **keywords: 
         else:
             call = usual_call(twin, method)
             call(_mixed_lengths(call)[: None if call.can_batch else 1], keywords)
-    for notice in _fallbacks_of(twin):
+    for notice in getattr(_generate_of(twin), "notices", ()):
         found.add_break(GraphBreak(notice, way_out="", source=None, skips_function=False))
     return found
 
 
-def _fallbacks_of(target: Any) -> list[str]:
+def _generate_of(target: Any) -> Any:
     generator = libraries.generator_of(libraries.module_of(target))
     if generator is None:
-        return []
+        return None
     from .generation import PagedGenerate
 
-    return overrides_of(generator, PagedGenerate)[0].notices
+    return next(iter(overrides_of(generator, PagedGenerate)), None)
 
 
 def _mixed_lengths(call: TextCall | TensorCall) -> list[int]:

@@ -13,7 +13,7 @@ from ragged_compile.options import Options
 NAMES = {
     "": """CategoricalTensor PagedCache StringTensor VarLenTensor compile explain hf matprod
         multi_dot refresh testing""",
-    "hf": "accelerate report restore warm_up",
+    "hf": "accelerate report restore status warm_up",
     "testing": "Compilation GraphLog assert_matches_eager assert_max_graphs record_graphs",
 }
 
