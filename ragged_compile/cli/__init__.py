@@ -24,9 +24,10 @@ def load_target(arguments: Namespace, console: Console) -> Target | Path:
     """The model and its examples, or the path of a saved report."""
     if arguments.hf is not None:
         require("transformers", "--hf")
-        from .checkpoint import load_checkpoint
+        from .checkpoint import load_as_served, load_checkpoint
 
-        return load_checkpoint(arguments, console)
+        load = load_as_served if arguments.command == "warm" else load_checkpoint
+        return load(arguments, console)
     if arguments.command == "dump" and arguments.target.lower().endswith(".json"):
         return Path(arguments.target)
     return load_function(arguments.target)

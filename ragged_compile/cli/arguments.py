@@ -23,6 +23,7 @@ examples:
   ragged-compile dump model.py:build --format html -o report.html
   ragged-compile recompiles model.py:build --max-graphs 2
   ragged-compile bench model.py:build --freeze
+  ragged-compile warm --hf sentence-transformers/all-MiniLM-L6-v2 --freeze
 
 build() takes no arguments, and returns a model and a list of argument tuples:
   return model, [(ids, mask), (other_ids, other_mask)]"""
@@ -52,11 +53,14 @@ def _setting(text: str) -> tuple[str, Any]:
         return name, value
 
 
-def _add_target(parser: argparse.ArgumentParser) -> None:
+def _add_target(parser: argparse.ArgumentParser, *, takes_text: bool) -> None:
     group = parser.add_argument_group("what to run")
     add = group.add_argument
     add("target", nargs="?", help="file.py:function or module:function")
     add("--hf", metavar="NAME_OR_FOLDER", help="a Hugging Face text model, in place of a target")
+    if not takes_text:
+        parser.set_defaults(encoding=None, **dict.fromkeys(_HF_DEFAULTS))
+        return
     add("--text", metavar="FILE", help="with --hf: one text a line (default: random tokens)")
     add("--encoding", metavar="NAME", help=f"with --text: {ENCODING_HELP}")
     add(
@@ -133,10 +137,20 @@ def _add_bench(add: Callable[..., Any]) -> None:
     add("--tolerance", type=float, metavar="X", help="(default: 1e-4, more for 16-bit floats)")
 
 
+def _add_warm(add: Callable[..., Any]) -> None:
+    add(
+        "--call",
+        choices=("encode", "predict", "generate", "forward"),
+        help="with --hf: what you call: a SentenceTransformer's encode, a CrossEncoder's predict, "
+        "or the bare model's generate or forward (default: the checkpoint's usual call)",
+    )
+
+
 _COMMANDS = {
     "dump": ("show what was rewritten, what was not, and why", _add_dump),
     "recompiles": ("run the examples in order, and explain each new graph", _add_recompiles),
     "bench": ("race eager, Inductor and ragged, and compare their outputs", _add_bench),
+    "warm": ("store the graphs, so that later processes start without tracing", _add_warm),
 }
 
 
@@ -162,10 +176,10 @@ def build_parser() -> argparse.ArgumentParser:
         add("--format", choices=formats, help="(default: by the name after -o, or else text)")
         add("-o", "--output", type=Path, metavar="FILE", help="write there in place of stdout")
         add_own(add)
-        if name != "bench":
+        if name not in ("bench", "warm"):
             add("--grad", action="store_true", help="run with gradients on, as in training")
         command.set_defaults(formats=formats, grad=False, lines=None)
-        _add_target(command)
+        _add_target(command, takes_text=name != "warm")
         # The passes decide the same under either, and aten spares a dump the wait for Inductor.
         _add_options(command, "aten" if name == "dump" else Options.codegen)
     return parser
@@ -189,6 +203,15 @@ def _check_target(arguments: argparse.Namespace) -> None:
             raise CommandError(f"{name} has no config.json, so it is not a saved model")
 
 
+def _check_warm(arguments: argparse.Namespace) -> None:
+    if arguments.call is not None and arguments.hf is None:
+        raise CommandError("--call goes with --hf, not with a target")
+    if arguments.codegen != "auto" or arguments.mode or arguments.inductor:
+        raise CommandError("only the runner's graphs are stored, and these options rule it out")
+    if arguments.dynamic == "auto" or (arguments.dynamic == "false" and arguments.hf is not None):
+        raise CommandError(f"no such graph is stored with --dynamic {arguments.dynamic}")
+
+
 def _check_output(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if output is not None and (output.is_dir() or not output.parent.is_dir()):
@@ -209,6 +232,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = build_parser().parse_args(argv)
     _check_target(arguments)
     _check_output(arguments)
+    if arguments.command == "warm":
+        _check_warm(arguments)
     if getattr(arguments, "tolerance", None) is not None and not arguments.tolerance >= 0:
         raise CommandError(f"--tolerance must be 0 or more, but got {arguments.tolerance}")
     given = {name: getattr(arguments, name) for name in (*CHOICES, "skip_passes")}

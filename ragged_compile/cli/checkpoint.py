@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import json
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +15,12 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.utils import cached_file
 
 from ..hf.libraries import length_limit
 from ..hf.samples import LONGEST, padding_mask, random_ids
 from .console import CommandError, Console
+from .extras import require
 from .target import Example, Target
 
 # A checkpoint with one of these heads is run through it. Any other is run as an encoder.
@@ -129,12 +134,47 @@ def _batch(sequences: list[list[int]], pad_id: int) -> Example:
     return ids, padding_mask(list(map(len, sequences)))
 
 
-def load_checkpoint(arguments: Namespace, console: Console) -> Target:
+def _quieten(console: Console) -> None:
     # Its table of unused heads would bury the result, and its bars belong on a terminal.
     transformers.logging.set_verbosity_error()
     if not console.stderr.isatty():
         transformers.logging.disable_progress_bar()
 
+
+def _usual_call(name: str, kind: str) -> str:
+    """By the files that sentence-transformers saves, or else by the model's class."""
+    find = functools.partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
+    if find("modules.json"):
+        settings = find("config_sentence_transformers.json")
+        saved_as = json.loads(Path(settings).read_bytes()).get("model_type") if settings else None
+        return "predict" if saved_as == "CrossEncoder" else "encode"
+    can_generate = hasattr(getattr(transformers, kind, None), "generate")
+    return "generate" if can_generate else "forward"
+
+
+def load_as_served(arguments: Namespace, console: Console) -> Target:
+    """The object that an application would load, since a stored graph fits no other."""
+    _quieten(console)
+    name = arguments.hf
+    with _loading(f"the model {name}"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        kind = (config.architectures or [""])[0]
+        call = arguments.call = arguments.call or _usual_call(name, kind)
+    library: Any = transformers
+    if call in ("encode", "predict"):
+        require("sentence_transformers", f"--call {call}")
+        library = importlib.import_module("sentence_transformers")
+    with _loading(f"the model {name}"):
+        if library is transformers:
+            model = getattr(library, kind, library.AutoModel).from_pretrained(name)
+        else:
+            load = library.SentenceTransformer if call == "encode" else library.CrossEncoder
+            model = load(name, device="cpu")
+    return Target(f"{name} ({type(model).__name__}.{call})", model, [])
+
+
+def load_checkpoint(arguments: Namespace, console: Console) -> Target:
+    _quieten(console)
     task = _load_model(arguments.hf, arguments.read)
     if arguments.lines is None:
         batches, origin = _random_batches(task.model, arguments), "random tokens"

@@ -14,6 +14,8 @@ EXTRAS = {"transformers": "hf", "pygraphviz": "html", "pyarrow": "arrow", "numpy
 
 
 def _advice(package: str) -> str:
+    if package not in EXTRAS:
+        return f"pip install {package.replace('_', '-')}"
     return f"pip install 'ragged-compile[{EXTRAS[package]}]'"
 
 
