@@ -41,6 +41,8 @@ _NATIVE = (
 _WRAPPED = ("__func__", "fget", "fset", "func", "__wrapped__")
 # Python adds these to a class on first use, or they change with no effect on what it does.
 _INCIDENTAL = frozenset({"__annotations__", "__doc__", "__firstlineno__", "__slotnames__"})
+# transformers adds this to nn.Module when it first initialises a model's weights.
+_INCIDENTAL |= {"smart_apply"}
 _IMMUTABLE_TYPE = 1 << 8
 
 
