@@ -39,6 +39,7 @@ from ragged_compile.rewrite.match import (
     without_copies,
 )
 from ragged_compile.rewrite.match.attention import SDPA, Attention, match_attention
+from ragged_compile.rewrite.match.fills import HIDING_FILL, may_hold_a_fill
 from ragged_compile.rewrite.match.index_map import match_gathered
 from ragged_compile.rewrite.match.later_mask import LaterMask, Weighing, match_later_mask
 from ragged_compile.rewrite.match.lazy_view import Step, View, run_steps, with_later_views
@@ -62,8 +63,6 @@ _SIGNS = dict.fromkeys(overloads("add.Tensor add.Scalar"), 1) | dict.fromkeys(
 )
 # A key with this score has no weight beside any ordinary one, as in the kernel.
 _FAINT = -1e30
-# Nor has one with this, beside a score that is smaller than 1e7 in magnitude.
-_HIDING = -1e8
 
 
 class Bias(NamedTuple):
@@ -182,7 +181,10 @@ def _attend(
 
 def _repeats_the_mask(later: LaterMask, found: UnfusedAttention, fill: Any) -> bool:
     masks = [(edit, at) for edit, at in found.edits if isinstance(edit, Mask)]
-    if len(masks) != 1 or fill > _HIDING:
+    # Under a finite fill, a bias that holds another mask could leave the weight to hidden keys.
+    biases = [edit.term for edit, _ in found.edits if isinstance(edit, Bias)]
+    is_masked_twice = fill > -math.inf and any(map(may_hold_a_fill, filter(is_tensor, biases)))
+    if len(masks) != 1 or fill > HIDING_FILL or is_masked_twice:
         return False
     ((mask, at),) = masks
     return same_sizes(shape(at), shape(later.node)) and later.hides_as(mask.condition, mask.hides)

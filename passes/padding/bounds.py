@@ -88,6 +88,8 @@ class Bounds:
             return self.editor.trace(lambda q, k: scale * q * k, query.length, key.length)
 
     def _of(self, given: Any) -> Bound:
+        if isinstance(given, Node) and self.editor.effects.writes(given):
+            raise _Unbounded
         if not isinstance(given, Node) or constant_scalar(given) is not None:
             number = abs(constant_scalar(given) or 0)
             return Bound(number, number)
@@ -106,8 +108,6 @@ class Bounds:
         return next(node for node in self.editor.graph.nodes if node.op == "call_function")
 
     def _derive(self, node: Node) -> Bound:
-        if self.editor.effects.writes(node):
-            raise _Unbounded
         if calls(node, SPLITS):
             return self._of(operand(node))
         if not is_tensor(node) or is_empty(node) or node.op == "get_attr":
@@ -202,7 +202,7 @@ class Bounds:
         if _is_normalized(node) and not self.editor.effects.writes(operand(node)):
             return self._emit(node, lambda one: (one * root, one * root), self._one(node))
         if node.target is aten.div.Tensor:
-            if not (divisor := constant_scalar(second)):
+            if not (divisor := self._of(second).peak) or isinstance(divisor, Node):
                 raise _Unbounded
             second = 1 / divisor
         if node.kwargs.get("alpha", 1) != 1:

@@ -32,8 +32,6 @@ from .row_maps import RowMap
 
 aten = torch.ops.aten
 
-# These hold sizes, which stay those of the padded value.
-_SIZED = frozenset(overloads("view reshape _unsafe_view unflatten.int expand"))
 _SUMS = frozenset(overloads("sum.dim_IntList sum"))
 _KEEP_ZEROS = (
     COPIES | CASTS | PERMUTES | _SUMS | frozenset(overloads("neg div.Tensor mean.dim unsqueeze"))
@@ -113,7 +111,7 @@ def _follow(
             continue
         try:
             rule.check(node)
-            row_map = None if build is None or node.target in _SIZED else build(node)
+            row_map = None if build is None else build(node)
         except Refusal:
             return None
         if row_map is None or not row_map.operands.keys() >= set(held):

@@ -16,7 +16,6 @@ from torch.fx import Node
 
 from ragged_compile.aten import RESHAPES, SHAPE_ONLY, overloads
 from ragged_compile.rewrite import Editor, arguments
-from ragged_compile.rewrite.effects import is_pure
 from ragged_compile.rewrite.match import calls, data_users, is_tensor, operand
 
 from .axes import AxisLabels
@@ -100,7 +99,7 @@ def _follow(addition: Node, routing: Routing, labels: AxisLabels) -> bool:
                 source, indices = arguments(user).values()
                 dims = [dim for dim, index in enumerate(indices) if index is not None]
                 is_plain = all(indices[dim] in selection.users for dim in dims)
-                if not is_plain or dims != list(range(dims[0], dims[-1] + 1)):
+                if source in routed or not is_plain or dims != list(range(dims[0], dims[-1] + 1)):
                     return False
                 if _is_numbered_as(routing.result, source, indices.index(row), labels):
                     reads.append((user, source))
@@ -126,8 +125,15 @@ def _follow(addition: Node, routing: Routing, labels: AxisLabels) -> bool:
 def _only_shapes(number: Node, routed: dict[Node, Layout]) -> bool:
     """Fewer picks must change nothing else, as dividing by their number would."""
     return not is_tensor(number) and all(
-        user.target is aten._assert_scalar.default
-        or (user in routed and calls(user, RESHAPES | {aten.expand.default}))
-        or (user.op == "call_function" and is_pure(user) and _only_shapes(user, routed))
+        (user in routed and calls(user, RESHAPES | {aten.expand.default}))
+        or _asserts_a_range(user, number)
         for user in number.users
     )
+
+
+def _asserts_a_range(test: Node, number: Node) -> bool:
+    """``0 <= number`` or ``number <= most``, as torch checks of every such count."""
+    at_least_none = test.target is operator.ge and test.args == (number, 0)
+    at_most = test.target is operator.le and test.args[0] is number
+    only_asserted = all(user.target is aten._assert_scalar.default for user in test.users)
+    return (at_least_none or at_most) and only_asserted

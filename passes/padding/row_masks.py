@@ -15,11 +15,11 @@ from torch.fx import Node
 from ragged_compile.rewrite import Editor, provably
 from ragged_compile.rewrite.match import fake_value, operand, rank
 
-from .fills import STRONG, thresholds
 from .layouts import ONE, Grid, sizes
 from .pack_ops import reshape, rows_first, spread
 from .selectors import IndexedRows, Loop, MaskedRows, VisibleKeys
 from .shifts import Sources
+from .thresholds import STRONG, thresholds
 from .variation import Variation
 
 aten = torch.ops.aten

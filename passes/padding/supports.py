@@ -6,6 +6,7 @@ whatever the model's weights and features are. So a product with it needs no gra
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -23,12 +24,13 @@ from ragged_compile.rewrite.match import (
     permutation,
     rank,
 )
+from ragged_compile.rewrite.match.fills import WEAKEST_FILL, lowest_fill, may_hold_a_fill
 
 from .bounds import Bounds
-from .fills import STRONG, WEAKEST_FILL, lowest_fill, thresholds
 from .hoisting import Hoisting
 from .layouts import sizes
 from .pack_ops import reshape
+from .thresholds import INFINITE, STRONG, thresholds
 from .variation import moved_dims
 
 aten = torch.ops.aten
@@ -65,8 +67,12 @@ class Supports:
             if fill > WEAKEST_FILL or (fill > STRONG.hidden and bound is None):
                 return None
 
+            is_filled = may_hold_a_fill(scores)
+            if is_filled and fill > -math.inf:
+                return None
+
             def mark(offsets: Tensor, bound: Tensor | None) -> Tensor:
-                hidden, seen = thresholds(bound)
+                hidden, seen = INFINITE if is_filled else thresholds(bound)
                 return ~((offsets <= hidden) & (offsets > seen).any(dim, keepdim=True))
 
             return self.editor.trace(mark, self._with_rank(offsets, logits), bound)
@@ -98,7 +104,7 @@ class Supports:
         """The scores, what is added to them or put in their place, and the lowest such number."""
         if filled := self._match_filled(logits):
             scores, kept, fill = filled
-            fill = max(fill, 10 * STRONG.hidden)
+            fill = fill if fill == -math.inf else max(fill, 10 * STRONG.hidden)
             return scores, self.editor.emit(aten.where.Scalar, kept, 0.0, float(fill)), fill
         if not calls(logits, (aten.add.Tensor, aten.sub.Tensor)) or logits.kwargs:
             return None

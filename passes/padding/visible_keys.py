@@ -12,12 +12,13 @@ from ragged_compile.aten import RESHAPES
 from ragged_compile.rewrite import Refusal, arguments
 from ragged_compile.rewrite.match import is_tensor, operand, rank
 from ragged_compile.rewrite.match.attention import Attention
+from ragged_compile.rewrite.match.fills import WEAKEST_FILL, lowest_fill, may_hold_a_fill
 
 from .bounds import Bounds
-from .fills import STRONG, WEAKEST_FILL, lowest_fill
 from .hoisting import Hoisting
 from .layouts import sizes
 from .selectors import VisibleKeys
+from .thresholds import STRONG
 from .variation import Variation
 
 aten = torch.ops.aten
@@ -54,7 +55,8 @@ def find_visibility(
         else:
             computed.append(term)
     mask = call.mask if call.mask is not None and hoisting.is_known(call.mask, node) else None
-    if mask is not call.mask and (known or call.fill != -math.inf):
+    is_partly_unknown = mask is not call.mask or any(map(may_hold_a_fill, computed))
+    if is_partly_unknown and (known or call.fill != -math.inf):
         raise Refusal("attention's mask is computed from the model's own results")
 
     # For each term that tells keys apart, the dimensions along which it varies, from the right.

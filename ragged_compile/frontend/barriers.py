@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from .._torch import retrace
-from .._torch.graphs import tensors_in
+from .._torch.graphs import schema, tensors_in
 from .._torch.trees import map_tensors
 from ..options import Options
 from ..rewrite import Refusal
@@ -66,6 +67,9 @@ def _as_opaque(obstacle: Obstacle, fake_mode: Any) -> Opaque:
         raise Untraceable(obstacle)
     try:
         bodies = [_trace_body(body, fake_mode) for body in held.values()]
+        takes_sizes = any(map(_takes_sizes, [*held.values(), *bodies]))
+        for body in bodies:
+            _normalize_body(body)
     except Refusal:
         raise Untraceable(obstacle) from None
 
@@ -89,7 +93,7 @@ def _as_opaque(obstacle: Obstacle, fake_mode: Any) -> Opaque:
         shares_memory=_may_return_a_view(name, bodies),
         is_pure=all(is_pure(n) or written_by(n) for n in calls),
     )
-    if is_function and not any(map(_reads_sizes, held.values())):
+    if is_function and not takes_sizes:
         count = len(_example(node))
         for gradient in bodies[1].graph.find_nodes(op="placeholder")[:count]:
             gradient.meta["is_gradient"] = True
@@ -103,12 +107,13 @@ def _trace_body(body: GraphModule, fake_mode: Any) -> GraphModule:
         raise Refusal("a body has an input of unknown shape")
     with fake_mode:
         examples = map_tensors(retrace.fake_like, examples)
-    traced = trace(body, examples, fake_mode)
-    inputs = traced.graph.find_nodes(op="placeholder")
-    normalize(traced, Options())
-    if any(map(Effects(traced.graph).writes, inputs)):
+    return trace(body, examples, fake_mode)
+
+
+def _normalize_body(body: GraphModule) -> None:
+    normalize(body, Options())
+    if any(map(Effects(body.graph).writes, body.graph.find_nodes(op="placeholder"))):
         raise Refusal("a body edits its input")
-    return traced
 
 
 def _may_return_a_view(name: str, bodies: list[GraphModule]) -> bool:
@@ -119,10 +124,13 @@ def _may_return_a_view(name: str, bodies: list[GraphModule]) -> bool:
     return any(map(Effects(forward).is_input, nodes_in(returned[0])))
 
 
-def _reads_sizes(body: GraphModule) -> bool:
-    """In Dynamo's form of a body, which is what runs, rather than in the trace."""
-    return any(
-        not tensors_in(_example(given)) and user.op != "output"
-        for given in body.graph.nodes
-        for user in given.users
-    )
+def _takes_sizes(body: GraphModule) -> bool:
+    """Dynamo's form of a body is what runs, so even a view that changes nothing counts."""
+    for node in body.graph.nodes:
+        formal = getattr(schema(node.target), "arguments", ())
+        is_number = isinstance(_example(node), torch.SymInt | torch.Size)
+        if any("SymInt" in str(argument.real_type) for argument in formal):
+            return True
+        if is_number and any(user.op != "output" for user in node.users):
+            return True
+    return False

@@ -23,13 +23,14 @@ from ragged_compile._torch.graphs import (
     schema,
 )
 from ragged_compile._torch.shapes import provably
-from ragged_compile.aten import CASTS, MATMULS, RESHAPES, SHAPE_ONLY, overloads
+from ragged_compile.aten import CASTS, MATMULS, RESHAPES, SHAPE_ONLY, WHERES, overloads
 from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.options import Options
 from ragged_compile.rewrite.cleanup import dce_and_cse
 from ragged_compile.rewrite.editor import Editor, flows_gradient
 from ragged_compile.rewrite.effects import viewed_by, written_by
 from ragged_compile.rewrite.match import (
+    calls,
     fake_value,
     fill_value,
     is_tensor,
@@ -238,6 +239,11 @@ def _out_of_place(op: Any) -> Any:
     return getattr(getattr(aten, name, None), overload or "default", None)
 
 
+def _keeps_part_of(source: Any, target: Node) -> bool:
+    """Only then is a new value like the copy, which gives its target a gradient, if of zeros."""
+    return calls(source, WHERES) and target in source.args[1:]
+
+
 def _copied(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return source.to(target.device, target.dtype).expand(target.shape).clone()
 
@@ -249,12 +255,7 @@ def _remove_private_writes(editor: Editor) -> None:
         if not node.args or written_by(node) != [node.args[0]] or effects.is_input(node):
             continue
         op = _out_of_place(node.target)
-        # A copy gives its target a gradient of zeros, where a new value would give it none.
-        is_copy = (
-            op is aten.copy.default
-            and is_tensor(node.args[1])
-            and operand(node) in operand(node, 1).all_input_nodes
-        )
+        is_copy = op is aten.copy.default and _keeps_part_of(node.args[1], operand(node))
         if op is node.target or not (is_pointwise(op) or is_copy):
             continue
         later = {node}

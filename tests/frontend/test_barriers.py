@@ -53,6 +53,7 @@ BARRIERS = {
     "a weight's gradient from dead rows": (lambda x, w: x * w, lambda g, x, w: (g, x.sum((0, 1)))),
     "mixes going forward": (lambda x, w: x.cumsum(1), lambda g, x, w: (g, None)),
     "mixes going back": (lambda x, w: x.clone(), lambda g, x, w: (g.sum(1, True) * x, None)),
+    "names its shape": (lambda x, w: x.clone(), lambda g, x, w: (g.view(3, 7, -1), None)),
     "averages over the rows": (lambda x, w: x * w, lambda g, x, w: (g, g.mean((0, 1)))),
 }
 

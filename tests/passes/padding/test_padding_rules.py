@@ -118,6 +118,27 @@ def test_a_sequence_with_no_token_is_averaged_over_its_pads(fill):
     assert check(Model(pool), [sparse_batch((5, 0, 2))], dynamic=False).fired("padding")
 
 
+def test_two_masks_that_together_hide_everything():
+    """Each leaves some keys, but both fills are alike, so the weight spreads over the pads too."""
+
+    def pool(self, x, mask):
+        h = self.tokens(x)
+        scores = self.score(h)[..., 0].masked_fill(torch.arange(20) < 10, -1e9)
+        return scores.masked_fill(mask == 0, -1e9).softmax(1)[:, None] @ h
+
+    def attend(q, k, v, mask):
+        pads, early = mask[:, None, None] == 0, (torch.arange(20) < 10) * -1e10
+        return (q @ k.mT + early).masked_fill(pads, -1e9).softmax(-1).masked_fill(pads, 0) @ v
+
+    def computed_bias(q, k, v, mask):
+        bias = k[:, :, None, :, 0].masked_fill(torch.arange(20) < 10, -1e10)
+        return attention(q, k, v, bias + (mask[:, None, None] - 1) * 1e9)
+
+    with torch.no_grad():
+        for model in (Model(pool), Block(attend=attend), Block(attend=computed_bias)):
+            check(model, [sparse_batch()], dynamic=False)
+
+
 def peeks_ahead(self, h, mask):
     """The step is masked, but its input is also added up."""
     return random_field(self, h, mask) + sum(h[:, step] for step in range(h.shape[1]))
