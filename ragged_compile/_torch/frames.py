@@ -124,7 +124,7 @@ class Frame:
 
     def settings(self) -> list[Any]:
         """The state of torch that a trace takes for granted, but for the number of threads."""
-        state = json.loads(torch._C._dynamo.guards.GlobalStateGuard().__getstate__())
+        state = json.loads(str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__()))
         del state["num_threads"]
         switches = [
             (name, getattr(config, name))
@@ -136,6 +136,8 @@ class Frame:
             state,
             switches,
             torch.compiler.config.cache_key_tag,
+            # These choose kernels, and with them the strides of results.
+            (torch._C._get_flash_sdp_enabled(), torch._C._get_mkldnn_enabled()),
             self.arguments["one_graph"],
             torch._C._dispatch_tls_local_include_set().raw_repr(),
             torch._C._dispatch_tls_local_exclude_set().raw_repr(),
@@ -184,11 +186,12 @@ class Frame:
             raise NotStorable("it depends on which inputs share memory")
         names, modules = self._name_globals(output)
         rename = functools.partial(_renamed, names=names)
-        found, conditions = {}, []
+        found: dict[Guard, None] = {}
+        conditions = []
         for guard in guards:
             kind, keywords = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
             builder = getattr(dynamo_guards.GuardBuilder, kind, None)
-            if guard.inner_create_fn() is not builder or getattr(guard.create_fn, "args", ()):
+            if guard.inner_create_fn() is not builder or getattr(guard.create_fn, "args", None):
                 raise NotStorable(f"it has a guard of the kind {kind}")
             if kind == "SHAPE_ENV":
                 conditions = list(guard.code_list or ())

@@ -148,7 +148,7 @@ class Fingerprints:
             home = "stray"
             reading = [part for part in nested_code(code) if scope.keys() & set(part.co_names)]
             self.stray_code.update(map(id, reading))
-        held = [function.__defaults__, tuple((function.__kwdefaults__ or {}).items())]
+        held: list[Any] = [function.__defaults__, tuple((function.__kwdefaults__ or {}).items())]
         for cell in function.__closure__ or ():
             try:
                 held.append(cell.cell_contents)
@@ -178,8 +178,10 @@ class Fingerprints:
             return path.index(id(value))
         if kind is FunctionType:
             return self._function(value, path)
-        if kind is tuple:
-            return [self.outline(item, path) for item in value]
+        if kind in (tuple, list, dict, set, frozenset):
+            items = list(value.items() if kind is dict else value)
+            found = [self.outline(item, (*path, id(value))) for item in items]
+            return kind.__name__, sorted(map(repr, found)) if kind in (set, frozenset) else found
         if issubclass(kind, type):
             return _name_of(value)
         if issubclass(kind, _NATIVE):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from ragged_compile._torch.modules import children_of, forward_hooks_of
 
@@ -102,7 +102,6 @@ def with_neighbour(features: Features) -> Features:
     """Torch gives a batch of one a graph of its own, which a batch of two does not need."""
     found = dict(features)
     for name in _PER_TOKEN & features.keys():
-        # Zero is a token, a type and a masked position.
-        found[name] = pad(features[name], (0, 0, 0, 1))
-    found["attention_mask"][1, :1] = 1
+        found[name] = torch.cat((features[name], features[name]))
+    found["attention_mask"][1, 1:].zero_()
     return found
