@@ -91,7 +91,10 @@ class SizeGuess:
             symbol: sympy.Integer(max(hints.get(symbol, UNKNOWN_SIZE_HINT), self._least))
             for symbol in formula.free_symbols
         }
-        return abs(int(formula.xreplace(sizes)))
+        try:
+            return abs(int(formula.xreplace(sizes)))
+        except (ZeroDivisionError, AssertionError):  # the guesses make a divisor zero or negative
+            return hint(size)
 
 
 def expect_to_vary(tensor: torch.Tensor, *dims: int) -> None:

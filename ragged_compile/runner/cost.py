@@ -60,8 +60,9 @@ def estimate(graph: Graph) -> Estimate:
     for node in graph.nodes:
         if schema(node.target) is None or not tensors_in(fake_value(node)):
             continue
-        for symbol in node.meta.get("unbacked_bindings", ()):
-            guess.assume(symbol, guess(fake_value(operand(node)).numel()))
+        if node.target is aten.nonzero.default:
+            for symbol in node.meta.get("unbacked_bindings", ()):
+                guess.assume(symbol, guess(fake_value(operand(node)).numel()))
         runner += _DISPATCH
         if _is_view(node):
             continue
