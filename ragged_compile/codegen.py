@@ -18,7 +18,7 @@ from ._torch.graphs import tensors_in
 from ._torch.kernels import may_have_tangents
 from ._torch.patches.captured_sizes import has_captured_sizes
 from .frontend.capture import Capture
-from .kernels.build import INSTALL_ADVICE
+from .kernels.recipes import INSTALL_ADVICE
 from .options import Options
 from .pipeline import Rewritten, rewrite_graph
 from .rewrite.remarks import Refusal, Remark, failure

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import ctypes
 from typing import Any
 
 import torch
@@ -18,15 +18,9 @@ FUSED_ATTENTION_BACKWARD = (
 )
 
 
-def cache_root() -> Path:
-    """Inductor's cache folder. Raises ``OSError`` if it cannot be made."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    return Path(cache_dir())
-
-
-def uses_cxx11_abi() -> bool:
-    return torch.compiled_with_cxx11_abi()
+def stable_function(name: str) -> Any:
+    """A function of torch's stable C API. The search covers the libraries that ``_C`` links to."""
+    return getattr(ctypes.CDLL(torch._C.__file__), name)
 
 
 def is_plain_cpu_call(keys: torch.DispatchKeySet) -> bool:
@@ -49,6 +43,10 @@ def may_have_tangents() -> bool:
 
 def is_under_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def storage_address(storage: torch.UntypedStorage) -> int:

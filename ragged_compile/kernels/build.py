@@ -1,176 +1,202 @@
-"""Build the C++ kernels on first use, keep them in torch's cache, and load them.
+"""Load the C++ kernels: those built with the package, or else those built on first use.
 
-A finished library appears by one rename, and its name holds the hash of its bytes. So a build that
-was killed, or raced with another, or a file damaged since, is never loaded.
+There are two libraries. The core holds the kernels and is built for an instruction set. The bridge
+registers them with torch and is built for one release of it; without one, Python calls the core.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import hashlib
 import os
-import platform
-import shlex
 import shutil
-import subprocess
-import sys
 import tempfile
 import threading
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from filelock import FileLock
 
-from ragged_compile._torch.kernels import cache_root, uses_cxx11_abi
+from ragged_compile._cache_folder import cache_root, make_folder, open_to_others
+from ragged_compile._torch.kernels import stable_function
+from ragged_compile.kernels import python_bridge, recipes
+from ragged_compile.kernels.recipes import BuildError, NoCompiler, Recipe
 
-SOURCES = Path(__file__).with_name("cpu")
-# The binding is mostly torch's headers, which are slow to optimise and gain nothing from it.
-UNITS = {
-    "binding.cpp": "-O1",
-    "runner/interpreter.cpp": "-O1",
-    "kernels.cpp": "-O2 -ftree-vectorize",
-}
-ISA_FLAGS = {
-    "AVX512": "-mavx512f -mavx512dq -mavx512vl -mavx512bw -mfma -mf16c",
-    "AVX2": "-mavx2 -mfma -mf16c",
-}
 # After this long, another process's build is taken to be stuck, and this one builds by itself.
 PATIENCE_SECONDS = 180
-_HASH_DIGITS = 24
-INSTALL_ADVICE = (
-    "Install a C++20 compiler (`apt install g++`, `dnf install gcc-c++` or "
-    "`xcode-select --install`), or set CXX to one."
-)
 
 
-class BuildError(Exception):
-    """The kernels cannot be built here. The message says why."""
+class _Library:
+    """One native library of this process, which is built at most once."""
 
-
-class _Loader:
-    """The kernels of this process: built at most once, with at most one warning."""
-
-    def __init__(self) -> None:
-        self.library: ctypes.CDLL | None = None
-        self.failure: str | None = None
-        self.warned = False
+    def __init__(self, recipe: Callable[[], Recipe]) -> None:
+        self.recipe = recipe
+        self.loaded: ctypes.PyDLL | None = None
+        self.failure: Exception | None = None
         self.forget_threads()
 
     def forget_threads(self) -> None:
         self.lock = threading.Lock()
         self.started = False
 
-    def prepare(self) -> None:
+    def start(self) -> None:
+        if not self.started and self.loaded is None and self.failure is None:
+            self.started = True
+            threading.Thread(target=self._prepare, name="ragged_compile build", daemon=True).start()
+
+    def _prepare(self) -> None:
         with self.lock, contextlib.suppress(OSError):
+            recipe = self.recipe()
             try:
-                if self.library is None and self.failure is None:
-                    _find_or_build(_cache_folder())
+                if self.loaded is None and self.failure is None and not _find_prebuilt(recipe):
+                    _find_or_build(recipe)
             except BuildError as error:
-                self.failure = str(error)
+                self.failure = error
+
+    def load(self) -> ctypes.PyDLL | None:
+        with self.lock:
+            if self.loaded is None and self.failure is None:
+                try:
+                    self.loaded = _load(self.recipe())
+                except (BuildError, OSError) as error:
+                    self.failure = error
+        return self.loaded
+
+
+class _Loader:
+    """The kernels of this process, connected to torch once, with at most one warning."""
+
+    def __init__(self) -> None:
+        self.core = _Library(lambda: recipes.core(instruction_set()))
+        self.bridge = _Library(lambda: recipes.bridge(Path(torch.__file__).parent))
+        self.python_kernels: dict[str, python_bridge.Kernel] = {}
+        self.is_done = False
+        self.lock = threading.Lock()
+
+    def forget_threads(self) -> None:
+        self.lock = threading.Lock()
+        self.core.forget_threads()
+        self.bridge.forget_threads()
 
     def load(self) -> None:
         with self.lock:
-            if self.library is None and self.failure is None:
-                try:
-                    self.library = _load()
-                except (BuildError, OSError) as error:
-                    self.failure = str(error)
-            warn, self.warned = self.library is None and not self.warned, True
-        if warn:
-            warnings.warn(
-                "ragged_compile runs its attention and linear layers in plain PyTorch, which is "
-                f"right but slower, because its C++ kernels could not be built. {self.failure}",
-                RuntimeWarning,
-                stacklevel=3,
+            shortfall = None if self.is_done else self._connect()
+            self.is_done = True
+        if shortfall:
+            warnings.warn(f"ragged_compile {shortfall}", RuntimeWarning, stacklevel=3)
+
+    def _connect(self) -> str | None:
+        self.bridge.start()
+        core = self.core.load()
+        if core is None:
+            return (
+                "runs its attention and linear layers in plain PyTorch, which is right but slower, "
+                f"because its C++ kernels could not be built. {self.core.failure}"
             )
+        features = torch.cpu.get_capabilities()
+        core.ragged_start.restype = ctypes.c_void_p
+        table = core.ragged_start(
+            stable_function("torch_parallel_for"),
+            stable_function("torch_get_num_threads"),
+            bool(features.get("amx_bf16") or features.get("bf16")),
+        )
+        if bridge := self.bridge.load():
+            bridge.ragged_register(ctypes.c_void_p(table))
+            return None
+        self.python_kernels = python_bridge.read_table(table)
+        if isinstance(self.bridge.failure, NoCompiler):
+            return None  # a wheel is meant to serve any torch without one
+        return (
+            "calls its C++ kernels from Python, which is slower on small inputs, because their "
+            f"bridge to this torch could not be built. {self.bridge.failure}"
+        )
 
 
 _loader = _Loader()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_loader.forget_threads)
+    os.register_at_fork(after_in_child=lambda: _loader.forget_threads())
 
 
 def kernels_available() -> bool:
-    """Whether the C++ kernels run here. The first call builds them, or warns that it cannot."""
-    if _loader.library is None:
+    """Whether the C++ kernels run here. The first call loads or builds them, or warns."""
+    if not _loader.is_done:
         _loader.load()
-    return _loader.library is not None
+    return _loader.core.loaded is not None
 
 
 def start_build() -> None:
-    """Begin the build in the background, so that it overlaps other work such as tracing."""
-    if not _loader.started and _loader.library is None:
-        _loader.started = True
-        # Importing in the background could deadlock with the caller's own imports.
-        with contextlib.suppress(OSError):
-            cache_root()
-        threading.Thread(target=_loader.prepare, name="ragged_compile build", daemon=True).start()
+    """Begin any build in the background, so that it overlaps other work such as tracing."""
+    _loader.core.start()
+    _loader.bridge.start()
+
+
+def python_kernel(name: str) -> python_bridge.Kernel | None:
+    """The kernel of a raw op, if the kernels are loaded but no bridge has registered them."""
+    return _loader.python_kernels.get(name)
 
 
 def forget_prepacked(storage_address: int) -> None:
     """Drop the prepacked copies of the weights in one storage, or in all for 0."""
-    if _loader.library is not None:
-        _loader.library.ragged_forget_prepacked(ctypes.c_int64(storage_address))
+    if core := _loader.core.loaded:
+        core.ragged_forget_prepacked(ctypes.c_int64(storage_address))
 
 
 def count_prepacked() -> int:
-    return 0 if _loader.library is None else _loader.library.ragged_count_prepacked()
+    return core.ragged_count_prepacked() if (core := _loader.core.loaded) else 0
 
 
-def _load() -> ctypes.CDLL:
+def instruction_set() -> str:
+    """Torch's own choice, so that ``ATEN_CPU_CAPABILITY`` applies."""
+    chosen = torch.backends.cpu.get_cpu_capability().lower()
+    if chosen == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return "avx512_bf16"
+    return chosen if chosen in recipes.INSTRUCTION_SETS else "portable"
+
+
+def _load(recipe: Recipe) -> ctypes.PyDLL:
     # PyDLL holds the interpreter's lock during calls, so a finalizer may make one at any time.
+    # A prebuilt library fails to load on a system with an older C++ runtime than the builder's.
+    with contextlib.suppress(OSError):
+        if prebuilt := _find_prebuilt(recipe):
+            library = ctypes.PyDLL(str(prebuilt))
+            _keep_in_chosen_cache(recipe, prebuilt)
+            return library
     try:
-        return ctypes.PyDLL(str(_find_or_build(_cache_folder())))
+        return ctypes.PyDLL(str(_find_or_build(recipe)))
     except OSError:
-        # The cache cannot be written or is stuck, or its library does not load on this system.
+        # The cache cannot be written, trusted or waited for, or its library does not load here.
         with tempfile.TemporaryDirectory(prefix="ragged_kernels_") as folder:
-            return ctypes.PyDLL(str(_build(Path(folder))))
+            return ctypes.PyDLL(str(recipes.build(recipe, Path(folder))))
 
 
-def _flags() -> list[str]:
-    flags = "-std=c++20 -fPIC -DNDEBUG -fvisibility=hidden -ffp-contract=fast -w"
-    # A word of the products holds a float or two bfloat16, and is read as either.
-    flags += " -fno-strict-aliasing -fno-math-errno"
-    flags += f" -D_GLIBCXX_USE_CXX11_ABI={int(uses_cxx11_abi())}"
-    flags += " -Xclang -fopenmp" if sys.platform == "darwin" else " -fopenmp"
-    isa, features = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()
-    if isa in ISA_FLAGS:
-        flags += f" {ISA_FLAGS[isa]} -DCPU_CAPABILITY={isa} -DCPU_CAPABILITY_{isa}"
-    if isa == "AVX512" and features.get("avx512_bf16"):
-        flags += " -mavx512bf16"
-    if features.get("amx_bf16") or features.get("bf16"):
-        flags += " -DRAGGED_BFLOAT16_MATRIX_UNIT"
-    return shlex.split(f"{flags} {os.environ.get('RAGGED_COMPILE_CXXFLAGS', '')}")
+def _find_prebuilt(recipe: Recipe) -> Path | None:
+    return recipes.find(recipe.folder_in(recipes.PREBUILT))
 
 
-def _cache_folder() -> Path:
-    facts = (torch.__version__, torch.version.git_version, platform.machine(), sys.platform)
-    key = hashlib.sha256(repr((facts, os.environ.get("CXX"), _flags(), UNITS)).encode())
-    for source in sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")]):
-        key.update(source.read_bytes())
-    root = os.environ.get("RAGGED_COMPILE_KERNEL_DIR") or cache_root() / "ragged_kernels"
-    return Path(root).absolute() / key.hexdigest()[:_HASH_DIGITS]
+def _keep_in_chosen_cache(recipe: Recipe, library: Path) -> None:
+    """That folder may be shipped to an install that has neither prebuilt kernels nor a compiler."""
+    if root := recipes.chosen_cache():
+        with contextlib.suppress(OSError):
+            if not recipes.find(folder := recipes.cache_folder(recipe, root)):
+                make_folder(folder)
+                with FileLock(folder / "lock", timeout=0):
+                    recipes.copy(library, folder)
 
 
-def _name_of(library: Path) -> str:
-    return f"{hashlib.sha256(library.read_bytes()).hexdigest()[:_HASH_DIGITS]}.so"
-
-
-def _find(folder: Path) -> Path | None:
-    return next((path for path in folder.glob("*.so") if path.name == _name_of(path)), None)
-
-
-def _find_or_build(folder: Path) -> Path:
+def _find_or_build(recipe: Recipe) -> Path:
+    chosen = recipes.chosen_cache()
+    folder = recipes.cache_folder(recipe, chosen or cache_root() / "kernels")
+    if not chosen and (unsafe := open_to_others(folder)):
+        raise PermissionError(f"other users can write to {unsafe}")
     _remove_leftovers(folder.parent)
-    if found := _find(folder):
+    if found := recipes.find(folder):
         return found
-    if os.name != "posix":
-        raise BuildError("They need Linux or macOS.")
-    folder.mkdir(parents=True, exist_ok=True)
+    recipes.compiler()  # without one, leave no empty folder behind
+    make_folder(folder)
     with FileLock(folder / "lock", timeout=PATIENCE_SECONDS):
-        library = _find(folder) or _build(folder)
+        library = recipes.find(folder) or recipes.build(recipe, folder)
         for damaged in set(folder.glob("*.so")) - {library}:
             damaged.unlink()
     # The process that this one waited for may have been killed.
@@ -180,53 +206,6 @@ def _find_or_build(folder: Path) -> Path:
 
 def _remove_leftovers(root: Path) -> None:
     """A build holds its folder's lock, so scratch beside a free lock is that of a killed one."""
-    for scratch in root.glob(f"{'[0-9a-f]' * _HASH_DIGITS}/build_*"):
+    for scratch in root.glob(f"{recipes.FOLDER_PATTERN}/build_*"):
         with contextlib.suppress(OSError), FileLock(scratch.parent / "lock", timeout=0):
             shutil.rmtree(scratch)
-
-
-def _compiler() -> list[str]:
-    chosen = os.environ.get("CXX")
-    for command in [shlex.split(chosen)] if chosen else [["g++"], ["c++"], ["clang++"]]:
-        if command and shutil.which(command[0]):
-            return command
-    missing = f"CXX names {chosen!r}, which was not found." if chosen else "No compiler was found."
-    raise BuildError(f"{missing} {INSTALL_ADVICE}")
-
-
-def _build(folder: Path) -> Path:
-    command, torch_folder = [*_compiler(), *_flags()], Path(torch.__file__).parent
-    with tempfile.TemporaryDirectory(prefix="build_", dir=folder) as scratch:
-        objects = {unit: f"{scratch}/{Path(unit).stem}.o" for unit in UNITS}
-        compiling = [*command, f"-I{torch_folder / 'include'}", "-c"]
-        _run_all(
-            [
-                [*compiling, *level.split(), str(SOURCES / unit), "-o", objects[unit]]
-                for unit, level in UNITS.items()
-            ]
-        )
-        library = Path(scratch, "library")
-        linking = ["-shared", f"-L{torch_folder / 'lib'}", "-ltorch_cpu", "-lc10"]
-        if sys.platform == "darwin":
-            linking += ["-undefined", "dynamic_lookup"]
-        _run_all([[*command, *objects.values(), *linking, "-o", str(library)]])
-        return library.replace(folder / _name_of(library))
-
-
-def _run_all(commands: list[list[str]]) -> None:
-    with contextlib.ExitStack() as stack:
-        running = [
-            stack.enter_context(
-                subprocess.Popen(
-                    command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                )
-            )
-            for command in commands
-        ]
-        outputs = [process.communicate()[0].decode(errors="replace") for process in running]
-    for command, process, output in zip(commands, running, outputs):
-        if process.returncode:
-            raise BuildError(f"{INSTALL_ADVICE} {command[0]} failed:\n{output[:2000]}")

@@ -19,7 +19,7 @@ from ragged_compile._torch.kernels import (
     is_under_func_transform,
     may_have_tangents,
 )
-from ragged_compile.kernels.build import kernels_available
+from ragged_compile.kernels.build import kernels_available, python_kernel
 
 LIBRARY = torch.library.Library("ragged", "FRAGMENT")
 # For each public op, the function that writes it in terms of other ops.
@@ -85,7 +85,7 @@ def define_raw_op(
 
     Loading the kernels registers C++ for the CPU, after which a call runs no Python. The C++ hands
     whatever it does not take, bad input included, to ``ragged::<name>_reference``, so each error
-    message is written once.
+    message is written once. Where there is no bridge to register it, Python calls the kernel.
     """
 
     run_reference, differentiable = map(_without_autocast, (reference, differentiable))
@@ -95,6 +95,9 @@ def define_raw_op(
         # tracer that chose this implementation before the kernels were loaded.
         if not first.is_cpu or _is_second_try.get() or not kernels_available():
             return run_reference(first, *rest)
+        if kernel := python_kernel(name):
+            results = kernel((first, *rest))
+            return run_reference(first, *rest) if results is None else results
         token = _is_second_try.set(True)
         try:
             return getattr(torch.ops.ragged, name).default(first, *rest)

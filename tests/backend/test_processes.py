@@ -59,7 +59,7 @@ def test_the_cache_serves_only_the_same_sources_and_options(tmp_path):
 
 
 def test_without_a_compiler_one_warning_says_what_to_install(tmp_path):
-    empty = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "RAGGED_COMPILE_KERNEL_DIR": str(tmp_path)}
+    empty = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "RAGGED_COMPILE_CXXFLAGS": "-DNOT_PREBUILT"}
     runs, (warning,) = run_process([{}, {"freeze": True}], CXX="no-such-compiler", **empty)
     assert "apt install g++" in warning
     assert all(run["remarks"] for run in runs)

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from ragged_compile import ops
-from ragged_compile.kernels import build
+from ragged_compile.kernels import build, recipes
 
 FORK = multiprocessing.get_context("fork")
 OP_TESTS = [
@@ -23,39 +23,44 @@ OP_TESTS = [
     for op in ("attention", "linear", "fused")
 ]
 
+CORE = """
+#include "answer.h"
+#define EXPORTED extern "C" [[gnu::visibility("default")]]
+const void* no_ops[2];
+EXPORTED const void* ragged_start() { return no_ops; }
+EXPORTED void ragged_forget_prepacked() {}
+EXPORTED int answer() { return ANSWER; }
+"""
+
 
 @pytest.fixture
 def sandbox(tmp_path, monkeypatch):
     """A new loader, cache and source. The compiler logs calls, and waits while `hold` exists."""
-    (tmp_path / "answer.cpp").write_text(source_for(42))
+    (tmp_path / "core.cpp").write_text(CORE)
+    (tmp_path / "answer.h").write_text("#define ANSWER 42")
     compiler = tmp_path / "compiler"
     compiler.write_text(
         f"#!/bin/sh\necho >> {tmp_path}/calls\n"
         f"while [ -e {tmp_path}/hold ]; do sleep 0.05; done\n"
-        f'exec {" ".join(build._compiler())} "$@"\n'
+        f'exec {" ".join(recipes.compiler())} "$@"\n'
     )
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("RAGGED_COMPILE_KERNEL_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(build, "SOURCES", tmp_path)
-    monkeypatch.setattr(build, "UNITS", {"answer.cpp": "-O0"})
+    monkeypatch.setattr(recipes, "SOURCES", tmp_path)
+    monkeypatch.setattr(recipes, "PREBUILT", tmp_path / "prebuilt")
     monkeypatch.setattr(build, "_loader", build._Loader())
+    build._loader.bridge.failure = recipes.NoCompiler()
     return tmp_path
-
-
-def source_for(number):
-    return f'extern "C" [[gnu::visibility("default")]] int answer() {{ return {number}; }}'
 
 
 def answer():
     """What a new process would load."""
-    loader = build._Loader()
-    loader.load()
-    return loader.library.answer()
+    return build._Loader().core.load().answer()
 
 
 def builds(sandbox):
-    return len((sandbox / "calls").read_text()) / 2
+    return len((sandbox / "calls").read_text())
 
 
 def wait_for(path):
@@ -86,7 +91,7 @@ def expect_answer():
 
 def test_the_library_is_kept_until_its_source_changes(sandbox):
     assert (answer(), answer(), builds(sandbox)) == (42, 42, 1)
-    (sandbox / "answer.cpp").write_text(source_for(43))
+    (sandbox / "answer.h").write_text("#define ANSWER 43")
     assert answer() == 43
 
 
@@ -129,7 +134,6 @@ def test_a_running_build_of_other_sources_is_left_alone(sandbox, monkeypatch):
 
 
 def test_a_fork_during_the_build_can_load_it(sandbox):
-    os.register_at_fork(after_in_child=build._loader.forget_threads)
     (sandbox / "hold").touch()
     ops.start_build()
     wait_for(sandbox / "calls")
@@ -163,13 +167,73 @@ def test_a_read_only_cache_still_serves_its_library(sandbox):
 
 
 def test_a_failed_build_warns_once_with_the_compilers_words(sandbox):
-    (sandbox / "answer.cpp").write_text("#error too old")
+    (sandbox / "answer.h").write_text("#error too old")
     with pytest.warns(RuntimeWarning, match="(?s)Install a C.*too old") as caught:
         assert not ops.kernels_available() and not ops.kernels_available()
     assert len(caught) == 1
 
 
-def test_without_a_compiler_the_references_run(tmp_path):
+def test_a_bridge_that_fails_to_compile_warns_and_leaves_the_core_in_use(sandbox):
+    (sandbox / "bridge.cpp").write_text("#error another torch")
+    build._loader.bridge.failure = None
+    with pytest.warns(RuntimeWarning, match="(?s)from Python.*another torch") as caught:
+        assert ops.kernels_available() and ops.kernels_available()
+    assert len(caught) == 1
+
+
+def prebuild(instruction_set=None):
+    recipe = recipes.core(instruction_set or build.instruction_set())
+    folder = recipe.folder_in(recipes.PREBUILT)
+    folder.mkdir(parents=True)
+    return recipes.build(recipe, folder)
+
+
+def test_a_prebuilt_library_needs_no_compiler_and_fills_the_chosen_cache(sandbox, monkeypatch):
+    library = prebuild()
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert answer() == 42
+    library.unlink()
+    assert answer() == 42
+
+
+@pytest.mark.parametrize("change", ["source", "flags", "cpu", "damage", "unloadable"])
+def test_a_prebuilt_library_that_does_not_fit_is_passed_over(sandbox, monkeypatch, change):
+    others = set(recipes.INSTRUCTION_SETS) - {build.instruction_set()}
+    library = prebuild(min(others) if change == "cpu" else None)
+    if change == "source":
+        (sandbox / "answer.h").write_text("#define ANSWER 43")
+    elif change == "flags":
+        monkeypatch.setenv("RAGGED_COMPILE_CXXFLAGS", "-g1")
+    elif change == "damage":
+        library.write_bytes(library.read_bytes()[:5000])
+    elif change == "unloadable":
+        library.write_text("made for another system")
+        library.rename(library.with_name(recipes._name_of(library)))
+    assert (answer(), builds(sandbox)) == (43 if change == "source" else 42, 2)
+
+
+def test_a_bridge_belongs_to_one_release_of_torch(tmp_path):
+    def folder(version, commit):
+        lines = f"__all__ = ['__version__']\n__version__ = '{version}'\ngit_version = '{commit}'\n"
+        (tmp_path / "version.py").write_text(lines)
+        return recipes.bridge(tmp_path).folder_in(tmp_path)
+
+    assert folder("2.13.0+cpu", "a") == folder("2.13.0+cu130", "a") != folder("2.13.0+cpu", "b")
+    assert folder("2.13.0", "a") != folder("2.13.1", "a")
+    release = (torch.__version__.partition("+")[0], torch.version.git_version)
+    assert recipes.torch_release(Path(torch.__file__).parent) == release
+
+
+def test_a_default_cache_that_others_can_write_to_is_not_used(sandbox, monkeypatch):
+    monkeypatch.delenv("RAGGED_COMPILE_KERNEL_DIR")
+    monkeypatch.setenv("RAGGED_COMPILE_CACHE_DIR", str(sandbox / "root"))
+    assert (answer(), answer(), builds(sandbox)) == (42, 42, 1)
+    assert list(sandbox.glob("root/kernels/*/*.so"))
+    (sandbox / "root").chmod(0o777)
+    assert (answer(), builds(sandbox)) == (42, 2)
+
+
+def test_without_a_compiler_the_references_run():
     script = """
 import torch
 from ragged_compile import ops
@@ -179,7 +243,7 @@ expected = torch.nn.functional.scaled_dot_product_attention(x, x, x)
 torch.testing.assert_close(ops.dense_attention(x, x, x), expected)
 ops.forget_prepacked_weights()
 """
-    env = os.environ | {"CXX": "no-such-compiler", "RAGGED_COMPILE_KERNEL_DIR": str(tmp_path)}
+    env = os.environ | {"CXX": "no-such-compiler", "RAGGED_COMPILE_CXXFLAGS": "-DNOT_PREBUILT"}
     result = subprocess.run(
         [sys.executable, "-W", "always", "-c", script], env=env, capture_output=True, text=True
     )
@@ -209,16 +273,6 @@ def test_a_forked_worker_does_not_wait_for_its_parents_threads(threads):
         assert float(run_both_ops(x, weight)[1, 1, 50, 3]) == pytest.approx(expected, abs=1e-5)
 
     assert succeeded(in_child(compare))
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
-@pytest.mark.parametrize("isa", build.ISA_FLAGS)
-def test_the_sources_compile_for_cpus_that_are_not_at_hand(isa, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: isa)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": isa == "AVX512"})
-    headers = f"-I{Path(torch.__file__).with_name('include')}"
-    source = str(build.SOURCES / "kernels.cpp")
-    build._run_all([[*build._compiler(), *build._flags(), headers, "-fsyntax-only", source]])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -256,8 +310,8 @@ def test_other_instruction_sets(isa):
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
 def test_the_tiles_of_avx512_in_plain_vectors():
-    headers = Path(__file__).with_name("wide_lanes")
-    run_op_tests(ATEN_CPU_CAPABILITY="default", RAGGED_COMPILE_CXXFLAGS=f"-I{headers} -mavx2")
+    flags = f"-include {Path(__file__).with_name('wide_lanes.h')} -mavx2"
+    run_op_tests(ATEN_CPU_CAPABILITY="default", RAGGED_COMPILE_CXXFLAGS=flags)
 
 
 @pytest.mark.slow

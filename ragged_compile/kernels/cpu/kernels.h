@@ -1,5 +1,4 @@
-// What binding.cpp hands to the kernels: checked arguments, as plain pointers and strides.
-// Keeping tensors out of this header lets the two halves compile quickly and side by side.
+// What ops.h hands to the kernels: checked arguments, as plain pointers and strides.
 #pragma once
 
 #include <cstdint>
@@ -54,6 +53,8 @@ struct LinearCall {
   bool gated = false;
   char* output = nullptr;  // contiguous, of x's dtype
 };
+
+inline bool has_bf16_matrix_unit = false;  // set when the core is loaded
 
 bool library_is_faster(const Matrix& x);
 bool prepacking_pays(const Matrix& x, const Matrix& weight);

@@ -4,6 +4,7 @@
 // of queries by heads is one matrix, and each key is read once for all of it.
 #pragma once
 
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -158,7 +159,7 @@ struct alignas(kCacheLine) CoverRow {
   int64_t begin, end;
   bool has_faint;
 
-  INLINE Vec kept(Vec values, int64_t key) const { return values & Vec::loadu(keep + key); }
+  INLINE Vec kept(Vec values, int64_t key) const { return values & vload(keep + key); }
   INLINE Vec score(Vec product, Vec factor, int64_t key) const {
     return fmadd(kept(product, key), factor, vload(add + key));
   }
@@ -236,7 +237,7 @@ class Cover {
     int32_t* __restrict keep = row.keep;
     float* __restrict add = row.add;
     for (int64_t j = 0; j < padded; j += kLanes) {
-      at::vec::Vectorized<int32_t>(-1).store(keep + j);
+      vstore(keep + j, ~Vec(0.f));
       vstore(add + j, Vec(0.f));
     }
     // add = bias
@@ -261,7 +262,7 @@ class Cover {
         for (int64_t j = 0; j < count; ++j) keep[j] = -(line[at[j] * mask.key_stride] != 0);
       }
       for (int64_t j = 0; j < padded; j += kLanes) {
-        vstore(add + j, Vec::blendv(Vec(call_.scoring.fill), vload(add + j), Vec::loadu(keep + j)));
+        vstore(add + j, where(vload(keep + j), vload(add + j), Vec(call_.scoring.fill)));
       }
     }
     // Out of reach, and past the end of the block: keep = 0, add = -inf
@@ -275,13 +276,12 @@ class Cover {
     }
     for (int64_t j = count; j < padded; ++j) keep[j] = 0, add[j] = -kInfinity;
 
-    constexpr int kAllLanes = (1 << kLanes) - 1;
     row.begin = kBlockKeys, row.end = 0, row.has_faint = false;
     for (int64_t j = 0; j < padded; j += kLanes) {
       const Vec values = vload(add + j);
-      if (((values <= Vec(kFaint)) & Vec(1.f)).zero_mask() != 0) {
+      if (any(~(values <= Vec(kFaint)))) {
         row.begin = min(row.begin, j), row.end = j + kLanes;
-      } else if (((values > Vec(-kInfinity)) & Vec(1.f)).zero_mask() != kAllLanes) {
+      } else if (any(Vec(-kInfinity) < values)) {
         row.has_faint = true;
       }
     }

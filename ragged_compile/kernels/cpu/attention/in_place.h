@@ -83,7 +83,7 @@ void value_tile(const float* weights, const BlockHead& values, int64_t begin, in
   const int64_t width = values.width;
   UNROLLED for (int i = 0; i < rows; ++i) {
     UNROLLED for (int v = 0; v < vectors; ++v) {
-      sums[i][v] = as_register(vload(target + i * width + v * kLanes));
+      sums[i][v] = vload(target + i * width + v * kLanes).lanes;
     }
   }
   for (int64_t first = begin; first < end; first += kValueRun) {
@@ -91,16 +91,16 @@ void value_tile(const float* weights, const BlockHead& values, int64_t begin, in
     for (int64_t j = first, last = min(first + kValueRun, end); j < last; ++j) {
       const T* value = values.row<T>(j) + column;
       Register parts[vectors];
-      UNROLLED for (int v = 0; v < vectors; ++v) parts[v] = as_register(vload(value + v * kLanes));
+      UNROLLED for (int v = 0; v < vectors; ++v) parts[v] = vload(value + v * kLanes).lanes;
       UNROLLED for (int i = 0; i < rows; ++i) {
-        const Register weight = as_register(Vec(weights[i * kBlockKeys + j]));
+        const Register weight = Vec(weights[i * kBlockKeys + j]).lanes;
         UNROLLED for (int v = 0; v < vectors; ++v) sums[i][v] += weight * parts[v];
       }
     }
   }
   UNROLLED for (int i = 0; i < rows; ++i) {
     UNROLLED for (int v = 0; v < vectors; ++v) {
-      vstore(target + i * width + v * kLanes, as_vec(sums[i][v]));
+      vstore(target + i * width + v * kLanes, sums[i][v]);
     }
   }
 }

@@ -27,19 +27,21 @@ enum {
 
 // Gives nothing for a value that is out of range, or if Python has a setting that this lacks.
 inline std::optional<Scoring> parse_scoring(Arguments settings, int64_t width) {
-  auto next = settings.begin();
+  enum { kFill, kScale, kCausal, kDropout, kNanIfEmpty, kSoftcap, kWindow, kSettings };
+  if (settings.size() != kSettings) return std::nullopt;
+  const double scale = settings[kScale].toOptional<double>().value_or(1 / std::sqrt(width));
   const Scoring scoring{
-      .fill = static_cast<float>(next++->toDouble()),
-      .scale = static_cast<float>(next++->toOptional<double>().value_or(1 / std::sqrt(width))),
-      .causal = next++->toBool(),
-      .dropout_p = next++->toDouble(),
-      .nan_if_empty = next++->toBool(),
-      .softcap = next++->toOptional<double>(),
-      .window = next++->toOptional<int64_t>(),
+      .fill = static_cast<float>(settings[kFill].toDouble()),
+      .scale = static_cast<float>(scale),
+      .causal = settings[kCausal].toBool(),
+      .dropout_p = settings[kDropout].toDouble(),
+      .nan_if_empty = settings[kNanIfEmpty].toBool(),
+      .softcap = settings[kSoftcap].toOptional<double>(),
+      .window = settings[kWindow].toOptional<int64_t>(),
   };
   const float cap = scoring.softcap.value_or(1);
-  const bool valid = next == settings.end() && 0 <= scoring.dropout_p && scoring.dropout_p <= 1 &&
-                     cap > 0 && std::isnormal(cap) && scoring.window.value_or(0) >= 0;
+  const bool valid = 0 <= scoring.dropout_p && scoring.dropout_p <= 1 && cap > 0 &&
+                     std::isnormal(cap) && scoring.window.value_or(0) >= 0;
   return valid ? std::optional(scoring) : std::nullopt;
 }
 
@@ -56,7 +58,7 @@ inline bool all_below(const int64_t* first, const int64_t* last, int64_t limit) 
   return std::all_of(first, last, [=](int64_t index) { return 0 <= index && index < limit; });
 }
 
-// Fills in an AttentionCall, and keeps alive the copies that it points to.
+// Fills in an AttentionCall.
 class AttentionParser {
  public:
   AttentionCall call;
@@ -75,29 +77,25 @@ class AttentionParser {
     call.dtype = *dtype;
     call.scoring = *scoring;
     if (scoring->dropout_p > 0) {
-      if (!has(kSeed) || tensor(kSeed).scalar_type() != at::kLong || tensor(kSeed).dim())
+      if (!has(kSeed) || tensor(kSeed).scalar_type() != kLong || tensor(kSeed).dim())
         return false;
       call.seed = *tensor(kSeed).const_data_ptr<int64_t>();
     }
     return parse_tables() && parse_operand(kMask, call.mask) && parse_operand(kBias, call.bias);
   }
 
-  bool has(int place) const { return arguments_[place].isTensor() && tensor(place).defined(); }
-  const Tensor& tensor(int place) const { return arguments_[place].toTensor(); }
+  bool has(int place) const { return arguments_[place].isTensor(); }
+  Tensor tensor(int place) const { return arguments_[place].toTensor(); }
 
  private:
-  const Tensor& contiguous(int place) {
-    if (tensor(place).is_contiguous()) return tensor(place);
-    return copies_[place] = tensor(place).contiguous();
-  }
-
   bool parse_heads(int place, Heads& heads) {
     const int64_t rank = tensor(place).dim();
     if ((rank != 3 && rank != 4) || tensor(place).numel() == 0 ||
         tensor(place).scalar_type() != tensor(kQuery).scalar_type()) {
       return false;
     }
-    const Tensor& source = tensor(place).stride(-1) == 1 ? tensor(place) : contiguous(place);
+    Tensor source = tensor(place);
+    if (source.stride(-1) != 1) source = source.contiguous();
     const int64_t page = source.size(-3), rows = rank == 4 ? source.size(0) * page : page;
     // Pages that follow one another are one page, which saves a division for each row.
     const bool flat = source.stride(0) == page * source.stride(-3);
@@ -114,10 +112,10 @@ class AttentionParser {
 
   bool parse_table(int place, int64_t size, const int64_t*& table) {
     if (!has(place)) return true;
-    const Tensor& source = tensor(place);
-    if (source.scalar_type() != at::kLong || source.dim() != 1 || source.numel() != size)
+    const Tensor source = tensor(place);
+    if (source.scalar_type() != kLong || source.dim() != 1 || source.numel() != size)
       return false;
-    table = contiguous(place).const_data_ptr<int64_t>();
+    table = source.contiguous().const_data_ptr<int64_t>();
     return true;
   }
 
@@ -155,9 +153,9 @@ class AttentionParser {
 
   bool parse_operand(int place, ScoreOperand& operand) const {
     if (!has(place)) return true;
-    const Tensor& source = tensor(place);
+    const Tensor source = tensor(place);
     const auto dtype = dtype_of(source);
-    if (source.dim() != 4 || (place == kMask ? source.scalar_type() != at::kBool : !dtype))
+    if (source.dim() != 4 || (place == kMask ? source.scalar_type() != kBool : !dtype))
       return false;
     operand = layout_of(source);
     operand.dtype = dtype.value_or(Dtype::Float);
@@ -169,7 +167,6 @@ class AttentionParser {
   }
 
   Arguments arguments_;
-  Tensor copies_[kOperands];
 };
 
 }  // namespace ragged

@@ -30,8 +30,7 @@ INLINE void exp2(Vec (&x)[n]) {
   UNROLLED for (int i = 0; i < n; ++i) {
     const Vec bounded = clamp_min(x[i], Vec(-127.f)), shifted = bounded + shifter;
     fraction[i] = bounded - (shifted - shifter);
-    const auto bits = at::vec::cast<int32_t>(shifted) << at::vec::Vectorized<int32_t>(23);
-    power[i] = at::vec::cast<float>(bits);
+    power[i] = Vec(shifted.bits() << 23);
   }
   polynomial(x, fraction, 1.f, 0.693146978f, 0.24022242f, 0.0555073375f, 0.00967151667f,
              0.00132647387f);
@@ -51,7 +50,7 @@ INLINE Vec tanh_of(Vec x) {
   Vec series[1];
   polynomial(series, square, 1.f, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835, -1382.f / 155925);
   const Vec far = ((Vec(1.f) - decay) / (Vec(1.f) + decay)) | (x & Vec(-0.f));
-  return Vec::blendv(far, x * series[0], size < Vec(0.4f));
+  return where(size < Vec(0.4f), x * series[0], far);
 }
 
 template <Activation kind, int n>

@@ -12,7 +12,7 @@ namespace ragged {
 
 // A tile's sums fill three quarters of the vector registers.
 constexpr int64_t kTileRows = 6;
-#if defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
+#if RAGGED_LANES == 16 || defined(__aarch64__)
 constexpr int64_t kTileVectors = 4;
 #else
 constexpr int64_t kTileVectors = 2;
@@ -20,7 +20,7 @@ constexpr int64_t kTileVectors = 2;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 constexpr int64_t kDotColumns = 4, kDotRows = kTileRows * kTileVectors / kDotColumns;
 
-#if defined(CPU_CAPABILITY_AVX512) && defined(__AVX512BF16__)
+#if RAGGED_LANES == 16 && defined(__AVX512BF16__)
 constexpr bool kHasBf16x2 = true;
 INLINE Register multiply_bf16x2(Register a, Register b, Register sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
@@ -88,8 +88,6 @@ enum class Prefetch {
   Streaming,  // `ahead`, as fast as `b` is read
 };
 
-using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
-
 // Vector `j` of a row stored as bfloat16: each vector of words holds the upper halves of two.
 INLINE Register load_bf16(const float* row, int j) {
   const Bits words = std::bit_cast<Bits>(vload(row + j / 2 * kLanes));
@@ -102,7 +100,7 @@ void outer_tile(const Product& p) {
   Register sums[rows][vectors];
   UNROLLED for (int i = 0; i < rows; ++i) {
     UNROLLED for (int j = 0; j < vectors; ++j) {
-      sums[i][j] = as_register(p.start ? vload(p.start + i * p.start_row + j * kLanes) : Vec(0.f));
+      sums[i][j] = p.start ? vload(p.start + i * p.start_row + j * kLanes).lanes : Register{};
     }
   }
   const float *a = p.a, *b = p.b;
@@ -123,10 +121,10 @@ void outer_tile(const Product& p) {
       if constexpr (fetch == Prefetch::Streaming) fetch_ahead<runs>(ahead, gap);
       Register columns[vectors];
       UNROLLED for (int j = 0; j < vectors; ++j) {
-        columns[j] = stored_as_bf16 ? load_bf16(b, j) : as_register(vload(b + j * kLanes));
+        columns[j] = stored_as_bf16 ? load_bf16(b, j) : vload(b + j * kLanes).lanes;
       }
       UNROLLED for (int i = 0; i < rows; ++i) {
-        const Register word = as_register(Vec(a[i * a_row]));
+        const Register word = Vec(a[i * a_row]).lanes;
         UNROLLED for (int j = 0; j < vectors; ++j) {
           sums[i][j] = multiply_add<bf16x2>(word, columns[j], sums[i][j]);
         }
@@ -137,7 +135,7 @@ void outer_tile(const Product& p) {
   const int64_t c_row = p.c_row;
   UNROLLED for (int i = 0; i < rows; ++i) {
     UNROLLED for (int j = 0; j < vectors; ++j) {
-      vstore(c + i * c_row + j * kLanes, as_vec(sums[i][j]));
+      vstore(c + i * c_row + j * kLanes, sums[i][j]);
     }
   }
 }
@@ -145,13 +143,12 @@ void outer_tile(const Product& p) {
 // One level of sum_each: each half of the result holds the lanes of `a` or `b`, added in pairs.
 template <int lanes>
 INLINE Register add_pairs(Register a, Register b) {
-#if defined(CPU_CAPABILITY_AVX2)
+#if defined(RAGGED_AVX2)
   // Crossing the middle of a register is slow, so it is left to the last level.
   if (lanes == 2) return _mm256_permute2f128_ps(a, b, 0x20) + _mm256_permute2f128_ps(a, b, 0x31);
   return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
 #else
-  const auto [even, odd] = at::vec::deinterleave2(as_vec(a), as_vec(b));
-  return as_register(even + odd);
+  return shuffle(a, b, [](int i) { return 2 * i; }) + shuffle(a, b, [](int i) { return 2 * i + 1; });
 #endif
 }
 
@@ -159,7 +156,7 @@ INLINE Register add_pairs(Register a, Register b) {
 template <int count, int lanes = kLanes>
 INLINE void sum_each(const Register* values, float* totals) {
   if constexpr (lanes == 1) {
-    UNROLLED for (int i = 0; i < count; ++i) vstore(totals + i * kLanes, as_vec(values[i]));
+    UNROLLED for (int i = 0; i < count; ++i) vstore(totals + i * kLanes, values[i]);
   } else {
     Register halved[(count + 1) / 2];
     UNROLLED for (int i = 0; i < count; i += 2) {
@@ -184,10 +181,10 @@ struct Dots {
       at_each_step();
       Register words[rows];
       UNROLLED for (int i = 0; i < rows; ++i) {
-        words[i] = as_register(held(vload(a + i * a_row + k)));
+        words[i] = held(vload(a + i * a_row + k)).lanes;
       }
       UNROLLED for (int j = 0; j < kDotColumns; ++j) {
-        const Register column = as_register(held(vload(b[j] + k)));
+        const Register column = held(vload(b[j] + k)).lanes;
         UNROLLED for (int i = 0; i < rows; ++i) {
           Register& sum = sums[i * kDotColumns + j];
           sum = multiply_add<bf16x2>(words[i], column, sum);

@@ -1,42 +1,24 @@
-// Vector building blocks: loads and stores in any dtype, and copies that may transpose.
+// Building blocks on vectors: loops, reductions, and copies that may transpose.
 #pragma once
 
-#include <ATen/cpu/vec/functional.h>
-#include <ATen/cpu/vec/vec.h>
-
-#include <bit>
 #include <limits>
 
 #include "../kernels.h"
+#include "vector.h"
 #include "workers.h"
-
-#define UNROLLED _Pragma("GCC unroll 32")
-#define INLINE inline __attribute__((always_inline))
 
 namespace ragged {
 
-using Vec = at::vec::Vectorized<float>;
-using at::vec::clamp_max;
-using at::vec::clamp_min;
-using at::vec::fmadd;
-
-constexpr int64_t kLanes = Vec::size();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-// A Vec without the constructor, which would clear each array of sums in memory first.
-using Register = float __attribute__((vector_size(sizeof(Vec))));
-
-INLINE Register as_register(Vec values) { return std::bit_cast<Register>(values); }
-INLINE Vec as_vec(Register values) { return std::bit_cast<Vec>(values); }
 
 // Has the values in a register here and now. Left alone, the compiler loads them again for each
 // use, and finishes one chain of steps before it begins the next.
 INLINE Vec held(Vec values) {
-  Register pinned = as_register(values);
-#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  Register pinned = values.lanes;
+#if defined(RAGGED_AVX512) || defined(RAGGED_AVX2)
   asm("" : "+v"(pinned));
 #endif
-  return as_vec(pinned);
+  return pinned;
 }
 
 // Calls `body` with a value of the C++ type of `dtype`.
@@ -46,41 +28,9 @@ INLINE void with_type(Dtype dtype, const Body& body) {
     case Dtype::Float:
       return body(float());
     case Dtype::BFloat16:
-      return body(c10::BFloat16());
+      return body(BFloat16());
     case Dtype::Half:
-      return body(c10::Half());
-  }
-}
-
-// The lanes past `count` are zero.
-template <typename T>
-INLINE Vec vload(const T* source, int64_t count = kLanes) {
-  if constexpr (std::is_same_v<T, float>) {
-    return count == kLanes ? Vec::loadu(source) : Vec::loadu(source, count);
-  } else {
-#if defined(CPU_CAPABILITY_AVX2)
-    // Torch moves half a register through the stack.
-    if (count == kLanes) {
-      const __m128i half = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
-      return at::vec::convert<float>(at::vec::Vectorized<T>(_mm256_castsi128_si256(half)));
-    }
-#endif
-    return at::vec::convert<float>(at::vec::Vectorized<T>::loadu(source, count));
-  }
-}
-
-template <typename T>
-INLINE void vstore(T* target, Vec values, int64_t count = kLanes) {
-  if constexpr (std::is_same_v<T, float>) {
-    values.store(target, count);
-  } else {
-    const at::vec::Vectorized<T> narrow = at::vec::convert<T>(values);
-#if defined(CPU_CAPABILITY_AVX2)
-    if (count == kLanes) {
-      return _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm256_castsi256_si128(narrow));
-    }
-#endif
-    narrow.store(target, count);
+      return body(Half());
   }
 }
 
@@ -98,11 +48,21 @@ INLINE void for_vectors(int64_t size, const Body& body) {
   if (start < size) body(start, size - start);
 }
 
+template <int distance = kLanes / 2, typename Combine>
+INLINE float reduce_lanes(Vec v, const Combine& combine) {
+  if constexpr (distance == 0) {
+    return v.lanes[0];
+  } else {
+    const Vec across = shuffle(v.lanes, v.lanes, [](int i) { return i ^ distance; });
+    return reduce_lanes<distance / 2>(combine(v, across), combine);
+  }
+}
+
 INLINE float sum_lanes(Vec v) {
-  return at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return a + b; }, v);
+  return reduce_lanes(v, [](Vec a, Vec b) { return a + b; });
 }
 INLINE float max_lanes(Vec v) {
-  return at::vec::vec_reduce_all<float>([](Vec a, Vec b) { return clamp_min(a, b); }, v);
+  return reduce_lanes(v, [](Vec a, Vec b) { return clamp_min(a, b); });
 }
 
 // The copies below read `rows[i] + offset`, which serves strided and gathered rows alike. They
@@ -123,20 +83,29 @@ inline void copy_rows(Dtype dtype, const char* const* rows, int64_t count, int64
   });
 }
 
-INLINE void transpose(at::vec::VectorizedN<float, kLanes>& block) {
-#if defined(CPU_CAPABILITY_AVX2)
-  at::vec::transpose_block(block);
-#else
-  // Interleaving the two halves log2(kLanes) times is a transpose.
-  UNROLLED for (int64_t round = 1; round < kLanes; round *= 2) {
-    at::vec::VectorizedN<float, kLanes> mixed;
-    UNROLLED for (int i = 0; i < kLanes / 2; ++i) {
-      std::tie(mixed[2 * i], mixed[2 * i + 1]) =
-          at::vec::interleave2(block[i], block[i + kLanes / 2]);
-    }
-    UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = mixed[i];
+// In each square of twice this size, exchanges the two squares that lie off the diagonal.
+template <int size>
+INLINE void exchange_squares(Register (&block)[kLanes]) {
+  UNROLLED for (int row = 0; row < kLanes; ++row) {
+    if (row & size) continue;
+    const Register a = block[row], b = block[row + size];
+    block[row] = shuffle(a, b, [](int i) -> int { return i & size ? kLanes + i - size : i; });
+    block[row + size] = shuffle(a, b, [](int i) -> int { return i & size ? kLanes + i : i + size; });
   }
-#endif
+  if constexpr (2 * size < kLanes) exchange_squares<2 * size>(block);
+}
+
+// Exchanging squares of every size is a transpose. For the smallest, it is cheaper to interleave
+// two rows within each four lanes, which leaves the middle two of each four rows swapped.
+INLINE void transpose(Register (&block)[kLanes]) {
+  UNROLLED for (int row = 0; row < kLanes; row += 2) {
+    const Register a = block[row], b = block[row + 1];
+    block[row] = shuffle(a, b, [](int i) -> int { return i % 2 * kLanes + i / 4 * 4 + i % 4 / 2; });
+    block[row + 1] =
+        shuffle(a, b, [](int i) -> int { return i % 2 * kLanes + i / 4 * 4 + i % 4 / 2 + 2; });
+  }
+  exchange_squares<2>(block);
+  UNROLLED for (int row = 0; row < kLanes; row += 4) std::swap(block[row + 1], block[row + 2]);
 }
 
 // target[j][i] = rows[i][j]
@@ -149,12 +118,12 @@ inline void copy_transposed(Dtype dtype, const char* const* rows, int64_t count,
       for (int64_t i = 0; i < kLanes; ++i) {
         source[i] = reinterpret_cast<const T*>(rows[min(first + i, count - 1)]) + offset;
       }
-      const Vec present = Vec::arange(0.f, 1.f) < Vec(static_cast<float>(count - first));
+      const Vec present = first_lanes(count - first);
       float* to = target + first;
       int64_t j = 0;
       for (; j + kLanes <= width; j += kLanes) {
-        at::vec::VectorizedN<float, kLanes> block;
-        UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = vload(source[i] + j);
+        Register block[kLanes];
+        UNROLLED for (int i = 0; i < kLanes; ++i) block[i] = vload(source[i] + j).lanes;
         transpose(block);
         UNROLLED for (int i = 0; i < kLanes; ++i, to += target_stride) {
           vstore(to, block[i] & present);

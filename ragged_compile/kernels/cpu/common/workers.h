@@ -1,12 +1,12 @@
 // Sharing work among torch's threads, and the scratch memory that they use.
 #pragma once
 
-#include <ATen/Parallel.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <exception>
 #include <memory>
 #include <new>
 #include <vector>
@@ -26,12 +26,41 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 inline bool lost_threads = false;
 inline const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { lost_threads = true; });
 
-inline int64_t usable_threads() { return lost_threads ? 1 : at::get_num_threads(); }
+// Two functions of torch's stable C API, set when the core is loaded. Both return an error code.
+using Share = void (*)(int64_t begin, int64_t end, void* context);
+inline int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, Share, void* context);
+inline int32_t (*get_num_threads)(uint32_t* count);
+
+inline int64_t usable_threads() {
+  uint32_t count = 1;
+  if (!lost_threads) get_num_threads(&count);
+  return count;
+}
 
 // Calls body(begin, end) on equal shares of [0, count).
 template <typename Body>
 void in_parallel(int64_t count, int64_t threads, const Body& body) {
-  at::parallel_for(0, count, max<int64_t>(ceil_div(count, threads), 1), body);
+  if (count <= 0) return;
+  // Torch would turn an exception into an error code.
+  struct Work {
+    const Body& body;
+    std::atomic<bool> failed;
+    std::exception_ptr error;
+  } work{body};
+  const Share share = [](int64_t begin, int64_t end, void* context) __attribute__((noinline)) {
+    Work& work = *static_cast<Work*>(context);
+    try {
+      work.body(begin, end);
+    } catch (...) {
+      if (!work.failed.exchange(true)) work.error = std::current_exception();
+    }
+  };
+  if (min(count, threads) == 1) {
+    share(0, count, &work);
+  } else if (parallel_for(0, count, ceil_div(count, threads), share, &work)) {
+    throw std::bad_alloc();  // nothing else can fail there
+  }
+  if (work.error) std::rethrow_exception(work.error);
 }
 
 // Each thread makes a body, then calls it on the next free task, since tasks differ in length.

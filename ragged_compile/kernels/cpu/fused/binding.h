@@ -1,4 +1,4 @@
-// Checks the arguments of the fused ops, as binding.cpp does for the others.
+// Checks the arguments of the fused ops, as ops.h does for the others.
 #pragma once
 
 #include "../common/arguments.h"
@@ -7,9 +7,9 @@
 namespace ragged {
 
 // Reads an optional operand that broadcasts to the rows of `x`. False if the kernels cannot.
-inline bool parse_rows(const c10::IValue& given, const Tensor& x, Rows& rows) {
-  if (!given.isTensor() || !given.toTensor().defined()) return true;
-  const Tensor& tensor = given.toTensor();
+inline bool parse_rows(Value given, const Tensor& x, Rows& rows) {
+  if (!given.isTensor()) return true;
+  const Tensor tensor = given.toTensor();
   const auto dtype = dtype_of(tensor);
   if (!dtype || tensor.dim() == 0 || tensor.dim() > x.dim() || x.dim() > kRowDims + 1 ||
       x.numel() == 0 || tensor.size(-1) != x.size(-1)) {
@@ -36,7 +36,7 @@ inline RowsOutput rows_output(const Tensor& tensor) {
 }
 
 inline Results run_norm(Arguments arguments) {
-  const Tensor& x = arguments[0].toTensor();
+  const Tensor x = arguments[0].toTensor();
   NormCall call{.eps = static_cast<float>(arguments[4].toDouble()),
                 .centered = arguments[5].toBool()};
   Rows* operands[] = {&call.x, &call.residual, &call.weight, &call.bias};
@@ -46,7 +46,7 @@ inline Results run_norm(Arguments arguments) {
   const bool keeps_sum = arguments[6].toBool();
   if (keeps_sum && !call.residual.data) return {};
   const bool is_mixed = call.residual.data && call.residual.dtype != call.x.dtype;
-  const at::ScalarType dtype = is_mixed ? at::kFloat : x.scalar_type();
+  const ScalarType dtype = is_mixed ? kFloat : x.scalar_type();
   Results results{empty(x.sizes(), dtype), keeps_sum ? empty(x.sizes(), dtype) : empty({0}, dtype)};
   call.output = rows_output(results[0]);
   if (keeps_sum) call.sum = static_cast<char*>(results[1].mutable_data_ptr());
@@ -55,7 +55,7 @@ inline Results run_norm(Arguments arguments) {
 }
 
 inline Results run_rotary(Arguments arguments) {
-  const Tensor& x = arguments[0].toTensor();
+  const Tensor x = arguments[0].toTensor();
   RotaryCall call;
   if (!parse_rows(arguments[0], x, call.x) || !parse_rows(arguments[1], x, call.cos) ||
       !parse_rows(arguments[2], x, call.sin) || !call.cos.data || !call.sin.data ||

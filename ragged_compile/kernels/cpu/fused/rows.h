@@ -59,7 +59,7 @@ INLINE float mean_of(const float* x, int64_t width, const Term& term) {
     Vec run(0.f);
     for_vectors(min(kRun, width - start), [&](int64_t j, int64_t lanes) {
       const Vec terms = term(vload(x + start + j, lanes));
-      run = run + (lanes == kLanes ? terms : Vec::set(Vec(0.f), terms, lanes));
+      run = run + (lanes == kLanes ? terms : terms & first_lanes(lanes));
     });
     total = total + run;
   }

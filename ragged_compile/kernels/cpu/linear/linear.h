@@ -352,10 +352,8 @@ class Linear {
 bool library_is_faster(const Matrix& x) {
 #if defined(__APPLE__)
   return x.rows > kFewRows;
-#elif defined(RAGGED_BFLOAT16_MATRIX_UNIT)
-  return x.rows > kFewRows && x.dtype == Dtype::BFloat16;
 #else
-  return false;
+  return has_bf16_matrix_unit && x.rows > kFewRows && x.dtype == Dtype::BFloat16;
 #endif
 }
 

@@ -40,7 +40,7 @@ void copy_as_words(const Matrix& source, bool bf16x2, float* target, int64_t str
       copy_matrix(block, wide, kColumns);
       for (int64_t i = 0; i < block.rows; ++i) {
         store_row(wide + i * kColumns, round_up(block.columns, kLanes), 1.f,
-                  reinterpret_cast<c10::BFloat16*>(target + (row + i) * stride + column / 2));
+                  reinterpret_cast<BFloat16*>(target + (row + i) * stride + column / 2));
       }
     }
   }
@@ -103,8 +103,8 @@ bool store_as_bf16(const float* panel, int64_t depth, float* target) {
 
 void widen_panel(const float* stored, int64_t depth, float* panel) {
   for (int64_t at = 0; at < depth * kTileColumns; at += 2 * kLanes) {
-    vstore(panel + at, as_vec(load_bf16(stored + at / 2, 0)));
-    vstore(panel + at + kLanes, as_vec(load_bf16(stored + at / 2, 1)));
+    vstore(panel + at, load_bf16(stored + at / 2, 0));
+    vstore(panel + at + kLanes, load_bf16(stored + at / 2, 1));
   }
 }
 

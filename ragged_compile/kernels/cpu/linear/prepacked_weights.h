@@ -19,7 +19,9 @@ class PrepackedWeights {
   }
 
   Prepacked get(const Tensor& tensor, const Matrix& weight, Dtype x_dtype) {
-    const Key key = {reinterpret_cast<int64_t>(tensor.storage().unsafeGetStorageImpl()),
+    int64_t storage, version;
+    ask_host(&interface::Host::identify, tensor.handle, &storage, &version);
+    const Key key = {storage,
                      reinterpret_cast<int64_t>(weight.data),
                      weight.rows,
                      weight.columns,
@@ -27,15 +29,14 @@ class PrepackedWeights {
                      weight.column_stride,
                      static_cast<int64_t>(weight.dtype),
                      static_cast<int64_t>(x_dtype)};
-    const Stamp stamp = stamp_of(tensor, weight);
+    const Stamp stamp = stamp_of(weight, version);
     {
       std::lock_guard lock(mutex_);
       const auto found = entries_.find(key);
       if (found != entries_.end() && found->second.stamp == stamp) return found->second.prepacked;
     }
     // Python calls forget() when the storage dies, which is before its address can be used again.
-    torch::jit::Stack stack{tensor};
-    find_op("ragged::_watch_prepacked").callBoxed(stack);
+    ask_host(&interface::Host::watch, tensor.handle);
     auto prepacked = prepack_weight(weight, x_dtype);
     std::lock_guard lock(mutex_);
     entries_[key] = {.stamp = stamp, .prepacked = prepacked};
@@ -65,13 +66,13 @@ class PrepackedWeights {
 
   // The version counter misses writes through `.data`, and the views that Inductor makes have their
   // own. A few values along the diagonal catch a whole update in those cases too.
-  static Stamp stamp_of(const Tensor& tensor, const Matrix& weight) {
+  static Stamp stamp_of(const Matrix& weight, int64_t version) {
     Stamp stamp = {};
     for (int64_t i = 0; i < kSamples; ++i) {
       const char* sample = weight.at(weight.rows * i / kSamples, weight.columns * i / kSamples);
       std::memcpy(&stamp[i], sample, size_of(weight.dtype));
     }
-    stamp[kSamples] = tensor.is_inference() ? 0 : tensor._version();
+    stamp[kSamples] = version;
     return stamp;
   }
 

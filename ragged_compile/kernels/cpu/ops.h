@@ -1,45 +1,18 @@
-// Registers the kernels as the CPU implementations of the raw ops, which Python defines.
+// The table of ops. Python defines their schemas, and a bridge connects the two by name.
 //
 // Each `run_*` checks everything that its kernel relies on, and returns no results for a call that
 // it does not take. That call goes to the op's reference, which computes it or names the mistake.
-#include <c10/core/GradMode.h>
+#pragma once
 
 #include <algorithm>
 
 #include "attention/parser.h"
+#include "common/workers.h"
 #include "fused/binding.h"
 #include "linear/prepacked_weights.h"
 
 namespace ragged {
 namespace {
-
-void call_reference(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  find_op(op.schema().name() + "_reference").callBoxed(stack);
-}
-
-bool needs_derivative(const c10::IValue& argument) {
-  if (argument.isList()) return std::ranges::any_of(argument.toListRef(), needs_derivative);
-  if (!argument.isTensor() || !argument.toTensor().defined()) return false;
-  const Tensor& tensor = argument.toTensor();
-  return (tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
-}
-
-// The autograd kernel of ops/library.py, without Python for a call that needs no derivative.
-void guard_derivatives(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                       torch::jit::Stack* stack) {
-  const Arguments arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  if (std::ranges::any_of(arguments, needs_derivative)) return call_reference(op, stack);
-  op.redispatchBoxed(keys & c10::after_autograd_keyset, stack);
-}
-
-template <Results (*run)(Arguments)>
-void kernel_or_reference(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const size_t count = op.schema().arguments().size();
-  Results results = run(torch::jit::last(*stack, count));
-  if (results.empty()) return call_reference(op, stack);
-  torch::jit::drop(*stack, count);
-  for (Tensor& result : results) stack->emplace_back(std::move(result));
-}
 
 std::optional<Activation> activation_named(std::string_view name) {
   constexpr std::string_view names[] = {"none", "gelu", "gelu_tanh", "relu", "silu"};
@@ -60,8 +33,22 @@ std::optional<Matrix> parse_parameter(const Tensor& tensor, int64_t rank, Dtype 
                 .column_stride = tensor.stride(-1)};
 }
 
+// Merges the leading dimensions into rows. That takes a copy unless they have one stride together.
+Matrix as_rows(const Tensor& x, Dtype dtype) {
+  const int64_t inputs = x.size(-1);
+  Matrix matrix = row_major(bytes_of(x), dtype, 1, inputs, inputs);
+  if (inputs > 1) matrix.column_stride = x.stride(-1);
+  for (int64_t dim = x.dim() - 2; dim >= 0; --dim) {
+    if (x.size(dim) == 1) continue;
+    if (matrix.rows == 1) matrix.row_stride = x.stride(dim);
+    if (x.stride(dim) != matrix.rows * matrix.row_stride) return as_rows(x.contiguous(), dtype);
+    matrix.rows *= x.size(dim);
+  }
+  return matrix;
+}
+
 Results run_linear(Arguments arguments) {
-  Tensor x = arguments[0].toTensor();
+  const Tensor x = arguments[0].toTensor();
   const Arguments weights = arguments[1].toListRef(), biases = arguments[2].toListRef();
   const auto activation = activation_named(arguments[3].toStringView());
   const bool gated = arguments[4].toBool(), frozen = arguments[5].toBool();
@@ -71,13 +58,8 @@ Results run_linear(Arguments arguments) {
     return {};
   }
 
-  c10::DimVector shape(x.sizes());
-  const int64_t inputs = shape.back(), rows = x.numel() / inputs;
-  if (!x.is_contiguous() && x.dim() != 2) x = x.reshape({rows, inputs});
-  LinearCall call{.x = row_major(bytes_of(x), *dtype, rows, inputs, inputs),
-                  .activation = *activation,
-                  .gated = gated};
-  if (!x.is_contiguous()) call.x.row_stride = x.stride(0), call.x.column_stride = x.stride(1);
+  const int64_t inputs = x.size(-1);
+  LinearCall call{.x = as_rows(x, *dtype), .activation = *activation, .gated = gated};
   if (library_is_faster(call.x)) return {};
 
   int64_t outputs = 0;
@@ -85,8 +67,7 @@ Results run_linear(Arguments arguments) {
     const auto weight = parse_parameter(weights[i].toTensor(), 2, *dtype);
     if (!weight || weight->rows == 0 || weight->columns != inputs) return {};
     Projection& projection = call.projections.emplace_back(Projection{.weight = *weight});
-    // Through the dispatcher, a missing bias may arrive as an undefined tensor.
-    if (biases[i].isTensor() && biases[i].toTensor().defined()) {
+    if (biases[i].isTensor()) {
       const auto bias = parse_parameter(biases[i].toTensor(), 1, *dtype);
       if (!bias || bias->columns != weight->rows) return {};
       projection.bias = *bias;
@@ -99,6 +80,7 @@ Results run_linear(Arguments arguments) {
   }
   if (gated && outputs != 2 * call.projections[0].weight.rows) return {};
 
+  std::vector<int64_t> shape(x.shape, x.shape + x.dim());
   shape.back() = gated ? outputs / 2 : outputs;
   Tensor output = empty(shape, x.scalar_type());
   call.output = static_cast<char*>(output.mutable_data_ptr());
@@ -115,7 +97,7 @@ Results run_attention(Arguments arguments) {
   Results results{empty({rows, heads, call.value.width}, parser.tensor(kQuery).scalar_type())};
   call.output = static_cast<char*>(results[0].mutable_data_ptr());
   if (with_stats) {
-    results.push_back(empty({rows, heads, 2}, at::kFloat));
+    results.push_back(empty({rows, heads, 2}, kFloat));
     call.stats = results[1].mutable_data_ptr<float>();
   }
   attention(call);
@@ -129,16 +111,16 @@ Results run_attention_backward(Arguments arguments) {
   AttentionParser parser(arguments.slice(0, arguments.size() - kExtras));
   if (!parser.parse()) return {};
   AttentionCall& call = parser.call;
-  const at::ScalarType dtype = parser.tensor(kQuery).scalar_type();
+  const ScalarType dtype = parser.tensor(kQuery).scalar_type();
   const Tensor grad = extras[kGrad].toTensor().contiguous();
   const Tensor output = extras[kOutput].toTensor().contiguous();
   const Tensor stats = extras[kStats].toTensor().contiguous();
-  const auto is = [&](const Tensor& tensor, int64_t width, at::ScalarType type) {
-    return tensor.scalar_type() == type &&
-           tensor.sizes().equals({call.query.rows, call.query.heads, width});
+  const auto is = [&](const Tensor& tensor, int64_t width, ScalarType type) {
+    const int64_t shape[] = {call.query.rows, call.query.heads, width};
+    return tensor.scalar_type() == type && std::ranges::equal(tensor.sizes(), shape);
   };
   if (!is(grad, call.value.width, dtype) || !is(output, call.value.width, dtype) ||
-      !is(stats, 2, at::kFloat)) {
+      !is(stats, 2, kFloat)) {
     return {};
   }
   call.output = const_cast<char*>(bytes_of(output));
@@ -147,8 +129,12 @@ Results run_attention_backward(Arguments arguments) {
   const bool with_bias = extras[kBiasNeedsGrad].toBool() && parser.has(kBias);
   Results results;
   const auto add_result = [&](int place) {
-    results.push_back(empty(parser.tensor(place).sizes(), at::kFloat).zero_());
-    return results.back().mutable_data_ptr<float>();
+    results.push_back(empty(parser.tensor(place).sizes(), kFloat));
+    float* zeros = results.back().mutable_data_ptr<float>();
+    const int64_t count = results.back().numel();
+    in_parallel(count, count < kSerialWork ? 1 : usable_threads(),
+                [=](int64_t begin, int64_t end) { std::fill(zeros + begin, zeros + end, 0.f); });
+    return zeros;
   };
   AttentionGradients gradients{.output = bytes_of(grad),
                                .query = add_result(kQuery),
@@ -169,32 +155,33 @@ Results run_attention_backward(Arguments arguments) {
 }
 
 template <Results (*run)(Arguments)>
-void add_kernel(torch::Library& library, const char* name) {
-  using torch::CppFunction;
-  library.impl(name,
-               torch::dispatch(c10::DispatchKey::CPU,
-                               CppFunction::makeFromBoxedFunction<&kernel_or_reference<run>>()));
-  library.impl(name, torch::dispatch(c10::DispatchKey::AutogradCPU,
-                                     CppFunction::makeFromBoxedFunction<&guard_derivatives>()));
+int64_t entry(interface::Host* caller, const interface::Value* arguments, int64_t count,
+              int64_t* handles) {
+  // A request to the bridge may run Python, which may call another op.
+  struct Restore {
+    interface::Host* outer;
+    ~Restore() { host = outer; }
+  } restore{std::exchange(host, caller)};
+  try {
+    Results results = run(Arguments(arguments, count));
+    for (int64_t i = 0; i < results.size(); ++i) handles[i] = results[i].handle;
+    return results.size();
+  } catch (const HostFailed&) {
+    return interface::kHostFailed;
+  } catch (const std::exception&) {
+    return interface::kOutOfMemory;  // the kernels throw for no other reason
+  }
 }
+
+constexpr interface::Op kOps[] = {
+    {"_linear", entry<run_linear>},
+    {"_attention", entry<run_attention<false>>},
+    {"_attention_with_stats", entry<run_attention<true>>},
+    {"_attention_backward", entry<run_attention_backward>},
+    {"_norm", entry<run_norm>},
+    {"_rotary", entry<run_rotary>},
+    {},
+};
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(ragged, library) {
-  add_kernel<run_linear>(library, "_linear");
-  add_kernel<run_attention<false>>(library, "_attention");
-  add_kernel<run_attention<true>>(library, "_attention_with_stats");
-  add_kernel<run_attention_backward>(library, "_attention_backward");
-  add_kernel<run_norm>(library, "_norm");
-  add_kernel<run_rotary>(library, "_rotary");
-}
-
 }  // namespace ragged
-
-extern "C" C10_EXPORT void ragged_forget_prepacked(int64_t storage) {
-  ragged::PrepackedWeights::instance().forget(storage);
-}
-
-extern "C" C10_EXPORT int64_t ragged_count_prepacked() {
-  return ragged::PrepackedWeights::instance().count();
-}

@@ -1,7 +1,5 @@
-// Stands in for torch's header, and has the kernels take their AVX-512 branches on any x86 CPU.
-#pragma once
-
-#include <ATen/cpu/vec/functional_base.h>
+// Included first, this has the kernels use the tiles of AVX-512, in plain vectors, on any x86 CPU.
+#include <immintrin.h>
 
 using WideFloats = float __attribute__((vector_size(64)));
 using WideWords = unsigned __attribute__((vector_size(64)));
@@ -12,8 +10,7 @@ inline WideFloats add_products_of_pairs(WideFloats sum, WideWords a, WideWords b
   return sum + high(a) * high(b) + low(a) * low(b);
 }
 
-#define CPU_CAPABILITY_AVX512
+#define RAGGED_LANES 16
 #define __AVX512BF16__ 1
 #define __m512bh WideWords
 #define _mm512_dpbf16_ps add_products_of_pairs
-#define asm(...)

@@ -1,0 +1,26 @@
+// The kernels and the checks of their arguments. This unit includes nothing of torch and links to
+// none of it, so it is built once for each instruction set and serves every release of torch.
+#include "attention/backward.h"
+#include "attention/forward.h"
+#include "fused/rows.h"
+#include "linear/linear.h"
+#include "ops.h"
+
+namespace ragged {
+
+EXPORTED const interface::Op* ragged_start(decltype(parallel_for) torch_parallel_for,
+                                           decltype(get_num_threads) torch_get_num_threads,
+                                           int bf16_matrix_unit) {
+  parallel_for = torch_parallel_for;
+  get_num_threads = torch_get_num_threads;
+  has_bf16_matrix_unit = bf16_matrix_unit;
+  return kOps;
+}
+
+EXPORTED void ragged_forget_prepacked(int64_t storage) {
+  PrepackedWeights::instance().forget(storage);
+}
+
+EXPORTED int64_t ragged_count_prepacked() { return PrepackedWeights::instance().count(); }
+
+}  // namespace ragged
