@@ -103,7 +103,7 @@ def compile_graph(
             graph = report.GraphReport(
                 found.before, found.steps, [*found.remarks, *failed.values(), *rewrite.choices]
             )
-            report.publish(graph, module, list(capture.inputs.values()), options)
+            report.publish(graph, module, capture.traced, list(capture.inputs.values()), options)
     settle_problem_type()
     frames.note_graph(compiled if can_be_stored and isinstance(compiled, Runner) else None)
     return compiled

@@ -25,6 +25,7 @@ from ragged_compile.rewrite.match import (
     fake_value,
     is_tensor,
     needs_grad,
+    op_name,
     operand,
     rank,
 )
@@ -96,8 +97,8 @@ def _check_call(call: Attention, node: Node) -> None:
     for given in (call.key, call.value):
         if not is_from_pages(given):
             raise Refusal(
-                f"only one of the keys and the values comes straight from pages, and {given.name} "
-                "does not",
+                "only one of the keys and the values comes straight from pages, as the "
+                f"{'keys' if given is call.key else 'values'} go through {op_name(given)}",
                 "Page both, and store them as attention reads them.",
             )
     if rank(node) < 3:

@@ -106,7 +106,12 @@ def _fake_input(value: Any, fake_mode: Any) -> Any:
     if getattr(value, "item_memo", None) is not None:
         return value
     # AOTAutograd gets the same fake later, so the trace must not touch it.
-    return value.detach().requires_grad_(value.requires_grad)
+    leaf = value.detach().requires_grad_(value.requires_grad)
+    if value.is_leaf:
+        return leaf
+    # The program may edit it in place, which autograd forbids for a leaf or a view of one.
+    with torch.enable_grad():
+        return torch._C._functions.DelayedError("This trace has no backward.", 1)(leaf)
 
 
 @contextmanager

@@ -12,10 +12,11 @@ from torch.fx.node import map_arg
 from .._torch import retrace
 from .._torch.graphs import schema, tensors_in
 from .._torch.trees import map_tensors
+from ..aten import RESHAPES
 from ..options import Options
 from ..rewrite import Refusal
 from ..rewrite.effects import Effects, is_pure, written_by
-from ..rewrite.match import nodes_in
+from ..rewrite.match import calls, nodes_in
 from ..rewrite.opaque import FunctionBodies, Opaque
 from .normalize import normalize
 from .obstacles import Obstacle, find_obstacles
@@ -28,6 +29,7 @@ _SUBCLASS_OPS = frozenset(
     add sub mul truediv dequantize
     """.split()
 )
+_TAKE_SHAPES = RESHAPES | {torch.ops.aten.expand.default}
 _VIEWING_OPS = frozenset("register_hook cond einsum dequantize".split())
 
 
@@ -86,12 +88,12 @@ def _as_opaque(obstacle: Obstacle, fake_mode: Any) -> Opaque:
         return target(*args, **kwargs)
 
     is_function = name == "autograd_function_apply"
-    calls = [n for body in bodies for n in body.graph.nodes if n.op == "call_function"]
+    steps = [n for body in bodies for n in body.graph.nodes if n.op == "call_function"]
     opaque = Opaque(
         "autograd_function" if is_function else name,
         run,
         shares_memory=_may_return_a_view(name, bodies),
-        is_pure=all(is_pure(n) or written_by(n) for n in calls),
+        is_pure=all(is_pure(n) or written_by(n) for n in steps),
     )
     if is_function and not takes_sizes:
         count = len(_example(node))
@@ -127,9 +129,8 @@ def _may_return_a_view(name: str, bodies: list[GraphModule]) -> bool:
 def _takes_sizes(body: GraphModule) -> bool:
     """Dynamo's form of a body is what runs, so even a view that changes nothing counts."""
     for node in body.graph.nodes:
-        formal = getattr(schema(node.target), "arguments", ())
         is_number = isinstance(_example(node), torch.SymInt | torch.Size)
-        if any("SymInt" in str(argument.real_type) for argument in formal):
+        if calls(node, _TAKE_SHAPES) and "SymInt" in str(schema(node.target)):
             return True
         if is_number and any(user.op != "output" for user in node.users):
             return True

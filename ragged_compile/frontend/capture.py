@@ -24,6 +24,7 @@ class Capture:
         self.module = module
         self.inputs = retrace.graph_inputs(module, inputs)
         self.fake_mode = retrace.dynamo_fake_mode(inputs)
+        self.traced = module  # holds the constants of the graph that `trace` gives
 
     def trace(self, options: Options) -> Graph | Remark:
         """The normalized graph, or why there is none."""

@@ -119,19 +119,20 @@ def _blame_breaks(graph: GraphReport, module: object) -> None:
 
 def publish(
     graph: GraphReport,
-    constants: object = None,
-    inputs: Sequence[Any] = (),
-    options: Options | None = None,
+    module: object,
+    constants: object,
+    inputs: Sequence[Any],
+    options: Options,
 ) -> None:
     """Hand a graph to every listener. The backend calls this before the graph first runs."""
     function, file, line = traced_function()
     source = Source(file, line, linecache.getline(file, line).strip())
-    graph.origin = Details(function, source, options.skip_passes if options else (), (), ())
+    graph.origin = Details(function, source, options.skip_passes, (), ())
     if graph.before is not None and is_recorded():
         graph.measured = measure([graph.before, *graph.steps.values()], constants, inputs)
         graph.is_unpadded = is_unpadded(graph.before, constants, inputs)
     listen_for_breaks(_note_break)
-    _blame_breaks(graph, constants)
+    _blame_breaks(graph, module)
     for report in _open_reports.get():
         report.graphs.append(graph)
 

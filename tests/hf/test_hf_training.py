@@ -111,7 +111,7 @@ def test_the_trainer_takes_the_backends_name(tmp_path):
     assert plugin.to_kwargs()["backend"] == "ragged"
 
 
-def test_a_custom_backward_is_refused_and_stays_right():
+def test_a_custom_backward_stays_right_and_the_rest_is_packed():
     class Reversed(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, grad: -grad)
@@ -122,4 +122,4 @@ def test_a_custom_backward_is_refused_and_stays_right():
     with recording() as report:
         found = gradients(hf.accelerate(model, codegen="aten"))
     assert_close(found, expected)
-    assert "custom autograd function" in str(report)
+    assert is_packed(report)

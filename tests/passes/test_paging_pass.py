@@ -369,7 +369,7 @@ def masked_after_softmax(q, k, v, keep):
 @pytest.mark.parametrize(
     ("attend", "reason"),
     [
-        (masked_after_softmax, "its scores go through softmax, mul with keep"),
+        (masked_after_softmax, "copied to a dense tensor for mul with keep"),
         (lambda q, k, v, _: sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)), "heads are tiled"),
         (lambda q, k, v, _: sdpa(q, k.tile(2, 1, 1), repeat_heads(v)), "heads are tiled"),
         (lambda q, k, v, _: sdpa(q, repeat_heads(k), torch.cat([v, v], 1)), "heads are tiled"),

@@ -25,8 +25,7 @@ PROFILED = """
 import json, torch
 layer, x = torch.nn.Linear(32, 32), torch.randn(2, 2, 5, 32)
 def model(x):
-    y = torch.nn.functional.gelu(layer(x))
-    return torch.nn.functional.scaled_dot_product_attention(y, y, y)
+    return torch.nn.functional.layer_norm(x + torch.nn.functional.gelu(layer(x)), (32,))
 compiled = torch.compile(model, backend="ragged")
 with torch.no_grad():
     torch.testing.assert_close(compiled(x), model(x))
@@ -114,13 +113,13 @@ def test_a_wheel_runs_its_kernels_with_no_compiler_and_empty_caches(repository, 
 
     found = profile()
     assert Path(found["core"]) in libraries.values()
-    assert found["ops"] == ["ragged::_run_program", "ragged::_linear", "ragged::_attention"]
+    assert found["ops"] == ["ragged::_run_program", "ragged::_linear", "ragged::_norm"]
 
     # As on an old CPU, under a release of torch that the wheel has no bridge for.
     libraries["bridge"].unlink()
     found = profile(ATEN_CPU_CAPABILITY="default")
     assert Path(found["core"]) == libraries["core_portable"]
-    assert found["ops"] == ["ragged::_linear", "ragged::_attention"]
+    assert found["ops"] == ["ragged::_linear", "ragged::_norm"]
     assert not list(home.rglob("*.so"))
 
 

@@ -42,12 +42,12 @@ def test_the_reported_share_is_the_measured_one(name, dynamic):
 
 @pytest.fixture
 def packs_only_fixed_sizes(monkeypatch):
-    is_costly = padding.is_costly
+    does_work = padding.does_work
 
     def of_fixed_size(node):
-        return is_costly(node) and isinstance(node.meta["val"].numel(), int)
+        return does_work(node) and isinstance(node.meta["val"].numel(), int)
 
-    monkeypatch.setattr(padding, "is_costly", of_fixed_size)
+    monkeypatch.setattr(padding, "does_work", of_fixed_size)
 
 
 @pytest.mark.usefixtures("packs_only_fixed_sizes")

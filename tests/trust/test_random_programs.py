@@ -28,7 +28,7 @@ def test_a_sample_equals_eager_and_reaches_every_pass():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1000, 1020))
 def test_under_inductor(seed):
-    programs.run(seed, codegen="inductor")
+    assert programs.run(seed, codegen="inductor") != {"runner"}
 
 
 def fills_are_infinite(patch):
@@ -77,7 +77,8 @@ BREAKS = {
     "padding, across rows": (no_op_mixes_rows, rf"linear.*h2 = h1\.cumsum\(1\).*\(h2 {MASKED}"),
     "padding, no key": (
         every_query_sees_a_key,
-        r"gap >= 0\)\), (-1e9|torch.f).*return h\d\[:, :?[01]\]",
+        r"~\(*mask != 0\)\[:, None[^\n]*(-1e9|torch.f)[^\n]*\n +(h\d) = [^\n]*\n"
+        r" +return \(?\2(\[:, (0|:1|-1)\]| \* other\S*),\n",
     ),
     "padding, a write": (
         writes_are_packed,

@@ -112,7 +112,7 @@ def _unknowns(node: Node) -> set[Unknown]:
 
 def is_unpadded(graph: Graph, constants: object, inputs: Sequence[Any]) -> bool:
     """Whether the example has masks, and each of them treats all of its positions alike."""
-    masks = first_masks(graph)
+    masks = [mask for mask in first_masks(graph) if not fake_value(mask).is_meta]
     try:
         values = _Runner(graph, constants, inputs).run(masks) if masks else []
     except Exception as error:

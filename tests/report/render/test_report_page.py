@@ -109,7 +109,7 @@ def test_the_page_is_stable_loads_nothing_and_keeps_names_as_text(report):
 def test_a_graph_that_the_passes_never_saw_still_gets_its_remark():
     class Twice(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 2)
-        backward = staticmethod(lambda ctx, grad: grad * 2)
+        backward = staticmethod(lambda ctx, grad: grad.mul_(2))
 
     report = explain(lambda x: Twice.apply(x), torch.ones(3, requires_grad=True))
     assert "custom autograd function" in Page(report.to_html()).text
