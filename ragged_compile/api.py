@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from . import ops
 from ._torch import compiler
 from ._torch.patches.captured_sizes import capture_sizes, refuse_doubtful_sizes
+from ._torch.patches.chunk_loops import count_chunks
 from ._torch.patches.mask_branches import decide_mask_branches
 from ._torch.settings import CallSettings
 from .backend import attend_frames, compile_graph
@@ -33,6 +34,7 @@ class _Backend:
         self.backend_ctx_ctor = CallSettings
         self.avoids_breaks = True
         capture_sizes()
+        count_chunks()
         decide_mask_branches()
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

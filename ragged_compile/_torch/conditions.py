@@ -21,7 +21,8 @@ from .reporting import running_for_real
 # Cheap and repeatable, whether as a method, a function of torch or an operator.
 _PURE = frozenset(
     """
-    abs add all amax amin and_ any arange bitwise_and bitwise_not bitwise_or bitwise_xor bool byte
+    abs add all amax amin and_ any arange argmax argmin
+    bitwise_and bitwise_not bitwise_or bitwise_xor bool byte
     cat clamp clone contiguous count_nonzero cpu cumsum detach diff div eq expand expand_as flatten
     flip float floordiv full full_like ge getitem gt int invert isin le logical_and logical_not
     logical_or logical_xor long lt masked_fill max min mod mul ne neg new_ones new_zeros ones

@@ -143,6 +143,13 @@ class TokenStep(Entry):
         return outputs_used.token_logits
 
 
+class SequenceStep(Entry):
+    """The model step of a pipeline that uses nothing but each sequence's logits."""
+
+    def selection(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Selection:
+        return outputs_used.logits
+
+
 # By the library's class. The feature-extraction pipeline hands padded positions to its caller.
 _ENTRIES: dict[str, tuple[str, type[Entry]] | None] = {
     "SentenceTransformer": ("encode", Encode),
@@ -151,6 +158,8 @@ _ENTRIES: dict[str, tuple[str, type[Entry]] | None] = {
     "CrossEncoder": ("predict", Predict),
     "TokenClassificationPipeline": ("forward", TokenStep),
     "FillMaskPipeline": ("forward", TokenStep),
+    "TextClassificationPipeline": ("forward", SequenceStep),
+    "ZeroShotClassificationPipeline": ("forward", SequenceStep),
     "FeatureExtractionPipeline": None,
 }
 # The methods, apart from the call itself, that handle the model's output.
@@ -169,4 +178,5 @@ def entry_for(target: Any) -> Entry | None:
         is_inherited = getattr(type(target), name, None) is getattr(base, name, None)
         if name in vars(target) or not is_inherited:
             return None
-    return kind(target, call)
+    # The workers of a pool of processes call only this step of ``encode`` and ``predict``.
+    return kind(target, "_inference" if hasattr(base, "_inference") else call)

@@ -62,6 +62,11 @@ def unpadded_features(forward: Forward, /, input: Features, **settings: Any) -> 
     return found
 
 
+def logits(forward: Forward, /, **inputs: Any) -> Any:
+    output = forward(**inputs)
+    return {"logits": output["logits"]} if isinstance(output, dict) else output
+
+
 def token_logits(forward: Forward, /, **inputs: Any) -> Any:
     output = forward(**inputs)
     mask = inputs.get("attention_mask")

@@ -29,6 +29,9 @@ def dce_and_cse(editor: Editor) -> None:
             continue
         if any(effects.writes(read) for read in (node, *node.all_input_nodes)):
             continue
+        # Tracing again would give one symbol to two sizes that are counted from one tensor.
+        if any("unbacked_bindings" in user.meta for user in node.users):
+            continue
         if node.target is aten.view.default:
             # A pass may change strides, and nothing tells a view of unwritten memory from a copy.
             node.target = aten.reshape.default

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import transformers
-from hf_models import TEXTS, is_packed
+from hf_models import TEXTS, is_packed, tiny, tokenizer
 from sentence_transformers import (
     CrossEncoder,
     MultiVectorEncoder,
@@ -102,12 +102,83 @@ def test_ignored_padding_is_what_the_returned_mask_calls_padding(colbert):
     assert report.graphs[1].details.packed_share < 1
 
 
-@pytest.mark.slow
-def test_a_sparse_encoder_returns_the_same(saved):
+def assert_one_packed_graph(model, prepare=hf.accelerate, **settings):
+    batches = [TEXTS, TEXTS[1:], TEXTS[2:4]]
+    expected = [model.encode(texts, **settings) for texts in batches]
+    prepare(model)
+    with recording() as report:
+        assert_close([model.encode(texts, **settings) for texts in batches], expected)
+    assert is_packed(report) and len(report.graphs) == 1 and not report.breaks
+
+
+def test_a_sparse_encoder_is_packed_in_one_graph(saved):
     model = SparseEncoder(saved("BertForMaskedLM"), device="cpu")
-    expected = model.encode(TEXTS, convert_to_sparse_tensor=False)
-    found = hf.accelerate(model, padding="ignore").encode(TEXTS, convert_to_sparse_tensor=False)
+    assert_one_packed_graph(model, convert_to_sparse_tensor=False)
+
+
+def test_every_pooling_mode_is_packed(encoder):
+    encoder[1].pooling_mode = ("max", "cls", "weightedmean", "lasttoken", "mean_sqrt_len_tokens")
+    assert_one_packed_graph(encoder)
+
+
+def test_pooling_that_leaves_out_the_prompt_is_packed(encoder):
+    encoder[1].include_prompt = False
+    assert_one_packed_graph(encoder, prompt="in the ")
+
+
+def test_the_librarys_own_compile_method_is_packed(encoder):
+    options = {"freeze": True}
+    assert_one_packed_graph(encoder, lambda model: model.compile(backend="ragged", options=options))
+    assert hf.status(encoder) and encoder.forward.options.freeze
+
+
+def test_its_compile_method_is_left_alone_for_another_backend(encoder):
+    encoder.compile(backend="eager")
+    with record_graphs() as log:
+        encoder.encode(TEXTS)
+    assert log.graphs == 1 and not hf.status(encoder).accelerated
+
+
+@pytest.mark.slow
+def test_the_workers_of_a_pool_are_packed(encoder, tmp_path, monkeypatch):
+    expected = encoder.encode(TEXTS * 2)
+    monkeypatch.setenv("RAGGED_COMPILE_DUMP", str(tmp_path))
+    found = hf.accelerate(encoder, codegen="aten").encode(
+        TEXTS * 2, device=["cpu", "cpu"], chunk_size=5
+    )
     assert_close(found, expected)
+    dumps = [path.read_text() for path in tmp_path.rglob("*.json")]
+    assert dumps and all("onto the rows that are read" in dump for dump in dumps)
+
+
+def test_the_step_that_a_pools_workers_call_is_packed(encoder):
+    seen = {}
+    encoder._inference = lambda texts, **settings: seen.update(settings) or []
+    encoder.encode(TEXTS, convert_to_numpy=False)
+    del encoder._inference
+    worker = pickle.loads(pickle.dumps(hf.accelerate(encoder)))
+    with recording() as report:
+        worker._inference(TEXTS, **seen)
+    assert is_packed(report)
+
+
+@pytest.mark.parametrize("kind", ["BertForSequenceClassification", "BartForSequenceClassification"])
+def test_zero_shot_classification_is_packed(kind):
+    settings = {"label2id": {"contradiction": 0, "entailment": 1}}
+    if "Bart" in kind:
+        settings |= {"eos_token_id": 3, "decoder_layers": 1, "decoder_attention_heads": 2}
+        settings |= {"encoder_ffn_dim": 24, "decoder_ffn_dim": 24}
+    words = tokenizer()
+    words.model_input_names = ["input_ids", "attention_mask"]
+    pipe = transformers.pipeline(
+        "zero-shot-classification", tiny(kind, **settings), tokenizer=words
+    )
+    call = {"candidate_labels": ["it", "that"], "hypothesis_template": "{}", "batch_size": 10}
+    expected = pipe(TEXTS, **call)
+    with recording() as report:
+        # BART checks a size that depends on data, which breaks the graph by default.
+        assert hf.accelerate(pipe, fullgraph="Bart" in kind)(TEXTS, **call) == rounded(expected)
+    assert is_packed(report)
 
 
 def test_a_pipeline_that_may_use_padded_positions_gets_them_exactly(saved):
@@ -193,7 +264,7 @@ def test_saving_is_unaffected_and_restore_leaves_no_trace(encoder, tmp_path):
     with record_graphs() as log:
         hf.restore(encoder).encode(TEXTS)
     assert log.calls == 0
-    assert not [name for name in vars(encoder) if re.search("ragged|^encode$|^forward$", name)]
+    assert not [name for name in vars(encoder) if re.search("ragged|^_inference$|^forward$", name)]
 
 
 def test_no_request_compiles_after_a_warm_up(encoder):

@@ -18,6 +18,10 @@ _MASK_FIRST = (
 _USE_COMPILE = (
     " ragged_compile.compile avoids the break by itself at a selection, or at a branch on a mask."
 )
+_USE_FULLGRAPH = (
+    "Pass fullgraph=True, under which torch keeps this op in the graph and checks at run time "
+    "what it has assumed of its size."
+)
 _OFTEN_AVOIDED = ("Data-dependent branching", "Dynamic shape operator", "Unsupported Tensor.item")
 _RETURN_LESS = "Return only what you read, such as the pooled value."
 
@@ -33,6 +37,8 @@ def blame(
     way_out = _MASK_FIRST if ends_there else TAKE_IT_OUT
     if not avoids_breaks and found.reason.startswith(_OFTEN_AVOIDED):
         way_out += _USE_COMPILE
+    elif found.reason.startswith("Dynamic shape operator"):
+        way_out = _USE_FULLGRAPH
     message = "a graph break at this line hides which positions are used, so padding is computed"
     return [
         replace(remark, message=message, way_out=way_out, source=found.source)

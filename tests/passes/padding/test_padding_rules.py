@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from blocks import HEADS, WIDTH, Block, by_fill, check
+from blocks import HEADS, WIDTH, Block, by_fill, check, inputs
 from torch import nn
 from work import measured_share
 
 import ragged_compile
+from ragged_compile.report import recording
 
 attention = F.scaled_dot_product_attention
 
@@ -384,3 +385,21 @@ def test_a_mask_that_saves_nothing_gets_a_remark():
         assert ragged_compile.explain(model, *sparse_batch()).refused("padding")
     unmasked = Model(lambda s, x, m: s.tokens(x).sum(1))
     assert not ragged_compile.explain(unmasked, *sparse_batch()).refused("padding")
+
+
+def test_two_regions_on_the_same_rows_are_traced_again():
+    first, second = Block(), Block()
+
+    def both(x, mask):
+        return first(x, mask) + second(x * 2, mask)
+
+    x, mask = inputs()
+    found = ragged_compile.compile(both, codegen="aten")
+    with recording() as report:
+        found(x, mask)
+    counted = (
+        report.graphs[0]
+        .steps["padding"]
+        .find_nodes(op="call_function", target=torch.ops.aten.nonzero.default)
+    )
+    assert len({node.args[0] for node in counted}) == len(counted) == 2
