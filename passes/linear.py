@@ -28,6 +28,7 @@ from ragged_compile.rewrite.match import (
     needs_grad,
     only_user,
     operand,
+    rank,
     same_sizes,
     shape,
 )
@@ -76,13 +77,14 @@ def match_linear(node: Node) -> Linear | None:
 
 
 def _before_rounding(node: Node) -> Node:
-    """The kernel rounds a float32 weight itself, and under ``freeze`` does so only once."""
+    """The kernel rounds or widens a weight itself, and under ``freeze`` does so only once."""
     if not calls(node, CASTS) or needs_grad(node):
         return node
     source = operand(node)
     same_place = fake_value(source).device == fake_value(node).device
     rounded = (fake_value(source).dtype, fake_value(node).dtype) == (torch.float32, torch.bfloat16)
-    return source if rounded and same_place else node
+    widened = fake_value(source).dtype == torch.int8 and rank(source) == 2
+    return source if (rounded or widened) and same_place else node
 
 
 def speed_up_linears(editor: Editor) -> None:
@@ -107,7 +109,8 @@ def _rewrite(editor: Editor, node: Node) -> Replacement | None:
     first = match_linear(node)
     if first is None or not fake_value(node).is_floating_point():
         return None
-    if not LINEAR.is_tuned_for(fake_value(node)):
+    is_lowered = editor.options.precision != "full" and fake_value(node).dtype == torch.float16
+    if not (LINEAR.is_tuned_for(fake_value(node)) or is_lowered):
         raise Refusal(f"the linear kernel is not tuned for {fake_value(node).dtype}")
 
     siblings = [first] + [
@@ -122,8 +125,8 @@ def _rewrite(editor: Editor, node: Node) -> Replacement | None:
     if user is not None and (name := activation_name(user)):
         return _replacement(editor, [first], [user], name)
     group = [first]
-    if _can_merge(editor, first, node):
-        group += [other for other in siblings[1:] if _can_merge(editor, other, node)]
+    if _can_merge(editor, first, first):
+        group += [other for other in siblings[1:] if _can_merge(editor, other, first)]
     return _replacement(editor, group, [linear.node for linear in group], "none")
 
 
@@ -140,9 +143,9 @@ def _match_gate(first: Linear, siblings: list[Linear]) -> tuple[Node, str, list[
     return None
 
 
-def _can_merge(editor: Editor, linear: Linear, anchor: Node) -> bool:
+def _can_merge(editor: Editor, linear: Linear, first: Linear) -> bool:
     """A merged result is a slice, so nothing may write to it or see its strides."""
-    effects, node = editor.effects, linear.node
+    effects, node, anchor = editor.effects, linear.node, first.node
     user = only_user(node)
     operands = [given for given in (linear.x, linear.weight, linear.bias) if is_tensor(given)]
     return (
@@ -152,22 +155,29 @@ def _can_merge(editor: Editor, linear: Linear, anchor: Node) -> bool:
         and node.meta["autocast"] == anchor.meta["autocast"]
         and node.meta.get("ac_graph_id") == anchor.meta.get("ac_graph_id")
         and needs_grad(node) == needs_grad(anchor)
-        and needs_grad(linear.weight) == needs_grad(match_linear(anchor).weight)  # type: ignore[union-attr]
+        and needs_grad(linear.weight) == needs_grad(first.weight)
+        # A computed weight would keep the others from their low precision.
+        and (
+            editor.options.precision == "full"
+            or is_weight(linear.weight) == is_weight(first.weight)
+        )
     )
+
+
+def _is_frozen(editor: Editor, node: Node) -> bool:
+    return is_weight(node) and not needs_grad(node) and not editor.effects.writes(node)
 
 
 def _replacement(
     editor: Editor, group: list[Linear], outputs: list[Node], activation: str, gated: bool = False
 ) -> Replacement:
-    parameters = [given for linear in group for given in (linear.weight, linear.bias) if given]
-    frozen = editor.options.freeze and all(
-        is_weight(given) and not needs_grad(given) and not editor.effects.writes(given)
-        for given in parameters
-    )
+    frozen = editor.options.freeze and all(_is_frozen(editor, linear.weight) for linear in group)
+    precision = editor.options.precision if frozen else "full"
+    settings: Any = {"activation": activation, "gated": gated, "frozen": frozen}
 
     def run(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> Any:
         weights = [w.t() if linear.transposed else w for w, linear in zip(weights, group)]
-        result = ops.linear(x, weights, biases, activation=activation, gated=gated, frozen=frozen)
+        result = ops.linear(x, weights, biases, **settings, precision=precision)
         return result.split([w.shape[0] for w in weights], -1) if len(outputs) > 1 else result
 
     if gated:
@@ -179,6 +189,8 @@ def _replacement(
     else:
         message = "ran a linear on the tuned kernel"
     if frozen:
-        message += ", with prepacked weights"
+        message += f", with {'prepacked' if precision == 'full' else precision} weights"
+    elif editor.options.precision != "full":
+        message += ", in full precision as its weights are not parameters"
     inputs = (group[0].x, [linear.weight for linear in group], [linear.bias for linear in group])
     return Replacement(run, inputs, message, outputs)

@@ -79,6 +79,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Capture, rewrite, generate code, and tell whoever listens."""
     compiler.inductor_settings(options.mode, options.inductor)
+    _check_precision(module, options)
     options = codegen.usable(_with_usable_padding(options), inputs)
     failed = _failed_passes.setdefault(compiler.current_compile(), {})
     usable = dataclasses.replace(options, skip_passes=(*options.skip_passes, *failed))
@@ -107,6 +108,19 @@ def compile_graph(
     settle_problem_type()
     frames.note_graph(compiled if can_be_stored and isinstance(compiled, Runner) else None)
     return compiled
+
+
+def _check_precision(module: GraphModule, options: Options) -> None:
+    asked = f'precision="{options.precision}"'
+    if options.precision == "full":
+        return
+    if codegen.needs_gradients(module):
+        raise ValueError(
+            f"{asked} is for inference, but this call needs gradients. Make it under "
+            "torch.no_grad() or torch.inference_mode()."
+        )
+    if device := codegen.other_device(module):
+        raise ValueError(f"{asked} is for the CPU, but this call has a tensor on {device}.")
 
 
 def _with_usable_padding(options: Options) -> Options:

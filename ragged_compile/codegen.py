@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from . import ops
 from ._digest import source_digest
@@ -100,12 +100,24 @@ def _check_runnable(module: GraphModule, rewrite: Rewrite) -> None:
             raise Refusal(f"an input is a {type(given).__name__}")
     if may_have_tangents():
         raise Refusal("the graph is differentiated in forward mode")
-    for node in module.graph.nodes:
-        for value in tensors_in(node.meta.get("example_value")):
-            if not value.is_cpu:
-                raise Refusal(f"the graph has a tensor on {value.device.type}")
-            if value.requires_grad and torch.is_grad_enabled() and node.op.startswith("call"):
-                raise Refusal("the graph needs gradients")
+    if device := other_device(module):
+        raise Refusal(f"the graph has a tensor on {device}")
+    if needs_gradients(module):
+        raise Refusal("the graph needs gradients")
+
+
+def _values(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    return tensors_in([node.meta.get("example_value") for node in nodes])
+
+
+def other_device(module: GraphModule) -> str | None:
+    """The type of any device in Dynamo's graph, other than the CPU."""
+    return next((t.device.type for t in _values(module.graph.nodes) if not t.is_cpu), None)
+
+
+def needs_gradients(module: GraphModule) -> bool:
+    computed = _values(node for node in module.graph.nodes if node.op.startswith("call"))
+    return torch.is_grad_enabled() and any(value.requires_grad for value in computed)
 
 
 def _with_runner(rewrite: Rewrite) -> tuple[Callable[..., Any], str]:

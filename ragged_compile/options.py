@@ -13,6 +13,7 @@ PASS_NAMES = ("attention", "paging", "heads", "beams", "chains", "padding", "lin
 CHOICES: dict[str, tuple[Any, ...]] = {
     "padding": ("exact", "ignore"),
     "freeze": (False, True),
+    "precision": ("full", "int8", "bfloat16"),
     "codegen": ("auto", "inductor", "aten"),
     "mode": (
         None,
@@ -42,6 +43,7 @@ class Options:
     skip_passes: tuple[str, ...] = ()
     inductor: Mapping[str, Any] = field(default_factory=dict)
     mode: str | None = None
+    precision: str = "full"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Options:
@@ -68,6 +70,15 @@ class Options:
                 raise ValueError(
                     f"skip_passes takes names among {_listed(PASS_NAMES)}, but got {name!r}."
                 )
+        if self.precision != "full" and not self.freeze:
+            raise ValueError(
+                f'precision="{self.precision}" keeps a copy of each weight in that type, so it '
+                "needs freeze=True."
+            )
+        if self.precision != "full" and "linear" in names:
+            raise ValueError(
+                f'precision="{self.precision}" needs the pass "linear", which is skipped.'
+            )
         if not isinstance(self.inductor, Mapping):
             raise TypeError(
                 f"inductor must be a dict of Inductor's options, but got {self.inductor!r}."

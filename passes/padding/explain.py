@@ -56,9 +56,10 @@ def explain_padded_work(editor: Editor, liveness: Liveness) -> None:
 def explain_no_saving(editor: Editor, liveness: Liveness) -> None:
     """If the model applies a mask at all, name the first op that reads its costly work whole."""
     nodes = list(editor.graph.nodes)
-    if not any(_applies_a_mask(node, liveness) for node in nodes):
-        return
     wasteful = _wasteful_values(editor, liveness)
+    hoistable = liveness.hoisting.hoistable - wasteful
+    if not any(_applies_a_mask(node, liveness) for node in nodes if node not in hoistable):
+        return
     for user, read, why in reversed(liveness.whole_reads):
         if read in wasteful and read in liveness.labels.layouts:
             editor.refused(read if user.op == "output" else user, why)
@@ -66,13 +67,15 @@ def explain_no_saving(editor: Editor, liveness: Liveness) -> None:
     work = next(filter(does_work, nodes))
     reason = f"the model applies a mask, but nothing proves that a row of {op_name(work)} is unread"
     way_out = "Mask [batch, length, ...] values before they are pooled or returned."
+    if not any(map(is_costly, liveness.labels.layouts)) and work.target in _ALONG_THE_LENGTH:
+        reason, way_out = f"{op_name(work)} works along the length, and has no packed form", ""
     editor.refused(work, Refusal(reason, way_out))
 
 
 def _applies_a_mask(node: Node, liveness: Liveness) -> bool:
     """Whether the node takes flags, for sequences and positions, that come from the inputs."""
     hoisting, call = liveness.hoisting, match_attention(node)
-    if node in hoisting.hoistable or not (call or calls(node, _APPLY_MASKS)):
+    if not (call or calls(node, _APPLY_MASKS)):
         return False
     operands = (call.mask, call.bias) if call else node.all_input_nodes
     for given in filter(None, operands):

@@ -83,6 +83,12 @@ def _add_options(parser: argparse.ArgumentParser, codegen: str) -> None:
     )
     add("--freeze", action="store_true", help="promise not to change the weights")
     add(
+        "--precision",
+        choices=CHOICES["precision"],
+        default=Options.precision,
+        help="the type in which linear layers compute; needs --freeze (default: %(default)s)",
+    )
+    add(
         "--codegen",
         choices=CHOICES["codegen"],
         default=codegen,

@@ -21,7 +21,7 @@ from ragged_compile._torch.kernels import storage_address, version_of
 # Gives an op's result or results, or None if the core declines the call.
 Kernel = Callable[[Sequence[Any]], Tensor | tuple[Tensor, ...] | None]
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool)
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.int8)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _NONE, _INTEGER, _REAL, _TEXT, _LIST, _TENSOR = range(6)
 _TENSOR_WORDS = 6
@@ -93,6 +93,17 @@ class _Call:
     def watch(self, handle: int) -> None:
         torch.ops.ragged._watch_prepacked.default(self.tensors[handle])
 
+    def multiply(
+        self, dtype: int, rows: int, inputs: int, outputs: int, x: int, weight: int, product: int
+    ) -> None:
+        def matrix(address: int, height: int, width: int) -> Tensor:
+            size = height * width * _DTYPES[dtype].itemsize
+            memory = (ctypes.c_char * size).from_address(address)
+            return torch.frombuffer(memory, dtype=_DTYPES[dtype]).view(height, width)
+
+        factors = matrix(x, rows, inputs), matrix(weight, outputs, inputs).t()
+        torch.mm(*factors, out=matrix(product, rows, outputs))
+
 
 def _words_at(address: int, count: int) -> Any:
     return (_Word * count).from_address(address)
@@ -113,7 +124,7 @@ def _answer(request: Callable[..., None], host: int, *given: int) -> None:
 
 _REQUESTS = [
     ctypes.CFUNCTYPE(None, *[_Word] * request.__code__.co_argcount)(partial(_answer, request))
-    for request in (_Call.empty, _Call.convert, _Call.identify, _Call.watch)
+    for request in (_Call.empty, _Call.convert, _Call.identify, _Call.watch, _Call.multiply)
 ]
 _HOST = array("q", [0, *(_Word.from_buffer(request).value for request in _REQUESTS)])
 

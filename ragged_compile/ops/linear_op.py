@@ -16,6 +16,8 @@ from ragged_compile._torch.kernels import storage_address
 from ragged_compile._torch.shapes import provably
 from ragged_compile.kernels.build import forget_prepacked
 from ragged_compile.ops.library import LIBRARY, define_public_op, define_raw_op, needs_gradient
+from ragged_compile.ops.quantise import rounded_input, rounded_weight
+from ragged_compile.options import CHOICES
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -34,20 +36,21 @@ def linear(
     activation: str = "none",
     gated: bool = False,
     frozen: bool = False,
+    precision: str = "full",
 ) -> Tensor:
     """``activation(cat([x @ w.T + b for w, b in zip(weights, biases)], -1))``, contiguous.
 
     With ``gated``, two weights give ``activation(x @ w0.T + b0) * (x @ w1.T + b1)``.
 
     The result has the dtype of ``x``, under autocast too. Float32 weights and biases may serve a
-    16-bit ``x``, as if they were cast to it.
+    16-bit ``x``, and int8 weights any ``x``, as if they were cast to it.
 
     ``frozen`` allows a prepacked copy of the weights to be kept for as long as they live. Pass it
     only for tensors that outlive the call, or views of them, and never for a computed weight.
+    A ``precision`` other than "full" needs it, and rounds the operands as ops/quantise.py says.
     """
-    return torch.ops.ragged.linear.default(
-        x, list(weights), list(biases), activation=activation, gated=gated, frozen=frozen
-    )
+    settings = {"activation": activation, "gated": gated, "frozen": frozen, "precision": precision}
+    return torch.ops.ragged.linear.default(x, list(weights), list(biases), **settings)
 
 
 def forget_prepacked_weights() -> None:
@@ -58,8 +61,16 @@ def forget_prepacked_weights() -> None:
 
 
 def _check(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], activation: str, gated: bool
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    activation: str,
+    gated: bool,
+    frozen: bool,
+    precision: str,
 ) -> None:
+    if precision not in (known := CHOICES["precision"] if frozen else ("full",)):
+        raise ValueError(f"with {frozen=}, precision must be in {known}, but got {precision!r}")
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, but got {activation!r}")
     if not weights or len(weights) != len(biases):
@@ -80,7 +91,8 @@ def _check(
                 f"a weight of shape {list(weight.shape)} needs a bias of shape "
                 f"[{weight.shape[0]}], but got {list(bias.shape)}"
             )
-        for dtype in (weight.dtype, x.dtype if bias is None else bias.dtype):
+        stored = x.dtype if weight.dtype == torch.int8 else weight.dtype
+        for dtype in (stored, x.dtype if bias is None else bias.dtype):
             if dtype != x.dtype and (dtype != torch.float32 or x.dtype.itemsize != 2):
                 raise TypeError(f"x is {x.dtype}, but a weight or bias is {dtype}")
     if gated and (len(weights) != 2 or provably(weights[0].shape[0] != weights[1].shape[0])):
@@ -95,32 +107,44 @@ def _reference(
     activation: str,
     gated: bool,
     frozen: bool,
+    precision: str = "full",
 ) -> Tensor:
-    _check(x, weights, biases, activation, gated)
-    cast = _cast_once if frozen else Tensor.to
+    _check(x, weights, biases, activation, gated, frozen, precision)
+    given = x if precision == "full" else rounded_input(x, precision)
+    cast = partial(_cast_once, precision=precision) if frozen else Tensor.to
     parts = [
-        F.linear(x, cast(weight, x.dtype), None if bias is None else bias.to(x.dtype))
+        F.linear(given, cast(weight, given.dtype), None if bias is None else bias.to(given.dtype))
         for weight, bias in zip(weights, biases)
     ]
     activated = ACTIVATIONS[activation](
         parts[0] if gated or len(parts) == 1 else torch.cat(parts, -1)
     )
-    return (activated * parts[1] if gated else activated).contiguous()
+    return (activated * parts[1] if gated else activated).to(x.dtype).contiguous()
 
 
 def _differentiable(*arguments: Any) -> Tensor:
-    return _reference(*arguments[:-1], frozen=False)  # type: ignore[misc]
+    _refuse_derivative(*arguments[6:])
+    return _reference(*arguments[:5], frozen=False)  # type: ignore[misc]
 
 
-def _cast_once(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _refuse_derivative(precision: str = "full") -> None:
+    if precision != "full":
+        raise NotImplementedError(
+            f"A linear layer in {precision} has no derivative. Call it under torch.no_grad()."
+        )
+
+
+def _cast_once(weight: Tensor, dtype: torch.dtype, precision: str) -> Tensor:
     """The reference's form of a prepacked copy."""
-    if weight.dtype == dtype:
+    if weight.dtype == dtype and precision == "full":
         return weight
     _watch(weight)
     casts = _watched[storage_address(weight.untyped_storage())]
-    key = (weight.storage_offset(), weight.shape, weight.stride(), dtype)
+    key = (weight.storage_offset(), weight.shape, weight.stride(), dtype, precision)
     if (cast := casts.get(key)) is None:
-        cast = casts[key] = weight.detach().to(dtype)
+        weight = weight.detach()
+        cast = weight.to(dtype) if precision == "full" else rounded_weight(weight, precision)
+        casts[key] = cast
     return cast
 
 
@@ -131,8 +155,9 @@ def _fake(
     activation: str,
     gated: bool,
     frozen: bool,
+    precision: str = "full",
 ) -> Tensor:
-    _check(x, weights, biases, activation, gated)
+    _check(x, weights, biases, activation, gated, frozen, precision)
     width = weights[0].shape[0] if gated else sum(weight.shape[0] for weight in weights)
     return x.new_empty((*x.shape[:-1], width))
 
@@ -174,10 +199,13 @@ def _dispatch_autograd(
     activation: str = "none",
     gated: bool = False,
     frozen: bool = False,
+    precision: str = "full",
 ) -> Tensor:
+    call = (x, weights, biases, activation, gated, frozen, precision)
     if not needs_gradient(x, *weights, *biases):
-        return torch.ops.ragged._linear.default(x, weights, biases, activation, gated, frozen)
-    _check(x, weights, biases, activation, gated)
+        return torch.ops.ragged._linear.default(*call)
+    _check(*call)
+    _refuse_derivative(precision)
     # A weight that is being trained is about to change, whatever the caller said.
     frozen = frozen and not needs_gradient(*weights)
     parameters = [parameter for pair in zip(weights, biases) for parameter in pair]
@@ -209,14 +237,15 @@ def _release(address: int) -> None:
 _OPERANDS = "Tensor x, Tensor[] weights, Tensor?[] biases"
 define_raw_op(
     "_linear",
-    f"({_OPERANDS}, str activation, bool gated, bool frozen) -> Tensor",
+    f'({_OPERANDS}, str activation, bool gated, bool frozen, str precision="full") -> Tensor',
     _reference,
     _fake,
     _differentiable,
 )
 define_public_op(
     "linear",
-    f'({_OPERANDS}, *, str activation="none", bool gated=False, bool frozen=False) -> Tensor',
+    f'({_OPERANDS}, *, str activation="none", bool gated=False, bool frozen=False, '
+    'str precision="full") -> Tensor',
     _dispatch_autograd,
 )
 LIBRARY.define("_watch_prepacked(Tensor weight) -> ()")

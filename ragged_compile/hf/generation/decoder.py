@@ -53,7 +53,7 @@ class PagedDecoder:
         head = model.get_output_embeddings()
         if _is_plain_linear(head) and "linear" not in options.skip_passes:
             forwards[path_of(modules, head) or ""] = lambda x: ops.linear(
-                x, [head.weight], [head.bias], frozen=options.freeze
+                x, [head.weight], [head.bias], frozen=options.freeze, precision=options.precision
             )
         self.model = with_forwards(model, forwards)
 

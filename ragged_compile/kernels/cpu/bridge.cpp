@@ -3,6 +3,8 @@
 // This unit alone uses torch's C++ API, so it is built for one release of torch and for any CPU.
 // A call that the core declines goes to the op's reference, which computes it or names the mistake.
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/mm.h>
 #include <c10/core/GradMode.h>
 #include <torch/library.h>
 
@@ -17,8 +19,8 @@ namespace {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-constexpr at::ScalarType kTorchTypes[kOtherType] = {at::kFloat, at::kBFloat16, at::kHalf, at::kLong,
-                                                    at::kBool};
+constexpr at::ScalarType kTorchTypes[kOtherType] = {at::kFloat, at::kBFloat16, at::kHalf,
+                                                    at::kLong,  at::kBool,     at::kChar};
 
 c10::OperatorHandle find_op(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
@@ -79,7 +81,8 @@ struct Call : Host {
       : Host{.empty = guarded<&Call::make_empty>,
              .convert = guarded<&Call::make_converted>,
              .identify = guarded<&Call::read_identity>,
-             .watch = guarded<&Call::start_watching>} {}
+             .watch = guarded<&Call::start_watching>,
+             .multiply = guarded<&Call::multiply_matrices>} {}
 
   template <auto method, typename... Given>
   static void guarded(Host* host, Given... given) {
@@ -110,6 +113,16 @@ struct Call : Host {
   void start_watching(int64_t handle) {
     torch::jit::Stack stack{tensor_of(handle)};
     find_op("ragged::_watch_prepacked").callBoxed(stack);
+  }
+
+  void multiply_matrices(ScalarType type, int64_t rows, int64_t inputs, int64_t outputs,
+                         const void* x, const void* weight, void* product) {
+    const auto matrix = [&](const void* data, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+      return at::from_blob(const_cast<void*>(data), sizes, strides, kTorchTypes[type]);
+    };
+    at::Tensor result = matrix(product, {rows, outputs}, {outputs, 1});
+    at::mm_out(result, matrix(x, {rows, inputs}, {inputs, 1}),
+               matrix(weight, {inputs, outputs}, {1, inputs}));
   }
 };
 

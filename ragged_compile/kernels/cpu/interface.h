@@ -10,7 +10,7 @@
 
 namespace ragged::interface {
 
-enum ScalarType : int64_t { kFloat, kBFloat16, kHalf, kLong, kBool, kOtherType };
+enum ScalarType : int64_t { kFloat, kBFloat16, kHalf, kLong, kBool, kInt8, kOtherType };
 
 // Valid until the op returns. Strides count elements.
 struct Tensor {
@@ -45,6 +45,9 @@ struct Host {
   void (*identify)(Host*, int64_t handle, int64_t* storage, int64_t* version);
   // Arranges for ragged_forget_prepacked to be called when that storage dies.
   void (*watch)(Host*, int64_t handle);
+  // product[rows, outputs] = x[rows, inputs] @ weight[outputs, inputs].T, each contiguous
+  void (*multiply)(Host*, ScalarType, int64_t rows, int64_t inputs, int64_t outputs, const void* x,
+                   const void* weight, void* product);
 };
 
 constexpr int64_t kMostResults = 4;

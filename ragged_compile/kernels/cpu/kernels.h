@@ -8,9 +8,9 @@
 
 namespace ragged {
 
-enum class Dtype { Float, BFloat16, Half };
+enum class Dtype { Float, BFloat16, Half, Int8 };  // only a weight may be Int8
 
-inline int64_t size_of(Dtype dtype) { return dtype == Dtype::Float ? 4 : 2; }
+inline int64_t size_of(Dtype dtype) { return dtype == Dtype::Float ? 4 : dtype == Dtype::Int8 ? 1 : 2; }
 
 // Strides count elements, here and below.
 struct Matrix {
@@ -34,7 +34,15 @@ inline Matrix row_major(const void* data, Dtype dtype, int64_t rows, int64_t col
 
 enum class Activation { None, Gelu, GeluTanh, Relu, Silu };
 
-// A weight in the layout that the tiles read.
+enum class Precision { Full, Int8, BFloat16 };
+
+// Which code multiplies a weight, and so which layout its prepacked copy has.
+struct Arithmetic {
+  enum Kind { Floats, RoundedFloats, Bf16x2, Int8, Library } kind;
+  Dtype dtype = Dtype::Float;  // of the library's operands
+};
+
+// A weight in the layout that its arithmetic reads.
 struct Prepacked {
   std::shared_ptr<const float> words;
   bool stored_as_bf16 = false;  // floats whose lower 16 bits are zero, and are left out
@@ -51,14 +59,15 @@ struct LinearCall {
   std::vector<Projection> projections;
   Activation activation = Activation::None;
   bool gated = false;
+  Arithmetic arithmetic;
   char* output = nullptr;  // contiguous, of x's dtype
 };
 
 inline bool has_bf16_matrix_unit = false;  // set when the core is loaded
 
-bool library_is_faster(const Matrix& x);
-bool prepacking_pays(const Matrix& x, const Matrix& weight);
-Prepacked prepack_weight(const Matrix& weight, Dtype x_dtype);
+Arithmetic choose_arithmetic(const Matrix& x, Precision precision);
+bool prepacking_pays(const LinearCall& call, const Matrix& weight, Precision precision);
+Prepacked prepack_weight(const Matrix& weight, Arithmetic arithmetic);
 void linear(const LinearCall& call);
 
 // [pages, page_size, heads, width], contiguous along the width.

@@ -14,17 +14,24 @@
 namespace ragged {
 namespace {
 
-std::optional<Activation> activation_named(std::string_view name) {
-  constexpr std::string_view names[] = {"none", "gelu", "gelu_tanh", "relu", "silu"};
-  const auto found = std::find(std::begin(names), std::end(names), name);
-  if (found == std::end(names)) return std::nullopt;
-  return static_cast<Activation>(found - names);
+// The names are in the order of their enums.
+constexpr std::string_view kActivations[] = {"none", "gelu", "gelu_tanh", "relu", "silu"};
+constexpr std::string_view kPrecisions[] = {"full", "int8", "bfloat16"};
+
+template <typename Enum>
+std::optional<Enum> named(std::span<const std::string_view> names, Value given) {
+  const auto found = std::ranges::find(names, given.toStringView());
+  if (found == names.end()) return std::nullopt;
+  return static_cast<Enum>(found - names.begin());
 }
 
 // Reads a weight, or a bias as one row.
 std::optional<Matrix> parse_parameter(const Tensor& tensor, int64_t rank, Dtype x_dtype) {
-  const auto dtype = dtype_of(tensor);
-  if (tensor.dim() != rank || (dtype != x_dtype && dtype != Dtype::Float)) return std::nullopt;
+  const bool is_integers = rank == 2 && tensor.scalar_type() == interface::kInt8;
+  const auto dtype = is_integers ? Dtype::Int8 : dtype_of(tensor);
+  if (tensor.dim() != rank || !(is_integers || dtype == x_dtype || dtype == Dtype::Float)) {
+    return std::nullopt;
+  }
   return Matrix{.data = bytes_of(tensor),
                 .dtype = *dtype,
                 .rows = rank == 2 ? tensor.size(0) : 1,
@@ -50,17 +57,19 @@ Matrix as_rows(const Tensor& x, Dtype dtype) {
 Results run_linear(Arguments arguments) {
   const Tensor x = arguments[0].toTensor();
   const Arguments weights = arguments[1].toListRef(), biases = arguments[2].toListRef();
-  const auto activation = activation_named(arguments[3].toStringView());
+  const auto activation = named<Activation>(kActivations, arguments[3]);
+  const auto precision = named<Precision>(kPrecisions, arguments[6]);
   const bool gated = arguments[4].toBool(), frozen = arguments[5].toBool();
   const auto dtype = dtype_of(x);
-  if (!dtype || !activation || x.dim() == 0 || x.numel() == 0 || weights.empty() ||
-      weights.size() != biases.size() || (gated && weights.size() != 2)) {
+  if (!dtype || !activation || !precision || x.dim() == 0 || x.numel() == 0 || weights.empty() ||
+      weights.size() != biases.size() || (gated && weights.size() != 2) ||
+      (precision != Precision::Full && !frozen)) {
     return {};
   }
 
   const int64_t inputs = x.size(-1);
   LinearCall call{.x = as_rows(x, *dtype), .activation = *activation, .gated = gated};
-  if (library_is_faster(call.x)) return {};
+  call.arithmetic = choose_arithmetic(call.x, *precision);
 
   int64_t outputs = 0;
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -72,9 +81,9 @@ Results run_linear(Arguments arguments) {
       if (!bias || bias->columns != weight->rows) return {};
       projection.bias = *bias;
     }
-    if (frozen && prepacking_pays(call.x, *weight)) {
+    if (frozen && prepacking_pays(call, *weight, *precision)) {
       projection.prepacked =
-          PrepackedWeights::instance().get(weights[i].toTensor(), *weight, *dtype);
+          PrepackedWeights::instance().get(weights[i].toTensor(), *weight, call.arithmetic);
     }
     outputs += weight->rows;
   }

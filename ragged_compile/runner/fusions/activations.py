@@ -94,9 +94,8 @@ def _move_into_product(
                 [given and editor.emit(aten.narrow.default, given, 0, at, half) for at in (0, half)]
                 for (given,) in (weights, biases)
             )
-        fused = editor.emit(
-            _LINEAR, named["x"], weights, biases, activation, gated, named["frozen"]
-        )
+        storage = named["frozen"], named["precision"]
+        fused = editor.emit(_LINEAR, named["x"], weights, biases, activation, gated, *storage)
         if not same_sizes(shape(fused), shape(last)):
             fused = editor.emit(aten.reshape.default, fused, list(shape(last)))
     replace(editor, last, fused)

@@ -114,7 +114,9 @@ class Plan {
     if (rows <= kBriefRows) share *= 2;
     const int64_t pieces = max<int64_t>((bundle.cost + share / 2) / share, 1);
     // Parts of the keys keep each thread on memory of its own, and are cheap to merge for few rows.
-    if (rows <= kBriefRows || pieces > groups) {
+    // They change the order of the sums with the size of the call, so packed keys are never parted:
+    // a text's result must not depend on its batch.
+    if (!call_.key_positions && (rows <= kBriefRows || pieces > groups)) {
       bundle.parts = std::clamp<int64_t>((bundle.block_end - bundle.block) / 2, 1, pieces);
     }
     if (bundle.parts > 1) {

@@ -31,6 +31,8 @@ INLINE void with_type(Dtype dtype, const Body& body) {
       return body(BFloat16());
     case Dtype::Half:
       return body(Half());
+    case Dtype::Int8:
+      __builtin_unreachable();  // copy_matrix alone reads these
   }
 }
 
@@ -138,11 +140,34 @@ inline void copy_transposed(Dtype dtype, const char* const* rows, int64_t count,
   });
 }
 
+inline void copy_matrix(const Matrix& source, float* target, int64_t target_stride);
+
+// Widens the runs that lie together in memory, and leaves any transposing to copy_matrix.
+inline void copy_integers(const Matrix& source, float* target, int64_t target_stride) {
+  static thread_local Buffer buffer;
+  const bool by_rows = source.column_stride == 1;
+  const Matrix runs = by_rows ? source : source.transposed();
+  float* wide = buffer.reserve(runs.rows * runs.columns);
+  for (int64_t i = 0; i < runs.rows; ++i) {
+    const int8_t* __restrict from = reinterpret_cast<const int8_t*>(runs.at(i, 0));
+    float* __restrict to = wide + i * runs.columns;
+    if (runs.column_stride == 1) {
+      std::copy_n(from, runs.columns, to);
+    } else {
+      for (int64_t j = 0; j < runs.columns; ++j) to[j] = from[j * runs.column_stride];
+    }
+  }
+  const Matrix floats = row_major(wide, Dtype::Float, runs.rows, runs.columns, runs.columns);
+  copy_matrix(by_rows ? floats : floats.transposed(), target, target_stride);
+}
+
 // target[i][j] = source[i][j], for any strides.
 inline void copy_matrix(const Matrix& source, float* target, int64_t target_stride) {
   constexpr int64_t kBatch = 64;
   const char* lines[kBatch];
-  if (source.column_stride == 1) {
+  if (source.dtype == Dtype::Int8) {
+    copy_integers(source, target, target_stride);
+  } else if (source.column_stride == 1) {
     for (int64_t first = 0; first < source.rows; first += kBatch) {
       const int64_t count = min(kBatch, source.rows - first);
       for (int64_t i = 0; i < count; ++i) lines[i] = source.at(first + i, 0);

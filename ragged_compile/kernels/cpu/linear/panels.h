@@ -6,8 +6,6 @@
 namespace ragged {
 namespace {
 
-bool uses_bf16x2(Dtype x_dtype) { return kHasBf16x2 && x_dtype == Dtype::BFloat16; }
-
 int64_t count_words(int64_t inputs, bool bf16x2) { return bf16x2 ? ceil_div(inputs, 2) : inputs; }
 
 bool is_words(const Matrix& matrix, bool bf16x2) {
@@ -76,9 +74,8 @@ void fill_panel(const Matrix& weight, bool bf16x2, float* panel, Buffer& staging
 
 // Many checkpoints are bfloat16 values, whatever dtype they are loaded in. Storing such a weight
 // as bfloat16 loses nothing, and halves what there is to read. This looks at a sample.
-bool may_fit_bf16(const Matrix& weight, Dtype x_dtype) {
-  if (uses_bf16x2(x_dtype)) return false;
-  if (weight.dtype != Dtype::Float) return weight.dtype == Dtype::BFloat16;
+bool may_fit_bf16(const Matrix& weight) {
+  if (weight.dtype != Dtype::Float) return weight.dtype != Dtype::Half;
   uint32_t bits = 0;
   for (int64_t k = 0; k < min<int64_t>(weight.columns, 8); ++k) {
     bits |= *reinterpret_cast<const uint32_t*>(weight.at(0, k));
@@ -101,6 +98,12 @@ bool store_as_bf16(const float* panel, int64_t depth, float* target) {
   return true;
 }
 
+void round_to_bf16(float* values, int64_t count) {
+  for (float* at = values; at < values + count; at += kLanes) {
+    vstore(at, BFloat16::widen(BFloat16::narrow(vload(at).lanes)));
+  }
+}
+
 void widen_panel(const float* stored, int64_t depth, float* panel) {
   for (int64_t at = 0; at < depth * kTileColumns; at += 2 * kLanes) {
     vstore(panel + at, load_bf16(stored + at / 2, 0));
@@ -109,7 +112,8 @@ void widen_panel(const float* stored, int64_t depth, float* panel) {
 }
 
 // Gives no words if the weight is to be stored as bfloat16 and does not fit.
-Prepacked prepack_panels(const Matrix& weight, bool bf16x2, bool stored_as_bf16) {
+Prepacked prepack_panels(const Matrix& weight, Arithmetic::Kind kind, bool stored_as_bf16) {
+  const bool bf16x2 = kind == Arithmetic::Bf16x2;
   const int64_t depth = count_words(weight.columns, bf16x2), whole = depth * kTileColumns;
   const int64_t panels = ceil_div(weight.rows, kTileColumns);
   const int64_t size = stored_as_bf16 ? whole / 2 : whole;
@@ -123,20 +127,40 @@ Prepacked prepack_panels(const Matrix& weight, bool bf16x2, bool stored_as_bf16)
       float* panel = stored_as_bf16 ? wide.reserve(whole) : target;
       if (count < kTileColumns) std::fill_n(panel, whole, 0.f);
       fill_panel(weight.block(first, 0, count, weight.columns), bf16x2, panel, staging);
+      if (kind == Arithmetic::RoundedFloats) round_to_bf16(panel, whole);
       if (stored_as_bf16 && !store_as_bf16(panel, depth, target)) fits = false;
     }
   });
   return fits ? Prepacked{.words = words, .stored_as_bf16 = stored_as_bf16} : Prepacked{};
 }
 
-}  // namespace
-
-Prepacked prepack_weight(const Matrix& weight, Dtype x_dtype) {
-  const bool bf16x2 = uses_bf16x2(x_dtype);
-  if (may_fit_bf16(weight, x_dtype)) {
-    if (Prepacked halved = prepack_panels(weight, bf16x2, true); halved.words) return halved;
-  }
-  return prepack_panels(weight, bf16x2, false);
+// target = first * second, or `first` where there is no second.
+void write_rows(const float* first, const float* second, int64_t stride, const Matrix& target) {
+  with_type(target.dtype, [&]<typename T>(T) {
+    T* to = reinterpret_cast<T*>(const_cast<char*>(target.data));
+    const int64_t rows = target.rows, width = target.columns, to_stride = target.row_stride;
+    for (int64_t i = 0, at = 0; i < rows; ++i, at += stride, to += to_stride) {
+      for_vectors(width, [=](int64_t j, int64_t lanes) {
+        const Vec result = vload(first + at + j);
+        vstore(to + j, second ? result * vload(second + at + j) : result, lanes);
+      });
+    }
+  });
 }
 
+// Part of a projection's bias, or zeros, padded with zeros to `padded` floats.
+void copy_bias(const Projection& projection, int64_t first, int64_t count, float* target,
+               int64_t padded) {
+  std::fill_n(target, padded, 0.f);
+  if (projection.bias.data) copy_matrix(projection.bias.block(0, first, 1, count), target, padded);
+}
+
+// Some outputs of one projection.
+struct Strip {
+  const Projection* projection;  // under `gated`, the first of the two
+  int64_t first, count;          // among the projection's outputs
+  int64_t column;                // in the result
+};
+
+}  // namespace
 }  // namespace ragged

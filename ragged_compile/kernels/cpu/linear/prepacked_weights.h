@@ -18,7 +18,7 @@ class PrepackedWeights {
     return *cache;
   }
 
-  Prepacked get(const Tensor& tensor, const Matrix& weight, Dtype x_dtype) {
+  Prepacked get(const Tensor& tensor, const Matrix& weight, Arithmetic arithmetic) {
     int64_t storage, version;
     ask_host(&interface::Host::identify, tensor.handle, &storage, &version);
     const Key key = {storage,
@@ -28,7 +28,8 @@ class PrepackedWeights {
                      weight.row_stride,
                      weight.column_stride,
                      static_cast<int64_t>(weight.dtype),
-                     static_cast<int64_t>(x_dtype)};
+                     arithmetic.kind,
+                     static_cast<int64_t>(arithmetic.dtype)};
     const Stamp stamp = stamp_of(weight, version);
     {
       std::lock_guard lock(mutex_);
@@ -37,7 +38,7 @@ class PrepackedWeights {
     }
     // Python calls forget() when the storage dies, which is before its address can be used again.
     ask_host(&interface::Host::watch, tensor.handle);
-    auto prepacked = prepack_weight(weight, x_dtype);
+    auto prepacked = prepack_weight(weight, arithmetic);
     std::lock_guard lock(mutex_);
     entries_[key] = {.stamp = stamp, .prepacked = prepacked};
     return prepacked;
@@ -57,7 +58,7 @@ class PrepackedWeights {
 
  private:
   static constexpr int64_t kSamples = 8;
-  using Key = std::array<int64_t, 8>;
+  using Key = std::array<int64_t, 9>;
   using Stamp = std::array<uint32_t, kSamples + 1>;
   struct Entry {
     Stamp stamp;
