@@ -9,12 +9,7 @@ import argparse
 import functools
 import itertools
 import json
-import os
 import random
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,7 +25,8 @@ from ragged_compile._text import ENCODING_HELP, read_lines
 
 Batch = tuple[Tensor, Tensor]
 WORKLOADS = ("shuffled", "sorted", "single")
-OURS = ("ragged", "ragged, freeze")
+# The least cosine with eager that a contender in a low precision may have.
+LEAST_COSINE = 0.9
 
 
 def mean_pool(hidden: Tensor, mask: Tensor) -> Tensor:
@@ -98,39 +94,33 @@ def embed(runner: peers.Runner, batches: list[Batch]) -> Tensor:
     return torch.cat([runner(*batch) for batch in batches])
 
 
+def translated(checkpoint: str, dtype: str) -> peers.Runner:
+    encode = peers.ctranslate2_encoder(checkpoint, dtype)
+    return lambda ids, mask: mean_pool(encode(ids, mask), mask)
+
+
 def measure(
     model: MeanPooled, runners: dict[str, peers.Runner], batches: list[Batch], rounds: int
 ) -> dict[str, float]:
     contenders = {name: functools.partial(embed, run, batches) for name, run in runners.items()}
     floor = floors(model, batches)
-    seconds = race(contenders | floor, rounds=rounds, unchecked=tuple(floor))
-    best = min((name for name in runners if name not in OURS), key=seconds.__getitem__)
-    lowest = min(seconds[name] for name in floor)
+    rounded = [name for name in runners if name.endswith(("int8", "bfloat16"))]
+    seconds = race(contenders | floor, rounds=rounds, unchecked=(*floor, *rounded))
+    lowest, expected = min(seconds[name] for name in floor), contenders["eager"]()
     for name, taken in seconds.items():
-        print(
-            f"  {name:<18}{taken * 1e3:8.0f} ms  {seconds[best] / taken:5.2f}x {best}"
-            f"  {taken / lowest:5.2f}x the floor's time"
-        )
+        others = [n for n in runners if not n.startswith("ragged")]
+        best = min((n for n in others if ("int8" in n) == ("int8" in name)), key=seconds.get)
+        line = f"  {name:<20}{taken * 1e3:8.0f} ms  {seconds[best] / taken:5.2f}x {best:<20}"
+        if name in rounded:
+            cosines = torch.cosine_similarity(contenders[name]().float(), expected)
+            line += f" cosine {cosines.mean():.4f}, at least {cosines.min():.4f}"
+            assert cosines.min() >= LEAST_COSINE or not name.startswith("ragged"), line
+        else:
+            line += f" {taken / lowest:5.2f}x the floor's time"
+        print(line)
     eager, ours = (peak_bytes(contenders[name]) for name in ("eager", "ragged"))
     print(f"  peak activation memory: {ours / eager:.2f}x eager's {eager / 2**20:.1f} MiB")
     return seconds
-
-
-def cold_compile(arguments: argparse.Namespace) -> None:
-    """Time the first call in a new process with empty caches, so ours also builds its kernels."""
-    seconds = {}
-    for backend in ("inductor", "ragged"):
-        with tempfile.TemporaryDirectory() as empty:
-            folders = {"TORCHINDUCTOR_CACHE_DIR": empty, "RAGGED_COMPILE_KERNEL_DIR": empty}
-            command = [__file__, arguments.texts[0], "--model", arguments.model]
-            command += ["--encoding", arguments.encoding] if arguments.encoding else []
-            printed = subprocess.check_output(
-                [sys.executable, *command, "--first-call", backend],
-                env=os.environ | folders | {"TMPDIR": empty},
-            )
-        seconds[backend] = float(printed.split()[-1])
-        print(f"{backend}: {seconds[backend]:.1f} s")
-    print(f"cold compile: {seconds['ragged'] / seconds['inductor']:.2f}x Inductor's time")
 
 
 def parse() -> argparse.Namespace:
@@ -141,38 +131,34 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--lines", type=int, default=320, help="how many to draw from each file")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--int8", action="store_true", help="add the low precisions")
+    parser.add_argument("--no-inductor", action="store_true", help="spare its long compiles")
     parser.add_argument("--json", type=Path, help="also write the times here")
-    parser.add_argument("--cold", action="store_true", help="race the cold compile instead")
-    parser.add_argument("--first-call", help=argparse.SUPPRESS)
     return parser.parse_args()
 
 
 @torch.no_grad()
 def main() -> None:
     arguments = parse()
-    if arguments.cold:
-        cold_compile(arguments)
-        return
     texts = {path: read_lines(path, arguments.encoding) for path in arguments.texts}
     model = MeanPooled(transformers.AutoModel.from_pretrained(arguments.model)).eval()
     example = make_batches(arguments.model, texts[arguments.texts[0]], "shuffled", 32)[0]
-    if arguments.first_call:
-        start = time.perf_counter()
-        ours = arguments.first_call == "ragged"
-        (ragged_compile.compile(model) if ours else torch.compile(model, dynamic=True))(*example)
-        print(time.perf_counter() - start)
-        return
-
-    translate = peers.ctranslate2_encoder(arguments.model)
-    runners = {
-        "eager": model,
-        "Inductor": peers.inductor(model),
-        "Inductor, frozen": peers.inductor(model, frozen=True),
-        **peers.onnx_runtimes(model, example),
-        "CTranslate2": lambda ids, mask: mean_pool(translate(ids, mask), mask),
-        "ragged": ragged_compile.compile(model),
-        "ragged, freeze": ragged_compile.compile(model, freeze=True),
-    }
+    first = texts[arguments.texts[0]]
+    calibration = make_batches(arguments.model, first, "shuffled", 320) if arguments.int8 else ()
+    runners: dict[str, peers.Runner] = {"eager": model}
+    if not arguments.no_inductor:
+        runners["Inductor"] = peers.inductor(model)
+        runners["Inductor, frozen"] = peers.inductor(model, frozen=True)
+    runners |= peers.onnx_runtimes(model, example, calibration)
+    runners["CTranslate2"] = translated(arguments.model, "float32")
+    runners["ragged"] = ragged_compile.compile(model)
+    runners["ragged, freeze"] = ragged_compile.compile(model, freeze=True)
+    if arguments.int8:
+        runners["CTranslate2, int8"] = translated(arguments.model, "int8")
+        for name in ("bfloat16", "int8"):
+            runners[f"ragged, {name}"] = ragged_compile.compile(model, freeze=True, precision=name)
+    # All of these compile one function, and Dynamo counts their graphs together.
+    torch._dynamo.config.recompile_limit = 64
     print(machine())
     results = {}
     for path, workload in itertools.product(arguments.texts, arguments.workloads):

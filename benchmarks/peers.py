@@ -26,8 +26,8 @@ def inductor(model: torch.nn.Module, *, frozen: bool = False) -> Runner:
     return run if frozen else compiled
 
 
-def ctranslate2_encoder(checkpoint: str) -> Runner:
-    """From right-padded ids and their mask to hidden states, in float32. It removes the padding.
+def ctranslate2_encoder(checkpoint: str, dtype: str = "float32") -> Runner:
+    """From right-padded ids and their mask to hidden states. It removes the padding.
 
     As its documentation advises, one request at a time gets all the cores as intra-op threads.
     """
@@ -36,7 +36,7 @@ def ctranslate2_encoder(checkpoint: str) -> Runner:
     with tempfile.TemporaryDirectory() as folder:
         ctranslate2.converters.TransformersConverter(checkpoint).convert(folder, force=True)
         encoder = ctranslate2.Encoder(
-            folder, compute_type="float32", inter_threads=1, intra_threads=torch.get_num_threads()
+            folder, compute_type=dtype, inter_threads=1, intra_threads=torch.get_num_threads()
         )
 
     def run(ids: Tensor, mask: Tensor) -> Tensor:
@@ -46,30 +46,66 @@ def ctranslate2_encoder(checkpoint: str) -> Runner:
     return run
 
 
-def onnx_runtimes(model: torch.nn.Module, example: Sequence[Tensor]) -> dict[str, Runner]:
-    """ONNX Runtime and OpenVINO in float32, for a model of ``[batch, length]`` inputs."""
-    import onnxruntime
+def onnx_runtimes(
+    model: torch.nn.Module,
+    example: Sequence[Tensor],
+    calibration: Sequence[Sequence[Tensor]] = (),
+) -> dict[str, Runner]:
+    """ONNX Runtime and OpenVINO in float32, for a model of ``[batch, length]`` inputs.
+
+    Given batches to calibrate on, also in int8, as their docs advise for transformers: ONNX Runtime
+    with dynamic quantisation, and OpenVINO with NNCF's static one and its own choice of other types.
+    """
     import openvino
 
     sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
-    threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
-        path = str(Path(folder, "model.onnx"))
-        shapes = [sizes] * len(example)
+        path, shapes = Path(folder, "model.onnx"), [sizes] * len(example)
         torch.onnx.export(
             model, tuple(example), path, dynamic_shapes=shapes, external_data=False, verbose=False
         )
-        settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
-        hints = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-        request = openvino.Core().compile_model(path, "CPU", hints).create_infer_request()
+        graph = openvino.Core().read_model(path)
+        found = {
+            "ONNX Runtime": _session(path),
+            "OpenVINO": _request(graph, INFERENCE_PRECISION_HINT="f32"),
+        }
+        if calibration:
+            import nncf
+
+            found["ONNX Runtime, int8"] = _session(_quantised(path))
+            samples = nncf.Dataset([_arrays(batch) for batch in calibration])
+            quantised = nncf.quantize(graph, samples, model_type=nncf.ModelType.TRANSFORMER)
+            found["OpenVINO, int8"] = _request(quantised)
+    return found
+
+
+def _arrays(inputs: Sequence[Tensor]) -> list[Any]:
+    return [tensor.numpy() for tensor in inputs]
+
+
+def _session(path: Path) -> Runner:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
+    return lambda *inputs: torch.from_numpy(session.run(None, dict(zip(names, _arrays(inputs))))[0])
 
-    def arrays(inputs: Sequence[Tensor]) -> dict[str, Any]:
-        return {name: tensor.numpy() for name, tensor in zip(names, inputs)}
 
-    return {
-        "ONNX Runtime": lambda *inputs: torch.from_numpy(session.run(None, arrays(inputs))[0]),
-        "OpenVINO": lambda *inputs: torch.from_numpy(request.infer(arrays(inputs))[0]),
-    }
+def _request(graph: Any, **hints: str) -> Runner:
+    import openvino
+
+    settings = {**hints, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = openvino.Core().compile_model(graph, "CPU", settings).create_infer_request()
+    return lambda *inputs: torch.from_numpy(request.infer(_arrays(inputs))[0])
+
+
+def _quantised(path: Path) -> Path:
+    from onnxruntime import quantization
+
+    prepared, result = path.with_stem("prepared"), path.with_stem("int8")
+    quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
+    has_vnni = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+    quantization.quantize_dynamic(prepared, result, per_channel=True, reduce_range=not has_vnni)
+    return result

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/product.h"
+#include "slabs.h"
 
 namespace ragged {
 namespace {
@@ -117,7 +118,7 @@ Prepacked prepack_panels(const Matrix& weight, Arithmetic::Kind kind, bool store
   const int64_t depth = count_words(weight.columns, bf16x2), whole = depth * kTileColumns;
   const int64_t panels = ceil_div(weight.rows, kTileColumns);
   const int64_t size = stored_as_bf16 ? whole / 2 : whole;
-  const std::shared_ptr<float> words(allocate(panels * size), std::free);
+  const std::shared_ptr<float> words = allocate_prepacked(panels * size);
   std::atomic<bool> fits{true};
   in_parallel(panels, usable_threads(), [&](int64_t begin, int64_t end) {
     Buffer staging, wide;

@@ -129,7 +129,7 @@ inline void quantise_panel(const float* wide, int64_t depth, bool is_integers, f
 Prepacked quantise_weight(const Matrix& weight) {
   const int64_t depth = round_up(weight.columns, kGroup), size = int8_panel_words(depth);
   const int64_t panels = ceil_div(weight.rows, kTileColumns);
-  const std::shared_ptr<float> words(allocate(panels * size), std::free);
+  const std::shared_ptr<float> words = allocate_prepacked(panels * size);
   in_parallel(panels, usable_threads(), [&](int64_t begin, int64_t end) {
     Buffer buffer;
     float* wide = buffer.reserve(depth * kTileColumns);
