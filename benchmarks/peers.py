@@ -54,7 +54,7 @@ def onnx_runtimes(
     """ONNX Runtime and OpenVINO in float32, for a model of ``[batch, length]`` inputs.
 
     Given batches to calibrate on, also in int8, as their docs advise for transformers: ONNX Runtime
-    with dynamic quantisation, and OpenVINO with NNCF's static one and its own choice of other types.
+    with dynamic quantisation, and OpenVINO with NNCF's static one and its own choice of floats.
     """
     import openvino
 

@@ -19,9 +19,11 @@ from ._torch.patches.data_dependent_sizes import data_dependent_sizes
 from ._torch.patches.frame_hook import set_frame_hook
 from ._torch.patches.minifier_import import spare_minifier_import
 from ._torch.patches.problem_type import settle_problem_type
+from .frontend import quantised
 from .frontend.capture import Capture
 from .frontend.dynamic_scalars import ScalarTracker
 from .options import Options
+from .report.record import GraphBreak
 from .rewrite.remarks import Remark, failure
 from .runner import Runner
 
@@ -53,6 +55,11 @@ def attend_frames(
 def _compile_frame(
     frame: frames.Frame, options: Options | None, scalars: ScalarTracker | None
 ) -> Any:
+    if frame.may_run_eagerly and (layer := quantised.untraceable_layer(frame.locals.values())):
+        reason = f"{frame.subject} has a quantised {layer}, which torch cannot trace"
+        way_out = 'Load the model unquantised, and pass freeze=True with precision="int8".'
+        report.note_break(GraphBreak(reason, way_out, source=None, skips_function=True))
+        return frame.run_eagerly()
     with _progress.announcing(f"compiling {frame.subject}", "tracing"), _collecting_seldom():
         if options is None or options.codegen != "auto":
             return frame.trace()
@@ -83,6 +90,7 @@ def compile_graph(
     options = codegen.usable(_with_usable_padding(options), inputs)
     failed = _failed_passes.setdefault(compiler.current_compile(), {})
     usable = dataclasses.replace(options, skip_passes=(*options.skip_passes, *failed))
+    inputs, on_weights = quantised.unwrap_int8_weights(module, inputs, options)
     capture = Capture(module, inputs)
     rewrite = codegen.Rewrite(capture, usable)
     can_be_stored = frames.calls_only_known_ops(module)
@@ -101,9 +109,8 @@ def compile_graph(
             raise compiler.Retrace from None
         if report.is_wanted():
             found = rewrite()
-            graph = report.GraphReport(
-                found.before, found.steps, [*found.remarks, *failed.values(), *rewrite.choices]
-            )
+            remarks = [*on_weights, *found.remarks, *failed.values(), *rewrite.choices]
+            graph = report.GraphReport(found.before, found.steps, remarks)
             report.publish(graph, module, capture.traced, list(capture.inputs.values()), options)
     settle_problem_type()
     frames.note_graph(compiled if can_be_stored and isinstance(compiled, Runner) else None)

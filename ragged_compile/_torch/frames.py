@@ -29,7 +29,13 @@ from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 from torch._dynamo.source import GlobalSource, get_global_source_name
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import GuardedCode, wrap_guarded_code
+from torch._dynamo.types import (
+    ConvertFrameReturn,
+    FrameAction,
+    FrameExecStrategy,
+    GuardedCode,
+    wrap_guarded_code,
+)
 from torch._dynamo.utils import CleanupHook, CleanupManager, counters, orig_code_map
 from torch._dynamo.variables.torch import constant_fold_functions
 from torch._guards import ChainedSource, Source
@@ -152,6 +158,15 @@ class Frame:
                 return self._trace(**{**self.arguments, **changes})
         finally:
             _current.reset(token)
+
+    @property
+    def may_run_eagerly(self) -> bool:
+        return not self.arguments["one_graph"]
+
+    def run_eagerly(self) -> Any:
+        """In place of `trace`, for this call and all that it calls. Other models share the code."""
+        skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
 
     def trace_and_keep(self) -> tuple[Any, Callable[[], Traced]]:
         """Also returns a function that extracts the trace, or raises `NotStorable`."""

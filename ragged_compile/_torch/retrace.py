@@ -157,7 +157,8 @@ def retrace(
         traced = make_fx(run, pre_dispatch=True)(*fakes)
     for node, (original, value) in zip(traced.graph.find_nodes(op="placeholder"), inputs.items()):
         node.target = original.meta.get("example_name", original.name)
-        node.meta["is_weight"] = isinstance(value, torch.nn.Parameter)
+        is_parameter = isinstance(value, torch.nn.Parameter)
+        node.meta["is_weight"] = is_parameter or original.meta.get("is_weight", False)
         node.meta["needs_grad"] = torch.is_grad_enabled() and getattr(value, "requires_grad", False)
     return traced
 

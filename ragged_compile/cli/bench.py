@@ -7,7 +7,7 @@ import json
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ..report.render.text import count
 from ..testing import record_graphs
 from ..testing.compare import TOLERANCES, Tolerance, first_difference, values_in
 from ..testing.timing import machine, median_seconds
+from .accuracy import Accuracy, fault_in, measure_accuracy
 from .console import CHECK_FAILED, CommandError, Console
 from .running import DYNAMIC, call_compiled, compile_target
 from .target import Target, call
@@ -36,6 +37,7 @@ class Result:
     graphs: int = 0
     difference: str | None = None
     fell_back: bool = False
+    accuracy: list[Accuracy] = field(default_factory=list)  # under a low precision
 
 
 def _contenders(target: Target, arguments: Namespace) -> dict[str, Callable[..., Any]]:
@@ -109,7 +111,11 @@ def _race(target: Target, arguments: Namespace, console: Console) -> list[Result
         wanted = expected
         if name == "ragged" and arguments.options.padding == "ignore":
             wanted = {path: _with_zeros_of(found.get(path), expected[path]) for path in expected}
-        if difference := first_difference(found, wanted, tolerance):
+        if name == "ragged" and arguments.options.precision != "full":
+            result.accuracy = measure_accuracy(found, expected, target.gives_logits)
+        if result.accuracy:
+            result.difference = fault_in(result.accuracy)
+        elif difference := first_difference(found, wanted, tolerance):
             lines = difference.replace(" differs from eager", "", 1).splitlines()
             result.difference = "; ".join(filter(None, lines[:4]))
         results.append(result)
@@ -128,7 +134,7 @@ def _race(target: Target, arguments: Namespace, console: Console) -> list[Result
 
 
 def _table(results: list[Result], arguments: Namespace) -> list[str]:
-    eager, inductor, _ = results
+    eager, inductor, ragged = results
     lines = [f"{'':<8} {'ms':>10} {'vs eager':>9} {'vs inductor':>12} {'first pass':>11} graphs"]
     for r in results:
         lines.append(
@@ -144,6 +150,9 @@ def _table(results: list[Result], arguments: Namespace) -> list[str]:
     if arguments.options.freeze:
         lines.append("Inductor ran with its freezing option.")
     faults = [f"{r.name} DIFFERS from eager: {r.difference}" for r in results if r.difference]
+    if ragged.accuracy:
+        cost = f"What {arguments.options.precision} costs, against eager:"
+        return [*lines, cost, *(f"  {found}" for found in ragged.accuracy), *faults]
     unread = ", apart from the zeros at padding" if arguments.options.padding == "ignore" else ""
     return lines + (faults or [f"The outputs agree with eager's{unread}."])
 

@@ -181,4 +181,6 @@ def load_checkpoint(arguments: Namespace, console: Console) -> Target:
     else:
         batches, origin = _text_batches(task.model, arguments, console), Path(arguments.text).name
     reading = _READINGS.get(task.read, task.read)
-    return Target(f"{arguments.hf} ({reading}) on {origin}", task, batches)
+    return Target(
+        f"{arguments.hf} ({reading}) on {origin}", task, batches, task.read not in _READINGS
+    )

@@ -25,6 +25,7 @@ class Target:
     title: str
     model: Callable[..., Any]
     examples: list[Example]
+    gives_logits: bool = False
 
 
 def call(model: Callable[..., Any], example: Example) -> Any:

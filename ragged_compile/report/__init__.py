@@ -5,7 +5,7 @@ in each format. `Report` joins the three, and `listeners` hands it to whoever as
 """
 
 from .analysis.listing import format_graph
-from .listeners import is_recorded, is_wanted, publish, recording
+from .listeners import is_recorded, is_wanted, note_break, publish, recording
 from .report import GraphReport, Report
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "format_graph",
     "is_recorded",
     "is_wanted",
+    "note_break",
     "publish",
     "recording",
 ]

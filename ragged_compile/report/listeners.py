@@ -90,7 +90,10 @@ def recording(report: Report | None = None) -> Iterator[Report]:
 
 
 def _note_break(message: str, frames: Sequence[FrameSummary], skips_function: bool) -> None:
-    found = GraphBreak.parse(message, frames, skips_function)
+    note_break(GraphBreak.parse(message, frames, skips_function))
+
+
+def note_break(found: GraphBreak) -> None:
     for report in _open_reports.get():
         report.add_break(found)
     with _dump.lock:

@@ -4,6 +4,7 @@ import json
 import pytest
 import torch
 
+from ragged_compile.cli.accuracy import fault_in, measure_accuracy
 from ragged_compile.cli.bench import _with_zeros_of
 from ragged_compile.cli.console import Console
 
@@ -13,6 +14,10 @@ def agreeing(): return product, [(torch.randn(n, 4), torch.randn(4, 3)) for n in
 
 def two_faced(a, b): return a @ b if torch.compiler.is_compiling() else a @ b + 1
 def differing(): return two_faced, agreeing()[1]
+
+class Head(torch.nn.Linear):
+    def forward(self, x): return {"logits": super().forward(x), "vector": x * 2}
+def classifier(): return Head(64, 5), [(torch.randn(n, 64),) for n in (50, 60)]
 
 def noisy(): return torch.nn.Dropout(), [(torch.ones(99),)]
 def mute(): return lambda x: None, [(torch.ones(2),)]
@@ -69,3 +74,25 @@ def test_progress_on_a_terminal_counts_seconds_and_clears_itself():
         pass
     assert console.stderr.getvalue().startswith("compiling ... ")
     assert console.stderr.getvalue().endswith(" s\r\x1b[K")
+
+
+def test_a_low_precision_shows_what_it_costs(cli, write_model):
+    write_model(MODEL)
+    status, out, _ = cli("bench model.py:classifier --rounds 1 --freeze --precision int8")
+    logits, vector = out.splitlines()[-2:]
+    assert status == 0 and "What int8 costs" in out
+    assert "cosine 0.999" in logits or "cosine 1.0000" in logits
+    assert "the same top choice" in logits and "KL" in logits and "(110 vectors)" in logits
+    assert "cosine 1.0000" in vector and "KL" not in vector
+
+
+def test_a_low_precision_needs_freeze(error_of, write_model):
+    write_model(MODEL)
+    assert "needs freeze=True" in error_of("bench model.py:classifier --precision int8")
+
+
+def test_an_output_that_rounding_does_not_explain_is_a_fault():
+    expected = {"example 1, output": torch.randn(4, 9)}
+    flipped = {path: -value for path, value in expected.items()}
+    assert fault_in(measure_accuracy(expected, expected, False)) is None
+    assert "further off" in fault_in(measure_accuracy(flipped, expected, False))

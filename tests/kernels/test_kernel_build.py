@@ -20,7 +20,7 @@ from ragged_compile.kernels import build, recipes
 FORK = multiprocessing.get_context("fork")
 OP_TESTS = [
     str(Path(__file__).parents[1] / "ops" / f"test_{op}_op.py")
-    for op in ("attention", "linear", "fused")
+    for op in ("attention", "linear", "precision", "fused")
 ]
 
 CORE = """
@@ -305,6 +305,11 @@ def run_op_tests(**env):
 @pytest.mark.parametrize("isa", ["avx2", "default"])
 def test_other_instruction_sets(isa):
     run_op_tests(ATEN_CPU_CAPABILITY=isa)
+
+
+@pytest.mark.slow
+def test_the_int8_tile_without_vnni():
+    run_op_tests(RAGGED_COMPILE_CXXFLAGS="-DRAGGED_NO_VNNI")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from ragged_compile._torch.modules import forward_hooks_of
+from ragged_compile.frontend.quantised import untraceable_layer
 from ragged_compile.hf.methods import CompiledForward
 from ragged_compile.ops import support
 
@@ -94,6 +95,8 @@ def check_model(model: Any, modules: Mapping[str, nn.Module]) -> None:
     """Refuse a model that does more than its classes say, or that expects to see every call."""
     if not support.ATTENTION.runs_on(model.device):
         raise Unsupported(f"there are no kernels for {model.device.type}")
+    if layer := untraceable_layer([model]):
+        raise Unsupported(f"the model has a quantised {layer}, which torch cannot trace")
     if hasattr(model, "_reorder_cache"):
         raise Unsupported("the model reorders its cache in its own way")
     for path, module in modules.items():

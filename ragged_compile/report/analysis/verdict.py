@@ -79,6 +79,8 @@ def _next_step(report: ReportRecord) -> str:
             return TAKE_IT_OUT + _at(found)
     if usable:
         return usable[0].way_out + _at(usable[0])
+    if skipped := [found for found in report.breaks if found.way_out and not found.source]:
+        return skipped[0].way_out
     if padding:
         return f"Nothing is known to help. The reason is: {padding[0].message}.{_at(padding[0])}"
     return "Nothing needs to change."
