@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCac
 import ragged_compile
 from ragged_compile import hf
 from ragged_compile.hf.generation.decoder import PagedDecoder
-from ragged_compile.hf.generation.replay import LayerRunner
+from ragged_compile.hf.generation.stack import LayerRunner
 from ragged_compile.report import recording
 from ragged_compile.testing import assert_max_graphs
 

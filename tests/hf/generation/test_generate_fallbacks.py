@@ -12,7 +12,7 @@ from hf_generation import LLAMA, TOKENS, assert_same_generation, batch, pair_of,
 from ragged_compile import hf
 from ragged_compile.hf.generation import call, prefill
 from ragged_compile.hf.generation.failures import BACKOFF
-from ragged_compile.hf.generation.replay import LayerRunner
+from ragged_compile.hf.generation.stack import LayerRunner
 from ragged_compile.testing import record_graphs
 
 pytestmark = pytest.mark.filterwarnings("error:ragged_compile")

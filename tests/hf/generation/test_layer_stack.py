@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from ragged_compile._torch.layers import compile_for_layers, tracing_layers
-from ragged_compile.hf.generation.replay import LayerRunner, replayable
+from ragged_compile.hf.generation.stack import LayerRunner, replayable
 
 LAYERS, STEPS = 3, 4
 
