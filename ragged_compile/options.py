@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 # In the order in which they run. Kept here so that listing them needs no torch.
-PASS_NAMES = ("attention", "paging", "heads", "beams", "chains", "padding", "linear")
+PASS_NAMES = ("attention", "paging", "heads", "beams", "chains", "padding", "sharing", "linear")
 
 CHOICES: dict[str, tuple[Any, ...]] = {
     "padding": ("exact", "ignore"),

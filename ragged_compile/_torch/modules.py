@@ -42,21 +42,26 @@ class _Proxy:
         return super().__getattr__(name)  # type: ignore[misc]
 
 
+def _call_forward(proxy: Any, /, *args: Any, **keywords: Any) -> Any:
+    return proxy.forward(*args, **keywords)
+
+
 @functools.lru_cache(maxsize=256)
-def _proxy_class(kind: type, bases: tuple[type, ...]) -> type:
+def _proxy_class(kind: type, bases: tuple[type, ...], direct: bool) -> type:
     # A slot hides the entry of the same name in the instance's dict.
     slots = ("forward", "_modules", "_compiled_call_impl")
-    names = {"__module__": kind.__module__, "__class__": property(lambda _: kind)}
+    names: dict[str, Any] = {"__module__": kind.__module__, "__class__": property(lambda _: kind)}
+    names |= {"__call__": _call_forward} if direct else {}
     return type(kind.__name__, (_Proxy, kind, *bases), {"__slots__": slots, **names})
 
 
-def proxy_of(module: nn.Module, *bases: type) -> Any:
+def proxy_of(module: nn.Module, *bases: type, direct: bool = False) -> Any:
     """A second object with the module's own ``__dict__``, so each sees what is set on the other.
 
     Only its ``forward``, which starts as the class's, and its table of children are its own.
     """
     kind: Any = type(module)
-    proxy: Any = object.__new__(_proxy_class(kind, bases))
+    proxy: Any = object.__new__(_proxy_class(kind, bases, direct))
     object.__setattr__(proxy, "__dict__", vars(module))
     object.__setattr__(proxy, "_modules", dict(module._modules))
     proxy._compiled_call_impl = None

@@ -14,14 +14,32 @@ from .overrides import overrides_of, remove_overrides
 Target = TypeVar("Target")
 
 
-def accelerate(target: Target, /, *, fullgraph: bool = False, **options: Any) -> Target:
+def accelerate(
+    target: Target, /, *, fullgraph: bool = False, prefix_cache_tokens: int = 0, **options: Any
+) -> Target:
     """Speed up a sentence-transformers model, a pipeline or a bare model in place.
 
-    The keyword arguments are the backend's options. Each graph is compiled by the first call that
-    needs it, or by ``warm_up``. Returns ``target``.
+    ``generate`` keeps the keys and values of up to ``prefix_cache_tokens`` tokens for later prompts
+    that begin alike. The other keyword arguments are the backend's options. Each graph is compiled
+    by the first call that needs it, or by ``warm_up``. Returns ``target``.
     """
-    install(target, Options.parse(options), fullgraph)
+    parsed = Options.parse(options)
+    _check_prefix_cache(target, prefix_cache_tokens, parsed)
+    install(target, parsed, fullgraph, prefix_cache_tokens)
     return target
+
+
+def _check_prefix_cache(target: Any, tokens: Any, options: Options) -> None:
+    if type(tokens) is not int or tokens < 0:
+        raise ValueError(f"prefix_cache_tokens must be a whole number from 0, but got {tokens!r}.")
+    if tokens and not options.freeze:
+        raise ValueError(
+            "prefix_cache_tokens keeps what the weights have computed, so it needs freeze=True."
+        )
+    if tokens and libraries.generator_of(libraries.module_of(target)) is None:
+        raise ValueError(
+            f"prefix_cache_tokens is for generate, which {type(target).__name__} lacks."
+        )
 
 
 def restore(target: Target, /) -> Target:
@@ -37,7 +55,7 @@ def forward_of(target: Any) -> CompiledForward | None:
     return next(iter(overrides_of(libraries.module_of(target), CompiledForward)), None)
 
 
-def install(target: Any, options: Options, fullgraph: bool) -> None:
+def install(target: Any, options: Options, fullgraph: bool, prefix_cache_tokens: int = 0) -> None:
     """Whatever was installed with the same options stays, and so keeps its graphs."""
     module = libraries.module_of(target)
     if modules.is_compiled(module):
@@ -59,6 +77,8 @@ def install(target: Any, options: Options, fullgraph: bool) -> None:
     if (generator := libraries.generator_of(module)) is not None:
         from .generation import PagedGenerate  # imports transformers
 
-        if not any(found.options == options for found in overrides_of(generator, PagedGenerate)):
+        installed = overrides_of(generator, PagedGenerate)
+        wanted = options, prefix_cache_tokens
+        if wanted not in [(found.options, found.prefix_cache_tokens) for found in installed]:
             remove_overrides(generator, PagedGenerate)
-            PagedGenerate(generator, options).install()
+            PagedGenerate(generator, *wanted).install()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from . import libraries
 
@@ -92,6 +93,21 @@ class TensorCall:
         if self.generates:
             inputs |= {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         return self.call(**inputs)
+
+
+def continue_from_a_cache(model: Any, keywords: Mapping[str, Any]) -> None:
+    """Several tokens after a past: the next turn of a chat, a known prefix, or a draft."""
+    if model.config.is_encoder_decoder or keywords.keys() & {"cache_implementation", "use_cache"}:
+        return
+    settings = {"min_new_tokens": 2, "max_new_tokens": 2, "num_beams": 1, "num_return_sequences": 1}
+    for lengths in ([7], [7, 7], [7, 4]):
+        mask = padding_mask(lengths).flip(1).to(model.device)
+        ids = random_ids(model, mask.cpu()).to(model.device)
+        first = model.generate(
+            input_ids=ids, attention_mask=mask, return_dict_in_generate=True, **settings
+        )
+        ids, mask = torch.cat([first.sequences, ids[:, -3:]], 1), pad(mask, (0, 5), value=1)
+        model.generate(input_ids=ids, attention_mask=mask, cache=first.cache, **settings)
 
 
 def padding_mask(lengths: Sequence[int]) -> Tensor:

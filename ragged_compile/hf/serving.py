@@ -20,7 +20,7 @@ from . import libraries
 from .accelerating import Target, forward_of, install, restore
 from .methods import CompiledForward
 from .overrides import overrides_of
-from .samples import TensorCall, TextCall, method_of, usual_call
+from .samples import TensorCall, TextCall, continue_from_a_cache, method_of, usual_call
 
 # Inductor tunes its loops for the sizes of the first call, so that call is of a usual size.
 _MIXED = (48, 7, 12, 20, 9, 33, 14, 12, 26, 6, 17, 11, 40, 8, 22, 15)
@@ -60,6 +60,8 @@ def warm_up(target: Target, /, *, method: str | None = None, **keywords: Any) ->
             call(lengths, keywords)
             if isinstance(call, TensorCall) and call.has_targets:
                 call(lengths, keywords, target_length=1 if max(lengths) > 1 else mixed[0])
+        if call.generates:
+            continue_from_a_cache(libraries.module_of(target), keywords)
     return target
 
 

@@ -27,6 +27,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
 }
 
+_refreshes = 0
+
 
 def linear(
     x: Tensor,
@@ -55,9 +57,16 @@ def linear(
 
 def forget_prepacked_weights() -> None:
     """Drop every prepacked copy, so that the next call with ``frozen=True`` reads the weights."""
+    global _refreshes
+    _refreshes += 1
     forget_prepacked(0)
     for casts in _watched.copy().values():
         casts.clear()
+
+
+def refreshes() -> int:
+    """How often that was asked for. Whatever else is kept of frozen weights depends on it."""
+    return _refreshes
 
 
 def _check(

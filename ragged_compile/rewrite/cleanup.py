@@ -14,7 +14,7 @@ from .effects import is_pure, is_random
 
 aten = torch.ops.aten
 
-_UNINITIALIZED = frozenset(
+UNINITIALIZED = frozenset(
     overloads("empty.memory_format empty_like empty_strided new_empty new_empty_strided")
 )
 
@@ -35,7 +35,7 @@ def dce_and_cse(editor: Editor) -> None:
         if node.target is aten.view.default:
             # A pass may change strides, and nothing tells a view of unwritten memory from a copy.
             node.target = aten.reshape.default
-        if effects.escapes(node) or node.target in _UNINITIALIZED:
+        if effects.escapes(node) or node.target in UNINITIALIZED:
             continue
         # repr tells 1 from 1.0 and True, and 0.0 from -0.0.
         given = map_aggregate((node.args, node.kwargs), repr)

@@ -10,19 +10,21 @@ from torch.fx import Graph, Node
 
 from .._torch.graphs import ASSERT_SCALAR, SYM_SQRT, arguments, copy_graph, real_tensors, schema
 from .._torch.shapes import provably
+from ..aten import PERMUTES, overloads
 from ..options import Options
 from ..rewrite import Editor, Refusal
-from ..rewrite.cleanup import dce_and_cse
+from ..rewrite.cleanup import UNINITIALIZED, dce_and_cse
 from ..rewrite.effects import Effects, is_pure, is_random, viewed_by, written_by
 from ..rewrite.match import fake_value, is_tensor, op_name, operand
 from .expansion import expand_public_ops
 from .fusions import fuse
-from .program import ARITHMETIC, GETITEM, Instruction, Program, Slot
+from .program import ARITHMETIC, GETITEM, Instruction, Program, Slot, slots_in, with_frees
 from .reference import find_function
 from .sizes import share_sizes
 from .views import fold_views
 
 _ARITHMETIC_NAMES = {function: name for name, function in ARITHMETIC.items()} | {SYM_SQRT: "sqrt"}
+_ALWAYS_VIEWS = PERMUTES | frozenset(overloads("unsqueeze expand slice.Tensor select.int"))
 _LARGEST_CONSTANT = 1 << 16  # elements
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 _CONSTANTS = (type(None), bool, int, float, complex, str)
@@ -64,12 +66,23 @@ def encode(graph: Graph, constants: torch.nn.Module) -> Program:
             encoder.add(node)
     returned: Any = graph.output_node().args[0]
     outputs = tuple(encoder.operand(output) for output in returned)
+    inputs, written = graph.find_nodes(op="placeholder"), _written_values(graph)
     return Program(
-        takes_tensor=tuple(map(is_tensor, graph.find_nodes(op="placeholder"))),
-        instructions=_with_frees(encoder.instructions, outputs),
+        takes_tensor=tuple(map(is_tensor, inputs)),
+        instructions=with_frees(encoder.instructions, outputs),
         outputs=outputs,
         slots=encoder.slots,
+        written=tuple(at for at, node in enumerate(inputs) if node in written),
     )
+
+
+def _written_values(graph: Graph) -> set[Node]:
+    """With all that they are views of."""
+    found = {target for node in graph.nodes for target in written_by(node)}
+    for node in reversed(graph.nodes):
+        if node in found:
+            found.update(viewed_by(node))
+    return found
 
 
 class _Encoder:
@@ -107,7 +120,7 @@ class _Encoder:
             given = self.operand(list(arguments(node).values()))
             found = self._as_constant(node, name, given)
             if found is None:
-                found = self._emit(name, given, len(signature.returns), self._is_tracked(node))
+                found = self._emit(name, given, len(signature.returns), node)
         self.operands[node] = found
 
     def _is_seen(self, node: Node) -> bool:
@@ -118,9 +131,17 @@ class _Encoder:
             return True
         return any(map(self._is_seen, [*viewed_by(node), *written_by(node)]))
 
+    def _is_shareable(self, node: Node) -> bool:
+        effects, values = self.effects, (node, *node.all_input_nodes)
+        is_repeatable = is_pure(node) and not is_random(node) and node.target not in UNINITIALIZED
+        # A view shows every write, whenever it was made.
+        is_timeless = bool(viewed_by(node)) and node.target in _ALWAYS_VIEWS
+        is_timeless = is_timeless or not any(map(effects.writes, values))
+        return is_repeatable and is_timeless and not effects.escapes(node)
+
     def _as_constant(self, node: Node, name: str, given: list[Any]) -> torch.Tensor | None:
         """The result of a call that depends on constants alone, computed once and for all."""
-        if _slots_in(given) or not is_tensor(node) or not name.startswith("aten::"):
+        if slots_in(given) or not is_tensor(node) or not name.startswith("aten::"):
             return None
         if (
             not is_pure(node)
@@ -136,24 +157,11 @@ class _Encoder:
         except (RuntimeError, IndexError):
             return None  # each call raises it, after what comes before
 
-    def _emit(self, op: str, given: list[Any], count: int = 1, is_tracked: bool = False) -> Any:
+    def _emit(self, op: str, given: list[Any], count: int = 1, call: Node | None = None) -> Any:
         results = tuple(range(self.slots, self.slots + count))
         self.slots += count
-        self.instructions.append(Instruction(op, tuple(given), results, is_tracked=is_tracked))
+        flags = (
+            (False, True) if call is None else (self._is_tracked(call), self._is_shareable(call))
+        )
+        self.instructions.append(Instruction(op, tuple(given), results, (), *flags))
         return Slot(results[0]) if count == 1 else tuple(map(Slot, results)) or None
-
-
-def _slots_in(operands: Any) -> list[int]:
-    if isinstance(operands, list | tuple):
-        return [slot for item in operands for slot in _slots_in(item)]
-    return [operands.index] if isinstance(operands, Slot) else []
-
-
-def _with_frees(instructions: list[Instruction], outputs: Any) -> tuple[Instruction, ...]:
-    """Liveness: going backward, a slot is freed where it is first met."""
-    live, found = set(_slots_in(outputs)), []
-    for instruction in reversed(instructions):
-        dying = {*_slots_in(instruction.arguments), *instruction.results} - live
-        live |= dying
-        found.append(instruction._replace(frees=tuple(sorted(dying))))
-    return tuple(reversed(found))

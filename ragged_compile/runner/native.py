@@ -67,7 +67,7 @@ class _Writer:
         self.constants: list[Any] = []
 
     def instruction(self, instruction: Instruction) -> None:
-        name, given, results, frees, is_tracked = instruction
+        name, given, results, frees, is_tracked, _ = instruction
         if "::" in name:
             given = tuple(map(_as_declared, given, schema_of(find_op(name)).arguments))
         self.constant(name)

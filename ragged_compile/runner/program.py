@@ -41,6 +41,8 @@ class Instruction(NamedTuple):
     frees: tuple[int, ...] = ()  # the slots that nothing reads after this
     # Whether it views or edits a tensor that the caller sees, which autograd has to know.
     is_tracked: bool = False
+    # Whether another call with the same arguments may use these results.
+    is_shareable: bool = False
 
 
 class Program(NamedTuple):
@@ -48,6 +50,23 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]  # slots and constants
     slots: int
+    written: tuple[int, ...] = ()  # the inputs that it edits
+
+
+def slots_in(operands: Any) -> list[int]:
+    if isinstance(operands, list | tuple):
+        return [slot for item in operands for slot in slots_in(item)]
+    return [operands.index] if isinstance(operands, Slot) else []
+
+
+def with_frees(instructions: list[Instruction], outputs: Any) -> tuple[Instruction, ...]:
+    """Liveness: going backward, a slot is freed where it is first met."""
+    live, found = set(slots_in(outputs)), []
+    for instruction in reversed(instructions):
+        dying = {*slots_in(instruction.arguments), *instruction.results} - live
+        live |= dying
+        found.append(instruction._replace(frees=tuple(sorted(dying))))
+    return tuple(reversed(found))
 
 
 @functools.cache

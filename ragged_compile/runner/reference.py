@@ -15,7 +15,7 @@ def load(program: Program) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
 
     def run(inputs: Sequence[Any]) -> tuple[Any, ...]:
         values = [*inputs, *[None] * (program.slots - len(inputs))]
-        for function, (_, arguments, results, frees, _) in zip(functions, program.instructions):
+        for function, (_, arguments, results, frees, *_) in zip(functions, program.instructions):
             found = function(*_read(arguments, values))
             if len(results) == 1:
                 values[results[0]] = found

@@ -34,6 +34,7 @@ class SharedTable:
         # While a step runs: the pages of its tokens, and the table with those at its end.
         self.new: Tensor | None = None
         self.visible: Tensor | None = None
+        self.last_visible: Tensor | None = None  # which a window needs in order to go back
 
     def begin_step(self, sequences: int, tokens: int) -> Tensor:
         self.new = self.visible = self.pool.allocate((sequences, tokens))
@@ -44,16 +45,24 @@ class SharedTable:
     def end_step(self) -> None:
         if self.new is not None and self.visible is not None:
             self.set(self.visible, self.seen + self.new.shape[1])
+            self.last_visible = self.visible
         self.new = self.visible = None
+
+    def drop_last(self, tokens: int) -> None:
+        """Forget some tokens of the last step, such as a rejected draft."""
+        if tokens and self.table is not None:
+            whole = self.table if self.last_visible is None else self.last_visible
+            self.set(whole[:, :-tokens].contiguous(), self.seen - tokens)
 
     def set(self, table: Tensor | None, seen: int) -> None:
         if table is not None and self.window is not None:
             table = table[:, -self.window + 1 :].contiguous()
         self.table, self.seen = None if table is None else self.pool.hold(table), seen
+        self.last_visible = None
 
     def reorder(self, beams: Tensor) -> None:
         if self.table is not None:
-            self.table = self.pool.hold(self.table.index_select(0, beams))
+            self.table, self.last_visible = self.pool.hold(self.table.index_select(0, beams)), None
 
     def blank_page(self) -> Tensor:
         """A page for padding to point at. It is masked, but a masked NaN would still spread."""
@@ -65,8 +74,6 @@ class SharedTable:
 
 class PagedLayer(DynamicLayer):
     """Answers the model's questions about sizes. The compiled layer reads and writes the pages."""
-
-    is_croppable = False
 
     def __init__(self, shared: SharedTable) -> None:
         super().__init__()
@@ -103,13 +110,16 @@ class PagedLayer(DynamicLayer):
 class PagedLayers(Cache):
     """Stands in for a `DynamicCache` during one call of ``generate``."""
 
-    def __init__(self, stock: Any, count: int, device: torch.device) -> None:
+    def __init__(
+        self, stock: Any, count: int, device: torch.device, is_drafted: bool = False
+    ) -> None:
+        """Under ``is_drafted``, no more than the tokens of the last step are ever cropped."""
         if type(stock) is not DynamicCache or stock.offloading:
             raise Unsupported(f"the cache is a {type(stock).__name__}, or is offloaded")
         given = stock.layers or [DynamicLayer() for _ in range(count)]
         for layer in given:
             known = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, LazyLayer)
-            if not known or getattr(layer, "record_past", False):
+            if not known or (getattr(layer, "record_past", False) and not is_drafted):
                 raise Unsupported(f"the cache has a {type(layer).__name__}")
         if len(given) < count or any(layer.get_seq_length() for layer in given[count:]):
             raise Unsupported(f"the decoder has {count} layers, but its cache {len(given)}")
@@ -118,7 +128,13 @@ class PagedLayers(Cache):
         super().__init__(layers=[PagedLayer(tables[window]) for window in windows])
         self.stock, self.tables = stock, list(tables.values())
         for shared in self.tables:
-            _page_in(shared, [pair for pair in zip(self.layers, given) if pair[0].shared is shared])
+            pairs = [pair for pair in zip(self.layers, given) if pair[0].shared is shared]
+            if not _take_over(shared, pairs):
+                _page_in(shared, pairs)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        for shared in self.tables:
+            shared.drop_last(-int(tokens_to_remove))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         for shared in self.tables:
@@ -127,16 +143,32 @@ class PagedLayers(Cache):
     def write_back(self) -> None:
         """Put what these layers hold into the stock cache that they stood in for."""
         layers = [_as_stock(layer) for layer in self.layers if layer.shared.table is not None]
+        for layer, old in zip(layers, self.stock.layers):
+            if getattr(old, "record_past", False):
+                layer.activate_past_recording()
         self.stock.layers[: len(layers)] = layers
 
 
 class LazyLayer(DynamicLayer):
     """A `DynamicLayer` whose keys and values stay in their pages until something reads them."""
 
-    def __init__(self, pages: Sequence[Tensor], table: Tensor) -> None:
+    def __init__(self, pages: Sequence[Tensor], table: Tensor, pool: PagePool) -> None:
         self.states: list[Any] = [(plane, table) for plane in pages]
         self.device = table.device
         self.is_initialized = True
+        self.pool = pool  # until a later call takes it over
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: held for name, held in vars(self).items() if name != "pool"}
+
+    @property
+    def is_paged(self) -> bool:
+        return all(isinstance(state, tuple) for state in self.states)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if not self.is_paged or tokens_to_remove >= 0:
+            return super().crop(tokens_to_remove)
+        self.states = [(plane, table[:, :tokens_to_remove]) for plane, table in self.states]
 
     def _dense(self, index: int) -> Any:
         if isinstance(self.states[index], tuple):
@@ -168,15 +200,15 @@ class LazyLayer(DynamicLayer):
 class PagedState:
     """The self-attention layers and, for an encoder-decoder model, the cross-attention ones."""
 
-    def __init__(self, stock: Any, count: int, device: torch.device) -> None:
+    def __init__(self, stock: Any, count: int, device: torch.device, is_drafted: bool) -> None:
         self.stock = stock
         self.cross: PagedLayers | None = None
         if type(stock) is EncoderDecoderCache:
-            self.own = PagedLayers(stock.self_attention_cache, count, device)
+            self.own = PagedLayers(stock.self_attention_cache, count, device, is_drafted)
             self.cross = PagedLayers(stock.cross_attention_cache, count, device)
             self.cache = EncoderDecoderCache(self.own, self.cross)
         else:
-            self.cache = self.own = PagedLayers(stock, count, device)
+            self.cache = self.own = PagedLayers(stock, count, device, is_drafted)
         self.tables = self.own.tables + (self.cross.tables if self.cross is not None else [])
 
     def write_back(self) -> None:
@@ -190,7 +222,31 @@ class PagedState:
 def held_dtype(cache: Any) -> torch.dtype | None:
     """The dtype of the keys that a stock cache already holds."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    if layers and type(layers[0]) is LazyLayer and layers[0].is_paged:
+        return layers[0].states[0][0].dtype
     return getattr(getattr(layers[0], "keys", None), "dtype", None) if layers else None
+
+
+def _take_over(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) -> bool:
+    """Go on in the pool of an earlier call, if its pages are still all that the cache holds.
+
+    Only one call gets a pool, since growing it would lose what another thread is writing.
+    """
+    if not all(type(stock) is LazyLayer and stock.is_paged for _, stock in layers):
+        return False
+    states = [state for _, stock in layers for state in stock.states]
+    if len({(table.data_ptr(), table.shape, table.stride()) for _, table in states}) > 1:
+        return False
+    pool = vars(layers[0][1]).pop("pool", None)
+    places = {id(plane): at for at, plane in enumerate(pool.planes if pool else ())}
+    table = states[0][1]
+    if not table.numel() or not all(id(plane) in places for plane, _ in states):
+        return False
+    shared.pool = pool
+    for layer, stock in layers:
+        layer.planes = [places[id(plane)] for plane, _ in stock.states]
+    shared.set(table.clone(memory_format=torch.contiguous_format), table.shape[1])
+    return True
 
 
 def _page_in(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) -> None:
@@ -211,7 +267,7 @@ def _page_in(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) -> N
 def _as_stock(layer: PagedLayer) -> Any:
     shared = layer.shared
     assert shared.table is not None
-    lazy = LazyLayer(layer.pages, shared.table)
+    lazy = LazyLayer(layer.pages, shared.table, shared.pool)
     if shared.window is None:
         return lazy
     sliding = DynamicSlidingWindowLayer(shared.window)

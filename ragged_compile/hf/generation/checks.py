@@ -25,9 +25,14 @@ class Unsupported(Exception):
 PER_TOKEN_INPUTS = """input_ids inputs_embeds attention_mask position_ids token_type_ids
     decoder_input_ids decoder_attention_mask decoder_position_ids""".split()
 
+# What a model turns into embeddings before its first layer, or into positions.
+OTHER_MODALITIES = """mm_encoder_outputs pixel_values pixel_values_videos pixel_attention_mask
+    image_sizes image_sizes_videos image_grid_thw video_grid_thw mm_token_type_ids""".split()
+
 # Under any value of these, the search only steps the model and reorders its beams.
 _SAFE_SETTINGS = {
     *PER_TOKEN_INPUTS,
+    *OTHER_MODALITIES,
     *"""inputs generation_config logits_processor stopping_criteria prefix_allowed_tokens_fn
     streamer tokenizer trust_remote_code encoder_outputs cache past_key_values use_cache
     logits_to_keep prefill_chunk_size max_length max_new_tokens min_length min_new_tokens max_time
@@ -39,16 +44,24 @@ _SAFE_SETTINGS = {
     watermarking_config guidance_scale negative_prompt_ids negative_prompt_attention_mask
     pad_token_id bos_token_id eos_token_id decoder_start_token_id
     return_dict_in_generate output_scores output_logits""".split(),
-    # These have no effect without another setting or a cache that is refused.
-    *"""num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
-    assistant_lookbehind target_lookbehind max_matching_ngram_size cache_config max_cache_len
-    compile_config disable_compile continuous_batching_config
+    # With these it also checks drafts, and crops those that it rejects.
+    *"""prompt_lookup_num_tokens max_matching_ngram_size assistant_model assistant_tokenizer
+    is_assistant num_assistant_tokens num_assistant_tokens_schedule assistant_confidence_threshold
+    assistant_lookbehind target_lookbehind""".split(),
+    # Whisper's generate has turned these into a prompt and logits processors.
+    *"""alignment_heads forced_decoder_ids is_multilingual lang_to_id task_to_id language task
+    max_initial_timestamp_index no_timestamps_token_id prev_sot_token_id return_timestamps
+    return_token_timestamps condition_on_prev_tokens prompt_condition_type num_frames
+    compression_ratio_threshold logprob_threshold no_speech_threshold
+    force_unique_generate_call""".split(),
+    # These have no effect without a cache that is refused.
+    *"""cache_config max_cache_len compile_config disable_compile continuous_batching_config
     transformers_version""".split(),
 }
 # These are safe at some values only.
 _SAFE_VALUES: dict[str, Sequence[Any]] = {
     **dict.fromkeys(("output_attentions", "output_hidden_states", "synced_gpus"), (False,)),
-    **dict.fromkeys(("is_assistant", "low_memory", "token_healing", "use_mtp"), (False,)),
+    **dict.fromkeys(("low_memory", "token_healing", "use_mtp"), (False,)),
     **dict.fromkeys(("diversity_penalty", "penalty_alpha"), (0,)),
     "num_beam_groups": (1,),
     # Each only chooses a class of cache, which is checked when the cache arrives.
@@ -85,10 +98,14 @@ def check_settings(model: Any, settings: Mapping[str, Any]) -> None:
             continue
         if isinstance(setting, int | float | str) and setting in _SAFE_VALUES.get(name, ()):
             continue
-        if model.main_input_name != "input_ids" and name not in _SAFE_VALUES:
-            # Such a model fills in settings that the user has never seen.
-            raise Unsupported(f"{type(model).__name__} is not a text model")
         raise Unsupported(f"{name} is set, which the accelerated search does not support")
+
+
+def check_step(inputs: Mapping[str, Any]) -> None:
+    """A kind of assistant may ask the model for more than the search's settings do."""
+    for name in ("output_attentions", "output_hidden_states", "return_shared_kv_states"):
+        if inputs.get(name):
+            raise Unsupported(f"the search asks the model for {name}")
 
 
 def check_model(model: Any, modules: Mapping[str, nn.Module]) -> None:

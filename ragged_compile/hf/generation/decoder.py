@@ -18,7 +18,7 @@ from .cache import PagedLayer, PagedState
 from .checks import Unsupported
 from .layer import Pages
 from .proxy import path_of, with_forwards
-from .replay import LayerRunner
+from .stack import LayerRunner
 
 
 class Compiled(NamedTuple):
@@ -37,14 +37,16 @@ class PagedDecoder:
         stock_cache: Any,
         compiled: Compiled,
         options: Options,
+        is_drafted: bool,
     ) -> None:
+        self.modules, self.options, self.is_drafted = modules, options, is_drafted
         paths = _find_layers(modules, model.get_decoder())
-        self.state = PagedState(stock_cache, len(paths), model.device)
+        self.state = PagedState(stock_cache, len(paths), model.device, is_drafted)
         self.run_prefill, self.run_decode = (
             compiled.prefill_layer,
             LayerRunner(compiled.decode_layer),
         )
-        self.padding_is_dropped = False
+        self.padding_is_dropped = self.counts_positions = False
         self.layers_run: list[int] = []
         forwards: dict[str, Any] = {
             path: functools.partial(self._run_layer, index, modules[path])
@@ -55,25 +57,7 @@ class PagedDecoder:
             forwards[path_of(modules, head) or ""] = lambda x: ops.linear(
                 x, [head.weight], [head.bias], frozen=options.freeze, precision=options.precision
             )
-        self.model = with_forwards(model, forwards)
-
-    def prefill(self, inputs: Mapping[str, Any]) -> Any:
-        """Run each distinct prompt once, and point all its beams at the same pages."""
-        tensors, tables = prefill.per_sequence(inputs), self.state.tables
-        cached = [shared.table for shared in tables if shared.table is not None]
-        firsts, runs = prefill.distinct_sequences([*tensors.values(), *cached])
-        tensors = {name: tensor[firsts] for name, tensor in tensors.items()}
-        for shared in tables:
-            shared.reorder(firsts)
-        paddings = None if cached else prefill.left_padding(inputs, tensors, self.model.config)
-        if paddings is None:
-            output = self.step(prefill.select(inputs, tensors, slice(None), None))
-        else:
-            output = self._unpadded_prefill(inputs, tensors, paddings)
-        for shared in tables:
-            shared.reorder(runs)
-        output.logits = output.logits[:, -1:][runs]
-        return output
+        self.model = with_forwards(model, forwards, direct=paths)
 
     def step(self, inputs: Mapping[str, Any]) -> Any:
         """The tables move on only once every layer has run, so a failure leaves them whole."""
@@ -81,38 +65,14 @@ class PagedDecoder:
             if shared.table is not None:
                 shared.begin_step(*prefill.new_tokens(inputs).shape[:2])
         self.layers_run.clear()
-        output = self.model(**{**inputs, "cache": self.state.cache})
-        self.run_decode.end_step()
+        # In inference mode, nothing would show that a tensor has been edited.
+        with torch.inference_mode(False), torch.no_grad():
+            output = self.model(**{**inputs, "cache": self.state.cache})
+            self.run_decode.end_step()
         if self.layers_run != list(range(len(self.state.own))):
             raise Unsupported("the model does not run each of its layers once, in order")
         for shared in self.state.tables:
             shared.end_step()
-        return output
-
-    def _unpadded_prefill(
-        self, inputs: Mapping[str, Any], tensors: Mapping[str, Tensor], paddings: Sequence[int]
-    ) -> Any:
-        """Prompts of one length run together, and with no mask."""
-        width, tables = tensors["attention_mask"].shape[1], self.state.tables
-        padded = []
-        for shared in tables:
-            shared.pool.reserve(width * len(paddings) - sum(paddings) + 1)
-            padded.append(tensors["attention_mask"].new_full((len(paddings), width), -1).long())
-        logits: dict[int, Tensor] = {}
-        held = []  # the pool frees a page once no table refers to it
-        self.padding_is_dropped = any(paddings)
-        for padding in sorted(set(paddings)):
-            group = [at for at, found in enumerate(paddings) if found == padding]
-            output = self.step(prefill.select(inputs, tensors, group, padding))
-            logits.update(zip(group, output.logits[:, -1:]))
-            for shared, table in zip(tables, padded):
-                assert shared.table is not None
-                table[group, -shared.table.shape[1] :] = shared.table
-                held.append(shared.table)
-                shared.set(None, 0)
-        for shared, table in zip(tables, padded):
-            shared.set(torch.where(table < 0, shared.blank_page(), table), width)
-        output.logits = torch.stack([logits[at] for at in range(len(paddings))])
         return output
 
     def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **keywords: Any) -> Any:
@@ -132,6 +92,7 @@ class PagedDecoder:
         result, updates, length_reads = run(layer, before, after, keywords, name, pages)
         if len(updates[0]) != 1:
             raise Unsupported(f"a layer updates the cache {len(updates[0])} times in one step")
+        self.counts_positions |= bool(length_reads)
         if length_reads and self.padding_is_dropped:
             raise Unsupported("a layer counts positions itself, so the padding cannot be dropped")
         for cache, given in zip(caches, updates):

@@ -25,7 +25,13 @@ class Pages(NamedTuple):
     dropped: int | None  # how many tokens have left the sliding window, if there is one
 
 
-class _EmptyCache(Cache):
+class _LayerCache(Cache):
+    def __bool__(self) -> bool:
+        """A cache has a length, which is its number of layers."""
+        return True
+
+
+class _EmptyCache(_LayerCache):
     """In the prefill, the new keys and values are their own pages. The caller stores them."""
 
     def __init__(self) -> None:
@@ -46,7 +52,7 @@ class _EmptyCache(Cache):
         return 0
 
 
-class _PagedCache(Cache):
+class _PagedCache(_LayerCache):
     """Writes to pages that were reserved for this step. The paging pass removes the reads."""
 
     def __init__(self, pages: Pages) -> None:
@@ -123,7 +129,9 @@ def run_layer(
     return result, [each.updates for each in caches], length_reads
 
 
-def run_encoder(encoder: nn.Module, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+def run_encoder(encoder: nn.Module, name: str, given: Tensor, mask: Tensor | None) -> Tensor:
     """Nothing uses the padded positions of the result, so the padding pass leaves them out."""
-    hidden = encoder(input_ids=input_ids, attention_mask=attention_mask, return_dict=True)[0]
-    return hidden if attention_mask is None else hidden * attention_mask[..., None].to(hidden.dtype)
+    hidden = encoder(**{name: given}, attention_mask=mask, return_dict=True)[0]
+    if mask is None or name != "input_ids":
+        return hidden
+    return hidden * mask[..., None].to(hidden.dtype)

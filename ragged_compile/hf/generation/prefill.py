@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from .checks import PER_TOKEN_INPUTS, Unsupported
+from .checks import OTHER_MODALITIES, PER_TOKEN_INPUTS, Unsupported
 
 # Under these kinds of RoPE, a position's angles do not depend on the length of the batch.
 _FIXED_ROPE = ("default", "linear", "llama3", "proportional", "yarn")
@@ -22,6 +22,12 @@ def new_tokens(inputs: Mapping[str, Any]) -> Tensor:
         if inputs.get(name) is not None:
             return inputs[name]
     raise Unsupported("the model is given neither input_ids nor inputs_embeds")
+
+
+def has_other_modalities(inputs: Mapping[str, Any], config: Any) -> bool:
+    """Whether the model reads more than text, so that its inputs have to stay as they are."""
+    is_composite = not config.is_encoder_decoder and config.get_text_config() is not config
+    return is_composite or any(inputs.get(name) is not None for name in OTHER_MODALITIES)
 
 
 def per_sequence(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -68,6 +74,22 @@ def left_padding(
     return None if (real[:, :-1] > real[:, 1:]).any() else (~real).sum(1).tolist()
 
 
+def plain_prompts(tensors: Mapping[str, Tensor], paddings: Sequence[int]) -> list[list[int]] | None:
+    """The tokens of each sequence, if those are all that its keys and values depend on."""
+    if tensors.keys() != {"input_ids", "attention_mask", "position_ids"}:
+        return None
+    places = tensors["position_ids"].tolist()
+    if any(row[n:] != list(range(len(row) - n)) for row, n in zip(places, paddings)):
+        return None
+    return [row[n:] for row, n in zip(tensors["input_ids"].tolist(), paddings)]
+
+
+def is_causal(model: Any, modules: Iterable[Any]) -> bool:
+    """Whether its attention layers all say that a token sees no later one."""
+    said = [vars(module)["is_causal"] for module in modules if "is_causal" in vars(module)]
+    return bool(said) and all(said) and getattr(model.config, "is_causal", True) is True
+
+
 def _has_fixed_rope(parameters: Mapping[str, Any]) -> bool:
     """The parameters may be nested, with one set for each kind of layer."""
     nested = [given for given in parameters.values() if isinstance(given, Mapping)]
@@ -78,7 +100,7 @@ def _has_fixed_rope(parameters: Mapping[str, Any]) -> bool:
 def select(
     inputs: Mapping[str, Any],
     tensors: Mapping[str, Tensor],
-    sequences: slice | list[int],
+    sequences: slice | list[int] | Tensor,
     padding: int | None,
 ) -> dict[str, Any]:
     """The model's inputs for some sequences, less the padding that they all start with."""

@@ -7,7 +7,7 @@ never change, which keeps it safe to save, copy or call from another thread.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -15,15 +15,23 @@ from torch import nn
 from ragged_compile._torch.modules import children_of, proxy_of
 
 
-def with_forwards(root: nn.Module, forwards: Mapping[str, Callable[..., Any]]) -> Any:
-    """A proxy of ``root``, through which the modules at these paths have these forwards."""
-    proxies = {"": proxy_of(root)}
+def with_forwards(
+    root: nn.Module,
+    forwards: Mapping[str, Callable[..., Any]],
+    *bases: type,
+    direct: Collection[str] = (),
+) -> Any:
+    """A proxy of ``root``, through which the modules at these paths have these forwards.
+
+    A call of a ``direct`` one goes straight to its forward, which has to call the module itself.
+    """
+    proxies = {"": proxy_of(root, *bases)}
 
     def proxy_at(path: str) -> Any:
         if path not in proxies:
             parent, _, name = path.rpartition(".")
             children = children_of(proxy_at(parent))
-            proxies[path] = children[name] = proxy_of(children[name])
+            proxies[path] = children[name] = proxy_of(children[name], direct=path in direct)
         return proxies[path]
 
     for path, forward in forwards.items():

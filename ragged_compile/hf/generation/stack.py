@@ -1,13 +1,16 @@
-"""Check Dynamo's guards once for each step, and not once for each layer.
+"""Run the layers of a decode step as one call of the runner.
 
-With few sequences, the guards are a large share of a layer's time. They ask about two things: the
-layer's module, which stays as it is during one ``generate``, and its arguments, which have the same
-sizes for every layer of a step. So each layer goes through Dynamo in its first step. After that
-only the first layer to use a graph does, and the others replay its call with their own tensors.
+Dynamo's guards ask about two things: the layer's module, which stays as it is during one
+``generate``, and its arguments, which have the same sizes for every layer of a step. So each layer
+goes through Dynamo in its first step. After that only the first layer to use a graph does.
+
+The others are only noted, and return promises. When the model first uses one in any other way than
+to hand it to the next layer, their programs are linked and run.
 """
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,8 +21,13 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from ragged_compile._torch.frames import note_wrapper
+from ragged_compile._torch.kernels import version_of
 from ragged_compile._torch.layers import changes_python_state, inputs_taken_from, leaves
+from ragged_compile._torch.promises import Promise, fulfilled
+from ragged_compile.runner import Runner
+from ragged_compile.runner.linking import Wiring, link
 
+from .checks import Unsupported
 from .layer import Pages
 
 _thread = threading.local()
@@ -61,6 +69,12 @@ class GuardedCall(NamedTuple):
     result: object
 
 
+class _NotedCall(NamedTuple):
+    runner: Runner
+    inputs: list[Any]
+    outputs: list[Promise]
+
+
 def replayable(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
     """For a backend to return, when it compiles a function whose first argument is ``layer``."""
     if changes_python_state():
@@ -77,9 +91,36 @@ class LayerRunner:
         self._function = function
         self._layers: dict[nn.Module, _KnownLayer] = {}
         self._calls: dict[int, GuardedCall] = {}  # by the id of the graph
+        self._noted: list[_NotedCall] = []
+        self._versions: list[tuple[Tensor, int]] = []  # of the arguments that noted calls read
 
     def end_step(self) -> None:
-        self._calls.clear()
+        try:
+            self.run_noted()
+        finally:
+            self._calls.clear()
+
+    def run_noted(self) -> None:
+        noted, versions, self._noted, self._versions = self._noted, self._versions, [], []
+        if any(version_of(tensor) != version for tensor, version in versions):
+            raise Unsupported("the model edits a layer's argument after it has called the layer")
+        if not noted:
+            return
+        promises = [promise for call in noted for promise in call.outputs]
+        sources: dict[Any, int] = {id(promise): ~at for at, promise in enumerate(promises)}
+        inputs, wirings = [], []
+        for runner, given, _ in noted:
+            wiring = []
+            for place, value in enumerate(given):
+                # Two sizes that happen to be equal are kept apart, so that each step links alike.
+                key = id(value) if isinstance(value, Tensor) else (runner, place, value)
+                if (source := sources.get(key)) is None:
+                    source = sources[key] = len(inputs)
+                    inputs.append(value.get() if type(value) is Promise else value)
+                wiring.append(source)
+            wirings.append((runner, tuple(wiring)))
+        for promise, value in zip(promises, _linked(tuple(wirings))(*inputs)):
+            promise.value = value
 
     def __call__(self, layer: nn.Module, *arguments: object) -> Any:
         known = self._layers.get(layer)
@@ -91,10 +132,23 @@ class LayerRunner:
         inputs = [swaps.get(id(given), given) for given in call.launch.inputs]
         for place, own in known.own_inputs:
             inputs[place] = own
-        swaps.update(zip(map(id, call.launch.outputs), known.graph.run(*inputs)))
+        run, like = known.graph.run, call.launch.outputs
+        if isinstance(run, Runner) and all(type(output) is Tensor for output in like):
+            outputs: Any = [Promise(output, self.run_noted) for output in like]
+            shared = () if self._noted and self._noted[-1].runner is run else call.launch.inputs
+            read = [given for given in (*shared, *swaps.values()) if type(given) is Tensor]
+            self._versions += [(tensor, version_of(tensor)) for tensor in read]
+            self._noted.append(_NotedCall(run, inputs, outputs))
+        else:
+            self.run_noted()
+            outputs = run(*fulfilled(inputs))
+        swaps.update(zip(map(id, like), outputs))
         return _swapped(call.result, swaps)
 
     def _run_guarded(self, layer: nn.Module, arguments: tuple[object, ...]) -> Any:
+        self.run_noted()
+        if any(type(leaf) is Promise for leaf in leaves(arguments)):
+            arguments = fulfilled(arguments)
         launches: list[_Launch] = []
         _thread.launches = launches
         try:
@@ -116,15 +170,20 @@ class LayerRunner:
         return result
 
 
+@functools.lru_cache(maxsize=64)
+def _linked(calls: tuple[tuple[Runner, Wiring], ...]) -> Runner:
+    return Runner(link([(runner.program, wiring) for runner, wiring in calls]))
+
+
 # These two run for every layer of every step. Unlike pytree, the first skips what layers share.
 def _pair_up(first: Any, second: Any, swaps: dict[int, Tensor]) -> bool:
     """Whether the two differ only in what their tensors hold. Maps the first's to the second's."""
     kind = type(first)
-    if kind is not type(second):
-        return False
-    if kind is Tensor:
+    if kind is Tensor and type(second) in (Tensor, Promise):
         swaps[id(first)] = second
         return _layout(first) == _layout(second)
+    if kind is not type(second):
+        return False
     if kind is dict:
         if list(first) != list(second):
             return False

@@ -141,13 +141,9 @@ def test_a_model_with_a_search_of_its_own_says_so():
 
 
 def test_a_report_gives_the_reason_for_running_stock():
-    sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 8}
-    config = transformers.WhisperConfig(**TOKENS, **sizes, decoder_start_token_id=3)
-    model = transformers.WhisperForConditionalGeneration(config).eval()
-    model.generation_config.begin_suppress_tokens = None
-    reason = "WhisperForConditionalGeneration is not a text model"
+    model, reason = small_model("llama"), "is_causal is set"
     with pytest.warns(UserWarning, match=reason):
-        report = hf.report(model, input_features=torch.randn(2, 80, 16), max_new_tokens=2)
+        report = hf.report(model, **batch(model, (3,)), max_new_tokens=2, is_causal=False)
     assert reason in str(report) and "no tensor work" not in str(report)
 
 

@@ -3,7 +3,10 @@ import torch
 from torch import nn
 
 from ragged_compile._torch.layers import compile_for_layers, tracing_layers
+from ragged_compile.backend import compile_graph
+from ragged_compile.hf.generation.checks import Unsupported
 from ragged_compile.hf.generation.stack import LayerRunner, replayable
+from ragged_compile.options import Options
 
 LAYERS, STEPS = 3, 4
 
@@ -72,3 +75,40 @@ def test_only_layers_that_repeat_another_skip_their_guards(kind, guarded_in_a_la
                 x = found[0].clone()
             run.end_step()
     assert len(guarded) == LAYERS + (STEPS - 1) * guarded_in_a_later_step
+
+
+def lowered(module, inputs):
+    return replayable(module, compile_graph(module, inputs, Options()))
+
+
+def run_steps(between):
+    blocks = [Plain(index) for index in range(4)]
+    run = LayerRunner(compile_for_layers(call, lowered))
+    with tracing_layers(), torch.no_grad():
+        for _ in range(3):
+            start, factor, results = torch.randn(6, 4), torch.randn(4), []
+            for call_block in (run, call):
+                x, shared, seen = start, {"factor": factor.clone()}, []
+                for block in blocks:
+                    x = between(call_block(block, x, shared)[0], shared, seen)
+                run.end_step()
+                results.append([x * 1, *seen])
+            torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda x, shared, seen: x,
+        lambda x, shared, seen: x.mul_(2),
+        lambda x, shared, seen: seen.append(x.sum()) or x,
+        lambda x, shared, seen: x if x[0, 0] > 0 else -x,
+    ],
+)
+def test_a_model_may_use_a_layers_result_before_the_next_layer(between):
+    run_steps(between)
+
+
+def test_an_argument_that_is_edited_behind_a_noted_layer_is_noticed():
+    with pytest.raises(Unsupported, match="edits a layer's argument"):
+        run_steps(lambda x, shared, seen: (shared["factor"].add_(1), x)[1])

@@ -1,0 +1,117 @@
+"""The keys and values of earlier calls, kept for later prompts that begin alike."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdRef
+from transformers import PreTrainedConfig
+
+from ragged_compile._torch.kernels import version_of
+from ragged_compile.ops.linear_op import refreshes
+from ragged_compile.ops.page_pool import PagePool
+
+from .schedule import common_length
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype)
+
+
+class _Entry(NamedTuple):
+    state: Hashable
+    tokens: list[int]
+    pages: Tensor
+
+
+class PrefixCache:
+    """Pages are copied in and out, so that a call never shares a pool with another thread."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._lock = threading.Lock()
+        self._pool: PagePool | None = None
+        self._entries: list[_Entry] = []  # the one used longest ago comes first
+
+    def count_tokens(self) -> int:
+        return len(torch.cat([e.pages for e in self._entries]).unique()) if self._entries else 0
+
+    def find(self, state: Hashable, tokens: list[int]) -> list[Tensor]:
+        """For each plane, the pages of the longest beginning that is known, if any is."""
+        with self._lock:
+            pages = self._use(state, tokens)
+            if pages is None or self._pool is None:
+                return []
+            return [plane.index_select(0, pages) for plane in self._pool.planes]
+
+    def keep(
+        self, state: Hashable, tokens: list[int], planes: Sequence[Tensor], pages: Tensor
+    ) -> None:
+        tokens = tokens[: self.limit]
+        with self._lock:
+            pool = self._pool_for(planes)
+            known = self._use(state, tokens)
+            known = pages[:0] if known is None else pool.hold(known.clone())
+            if len(known) == len(tokens):
+                return
+            # An entry that this one continues would only hold the same pages.
+            self._entries = [
+                e for e in self._entries if e.tokens != tokens[: len(e.tokens)] or e.state != state
+            ]
+            missing = pages[len(known) : len(tokens)]
+            while self._entries and int(pool.in_use().sum()) + len(missing) > self.limit:
+                del self._entries[0]
+            new = pool.allocate(missing.shape)
+            for own, rows in zip(pool.planes, (plane[missing] for plane in planes)):
+                own.index_copy_(0, new, rows)
+            self._entries.append(_Entry(state, tokens, pool.hold(torch.cat([known, new]))))
+
+    def _use(self, state: Hashable, tokens: list[int]) -> Tensor | None:
+        lengths = [common_length(entry.tokens, tokens) for entry in self._entries]
+        for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
+            if lengths[at] and self._entries[at].state == state:
+                self._entries.append(self._entries.pop(at))
+                return self._entries[-1].pages[: lengths[at]]
+        return None
+
+    def _pool_for(self, planes: Sequence[Tensor]) -> PagePool:
+        def forms(given: Sequence[Tensor]) -> list[Any]:
+            return [(plane.shape[1:], plane.dtype) for plane in given]
+
+        if self._pool is None or forms(self._pool.planes) != forms(planes):
+            self._pool, self._entries = PagePool(planes[0].device, self.limit), []
+            for plane in planes:
+                self._pool.add_plane(plane)
+        return self._pool
+
+
+def state_of(modules: Iterable[nn.Module], device: torch.device) -> Hashable:
+    """All that decides a page, apart from the tokens: weights, adapters, settings and modes."""
+    seen: set[int] = set()
+    described = [(type(m), type(m).forward, _described(vars(m), seen)) for m in modules]
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return refreshes(), autocast, tuple(described)
+
+
+def _described(held: Any, seen: set[int]) -> Hashable:
+    if isinstance(held, _PLAIN):
+        return held
+    if isinstance(held, Tensor):
+        return WeakIdRef(held), version_of(held), held.dtype
+    if isinstance(held, dict):
+        return tuple(
+            [(name, _described(item, seen)) for name, item in held.items() if _is_set(item)]
+        )
+    if isinstance(held, list | tuple | set | frozenset):
+        return tuple([_described(item, seen) for item in held])
+    if isinstance(held, PreTrainedConfig) and id(held) not in seen:
+        seen.add(id(held))
+        return _described(vars(held), seen)
+    return type(held), id(held)
+
+
+def _is_set(held: Any) -> bool:
+    """Most of a module's attributes are empty tables of hooks."""
+    return not isinstance(held, dict) or bool(held)
