@@ -1,22 +1,22 @@
-"""Beam search and greedy decoding with SmolLM2-135M in float32, beside peers and the floor.
+"""Beam search and greedy decoding in float32 and int8, beside peers and the floor.
 
 python benchmarks/generation.py speed QUESTIONS.txt [--peers ...] [--workloads ...]
+python benchmarks/generation.py accuracy QUESTIONS.txt
+python benchmarks/generation.py lookup QUESTIONS.txt
+python benchmarks/generation.py prefix QUESTIONS.txt
 python benchmarks/generation.py memory QUESTIONS.txt
 python benchmarks/generation.py reorder
 python benchmarks/generation.py step
-python benchmarks/generation.py first-call QUESTIONS.txt {ragged,inductor}
 
-QUESTIONS.txt has one text a line, such as the GSM8K questions. For a cold first call, point
-TORCHINDUCTOR_CACHE_DIR at an empty folder.
+QUESTIONS.txt has one text a line, such as the GSM8K questions. The model is SmolLM2-135M-Instruct,
+unless --model comes before the command.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
-import os
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -29,22 +29,32 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ragged_compile
 from ragged_compile import PagedCache, hf, ops
 from ragged_compile._text import ENCODING_HELP, read_lines
+from ragged_compile.cli.accuracy import divergence
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 32
 # Beams, and the length of each prompt in tokens.
 WORKLOADS = {
+    "one": (1, [66]),
     "short": (4, [66]),
     "long": (4, [558]),
     "mixed": (4, [91, 453]),
     "greedy": (1, [66, 125, 204, 303]),
 }
+OURS: dict[str, dict[str, Any]] = {
+    "ragged, frozen": {"freeze": True},
+    "ragged": {},
+    "ragged, int8": {"freeze": True, "precision": "int8"},
+}
 PEERS = ("transformers", "inductor", "ctranslate2")
 
 
-def load() -> tuple[Any, Any]:
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
-    return model, AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+def load(name: str) -> tuple[Any, Any]:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model.generation_config.pad_token_id = tokenizer.pad_token_id
+    return model, tokenizer
 
 
 def prompts_of(
@@ -73,17 +83,20 @@ def variant(model: Any, name: str) -> Any:
     if name == "inductor":
         model.compile()
     else:
-        hf.accelerate(model, freeze=name == "ragged, frozen")
+        hf.accelerate(model, **OURS[name])
     return model
 
 
-def ctranslate2_generator(folder: str) -> Any:
+def ctranslate2_generators(name: str) -> dict[str, Any]:
     import ctranslate2
 
-    converter = ctranslate2.converters.TransformersConverter(MODEL)
-    converter.convert(folder, quantization="float32", force=True)
-    threads = torch.get_num_threads()
-    return ctranslate2.Generator(folder, compute_type="float32", intra_threads=threads)
+    with tempfile.TemporaryDirectory() as folder:
+        ctranslate2.converters.TransformersConverter(name).convert(folder, force=True)
+        load = partial(ctranslate2.Generator, folder, intra_threads=torch.get_num_threads())
+        return {
+            "ctranslate2": load(compute_type="float32"),
+            "ctranslate2, int8": load(compute_type="int8"),
+        }
 
 
 def ctranslate2_run(generator: Any, tokenizer: Any, prompts: list[list[int]], beams: int) -> None:
@@ -119,28 +132,78 @@ def floor(model: Any, prompts: list[list[int]]) -> Callable[[], None]:
 
 
 def speed(arguments: argparse.Namespace) -> None:
-    model, tokenizer = load()
-    names = ["ragged, frozen", "ragged", *(p for p in arguments.peers if p != "ctranslate2")]
+    model, tokenizer = load(arguments.model)
+    names = [*OURS, *(p for p in arguments.peers if p != "ctranslate2")]
     models = {name: variant(model, name) for name in names}
-    with tempfile.TemporaryDirectory() as folder:
-        generator = ctranslate2_generator(folder) if "ctranslate2" in arguments.peers else None
+    generators = ctranslate2_generators(arguments.model) if "ctranslate2" in arguments.peers else {}
     for workload in arguments.workloads:
         beams, lengths = WORKLOADS[workload]
         prompts = prompts_of(tokenizer, arguments, lengths)
         runs = {name: generating(each, tokenizer, prompts, beams) for name, each in models.items()}
-        if generator is not None:
-            runs["ctranslate2"] = partial(ctranslate2_run, generator, tokenizer, prompts, beams)
+        for name, generator in generators.items():
+            runs[name] = partial(ctranslate2_run, generator, tokenizer, prompts, beams)
         runs["floor"] = floor(models["ragged, frozen"], prompts)
-        # CTranslate2 scores beams in its own way, so its tokens may differ.
-        seconds = race(runs, rounds=arguments.rounds, unchecked=("ctranslate2", "floor"))
+        # CTranslate2 scores beams in its own way, and `accuracy` checks int8.
+        unchecked = (*generators, "ragged, int8", "floor")
+        seconds = race(runs, rounds=arguments.rounds, unchecked=unchecked)
         against = min(arguments.peers, key=seconds.__getitem__, default="floor")
         show(f"{workload}: {beams} beams, prompts of {lengths} tokens", seconds, against)
         print(f"  frozen takes {seconds['ragged, frozen'] / seconds['floor']:.2f}x the floor")
 
 
+@torch.no_grad()
+def accuracy(arguments: argparse.Namespace) -> None:
+    """Each step's distribution in int8, beside the float32 model's after the same tokens."""
+    model, tokenizer = load(arguments.model)
+    rounded, found, expected = variant(model, "ragged, int8"), [], []
+    for question in read_lines(arguments.questions, arguments.encoding)[:24]:
+        inputs = tokenizer(question + "\n", return_tensors="pt")
+        settings = {"max_new_tokens": 48, "return_dict_in_generate": True, "output_logits": True}
+        result = rounded.generate(**inputs, **settings, do_sample=False)
+        found.append(torch.cat(result.logits))
+        expected.append(model(result.sequences[:, :-1]).logits[0, -len(result.logits) :])
+    ours, eager = torch.cat(found), torch.cat(expected)
+    same = (ours.argmax(1) == eager.argmax(1)).float().mean()
+    print(f"{len(ours)} steps: KL {divergence(ours, eager).mean():.4f}, same top token {same:.1%}")
+
+
+def lookup(arguments: argparse.Namespace) -> None:
+    """A passage that is repeated until the model goes on copying it."""
+    model, tokenizer = load(arguments.model)
+    (passage,) = prompts_of(tokenizer, arguments, [80])
+    fast = variant(model, "ragged, frozen")
+    prompt = torch.tensor([passage + passage[:10]])
+    run = partial(fast.generate, prompt, max_new_tokens=64)
+    runs = {
+        "ragged": run,
+        "ragged, lookup": partial(run, prompt_lookup_num_tokens=8),
+        "transformers, lookup": partial(
+            model.generate, prompt, max_new_tokens=64, prompt_lookup_num_tokens=8
+        ),
+    }
+    show("64 tokens that copy the prompt", race(runs, rounds=3), "ragged")
+
+
+def prefix(arguments: argparse.Namespace) -> None:
+    model, tokenizer = load(arguments.model)
+    system, *questions = prompts_of(tokenizer, arguments, [450] + [50] * 8)
+    caching = hf.accelerate(copy.deepcopy(model), freeze=True, prefix_cache_tokens=4096)
+
+    def first_token(each: Any) -> Callable[[], Any]:
+        prompts = (torch.tensor([system + question]) for question in questions)
+        return lambda: each.generate(next(prompts), max_new_tokens=1)
+
+    runs = {
+        "ragged": first_token(variant(model, "ragged, frozen")),
+        "prefix cache": first_token(caching),
+    }
+    race(runs, rounds=1)  # which fills the cache, and compiles the graph for a known prefix
+    show("the first token, with 450 of 500 tokens known", race(runs), "ragged")
+
+
 def memory(arguments: argparse.Namespace) -> None:
     """The pool never shrinks, so its size at the end is its largest."""
-    model, tokenizer = load()
+    model, tokenizer = load(arguments.model)
     beams, lengths = WORKLOADS["long"]
     prompts = prompts_of(tokenizer, arguments, lengths)
     run = generating(hf.accelerate(model), tokenizer, prompts, beams)
@@ -208,23 +271,13 @@ def step(arguments: argparse.Namespace) -> None:
         show(f"{NEW_TOKENS} steps after {tokens} tokens", race(runs, rounds=3), "inductor")
 
 
-def first_call(arguments: argparse.Namespace) -> None:
-    model, tokenizer = load()
-    beams, lengths = WORKLOADS["short"]
-    prompts = prompts_of(tokenizer, arguments, lengths)
-    model = variant(model, "inductor" if arguments.compiler == "inductor" else "ragged, frozen")
-    start, used = time.perf_counter(), sum(os.times()[:4])
-    generating(model, tokenizer, prompts, beams)()
-    wall, used = time.perf_counter() - start, sum(os.times()[:4]) - used
-    print(f"{arguments.compiler}: {wall:.1f} s, and {used:.1f} s of CPU with its subprocesses")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default=MODEL)
     commands = parser.add_subparsers(required=True)
     parsers = {}
-    for run in (speed, memory, reorder, step, first_call):
-        parsers[run] = commands.add_parser(run.__name__.replace("_", "-"))
+    for run in (speed, accuracy, lookup, prefix, memory, reorder, step):
+        parsers[run] = commands.add_parser(run.__name__)
         parsers[run].set_defaults(run=run)
         if run not in (reorder, step):
             parsers[run].add_argument("questions", type=Path)
@@ -232,7 +285,6 @@ def main() -> None:
     parsers[speed].add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parsers[speed].add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parsers[speed].add_argument("--rounds", type=int, default=3)
-    parsers[first_call].add_argument("compiler", choices=("ragged", "inductor"))
     arguments = parser.parse_args()
     print(machine())
     arguments.run(arguments)

@@ -104,7 +104,8 @@ def compile_graph(
             if not (rewritten and rewritten.steps) or isinstance(error, compiler.AnyRestart):
                 raise
             # Most of what Inductor cannot do, it cannot do with a data-dependent size.
-            for name in ["padding"] if "padding" in rewritten.steps else rewritten.steps:
+            sized = [name for name in ("sharing", "padding") if name in rewritten.steps]
+            for name in sized[:1] or rewritten.steps:
                 failed[name] = failure(name, error, "Inductor could not compile its result: ")
             raise compiler.Retrace from None
         if report.is_wanted():

@@ -18,6 +18,7 @@ from .passes.heads import group_heads
 from .passes.linear import speed_up_linears
 from .passes.padding import remove_padding
 from .passes.paging import read_pages_in_place
+from .passes.sharing import share_rows
 from .rewrite import Editor, Remark
 from .rewrite.cleanup import dce_and_cse
 from .rewrite.remarks import failure
@@ -30,6 +31,7 @@ PASSES: tuple[tuple[str, Callable[[Editor], None]], ...] = (
     ("beams", read_through_gathers),
     ("chains", regroup_chains),
     ("padding", remove_padding),
+    ("sharing", share_rows),
     ("linear", speed_up_linears),
 )
 

@@ -12,7 +12,7 @@ from ragged_compile.rewrite.effects import Effects
 
 from .explain import does_work, explain_no_saving, explain_padded_work
 from .ignore_outputs import zero_masked_outputs
-from .liveness import Liveness
+from .liveness import EveryRowLive, Liveness
 from .packer import Packer
 from .regroup import regroup_batch
 
@@ -38,3 +38,10 @@ def remove_padding(editor: Editor) -> None:
         editor.fired(saving.first, f"packed {work} onto {rows}")
     if not editor.remarks:
         explain_no_saving(editor, liveness)
+
+
+def pack_every_row(editor: Editor) -> None:
+    """Put what attention joins into packed form, although all of its rows are read."""
+    remarks = list(editor.remarks)
+    Packer(editor, EveryRowLive(editor)).run()
+    editor.remarks = remarks

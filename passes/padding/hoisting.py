@@ -34,6 +34,19 @@ def is_pointwise_convolution(node: Node) -> bool:
     return is_one(shape(named["weight"])[2]) and list(named["stride"]) == [1] and is_unpadded
 
 
+def move_before(anchor: Node, nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        anchor.prepend(node)
+        node.meta["autocast"] = anchor.meta["autocast"]
+
+
+def keep_from_checkpoints(after: Node, before: Node) -> None:
+    """A checkpoint must not recompute the nodes in between: a count would be a new unknown."""
+    while (after := after.next) is not before:
+        after.meta.pop("recompute", None)
+        after.meta.pop("ac_graph_id", None)
+
+
 class Hoisting:
     """A value is hoistable when nothing costly, random or hidden has to run before it."""
 
@@ -64,6 +77,10 @@ class Hoisting:
 
     def hoist(self, nodes: Iterable[Node], anchor: Node) -> None:
         """Move known values, and what must precede them, before ``anchor``."""
+        move_before(anchor, sorted(self.preceding(nodes, anchor)))
+
+    def preceding(self, nodes: Iterable[Node], anchor: Node) -> set[Node]:
+        """Those of them, and of what must precede them, that come after ``anchor``."""
         late: set[Node] = set()
         pending = [step for node in nodes for step in (node, *self.effects.writes(node))]
         while pending:
@@ -71,9 +88,7 @@ class Hoisting:
             if node not in late and anchor < node:
                 late.add(node)
                 pending += self._comes_after(node)
-        for node in sorted(late):
-            anchor.prepend(node)
-            node.meta["autocast"] = anchor.meta["autocast"]
+        return late
 
     def _comes_after(self, node: Node) -> list[Node]:
         reads = node.all_input_nodes

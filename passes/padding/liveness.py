@@ -24,6 +24,7 @@ from .routing import find_routings
 from .row_maps import MASK_FIRST
 from .rules import rule_for
 from .selectors import (
+    AllRows,
     LiveRows,
     Loop,
     Position,
@@ -268,6 +269,36 @@ class Liveness:
                     large.members += small.members
                     regions.update(dict.fromkeys(small.members, large))
         return regions
+
+
+class EveryRowLive(Liveness):
+    """Regions for the values that are read whole. Each holds all that its attention calls join."""
+
+    def _settle(self, node: Node) -> LiveRows | None:
+        self._live[node] = {AllRows(): None}
+        return self._live[node]
+
+    def _visit(self, node: Node) -> None:
+        row_map, layout = self.labels.row_maps.get(node), self.labels.layouts.get(node)
+        if row_map and layout and not row_map.mixes(layout):
+            self._settle(node)
+            self._links += [(node, given) for given in self.labels.row_aligned_inputs(node)]
+
+    def _visit_attention(self, node: Node, call: Attention) -> None:
+        operands, layouts = (call.query, call.key, call.value), self.labels.layouts
+        is_over_itself = all(
+            layouts.get(given) == attention_layout(given) == attention_layout(node)
+            for given in operands
+        )
+        if is_over_itself and self.labels.row_aligned_inputs(node):
+            self._settle(node)
+            self._links += [(node, given) for given in operands]
+
+    def _group(self) -> dict[Node, Region]:
+        self.routings.clear()
+        regions = super()._group()
+        joined = {regions[node] for node in self.labels.attention if node in regions}
+        return {node: region for node, region in regions.items() if region in joined}
 
 
 def _size(region: Region) -> int:

@@ -12,13 +12,15 @@ from torch.fx import Node
 
 from ragged_compile._torch.graphs import tensors_in
 from ragged_compile.rewrite import Editor
-from ragged_compile.rewrite.match import fake_value, nodes_in
+from ragged_compile.rewrite.match import fake_value, nodes_in, operand
 
+from .hoisting import keep_from_checkpoints
 from .layouts import Grid, sizes
 from .liveness import Liveness, Region
 from .pack_ops import Rows
 from .row_masks import KeysInRegion, RowMasks
 from .selectors import (
+    AllRows,
     IndexedRows,
     Loop,
     MaskedRows,
@@ -32,9 +34,15 @@ from .selectors import (
 aten = torch.ops.aten
 
 
-def _list_rows(keep: Tensor) -> tuple[Tensor, ...]:
+def list_rows(keep: Tensor) -> tuple[Tensor, ...]:
+    """The sequence and the position of each row that is kept, and where each sequence starts."""
     flat = keep.flatten().nonzero()[:, 0]
     return flat // keep.shape[1], flat % keep.shape[1], F.pad(keep.sum(1).cumsum(0), (1, 0))
+
+
+def listing_of(position: Node) -> Node:
+    """The ``nonzero`` behind a result of `list_rows`."""
+    return operand(operand(position))
 
 
 def _device_of(node: Node) -> torch.device:
@@ -60,12 +68,12 @@ class RowSets:
                 self._rows[region] = self._at(region.position, self._grid(region), anchor)
             else:
                 keep = self.keep(region, anchor)
-                sequence, position, offsets = self.editor.trace(_list_rows, keep)
+                sequence, position, offsets = self.editor.trace(list_rows, keep)
                 self._rows[region] = Rows(sequence, position, offsets, keep)
-            # A checkpoint must not recompute the rows: their number would be a new unknown.
-            while (last := last.next) is not anchor:
-                last.meta.pop("recompute", None)
-                last.meta.pop("ac_graph_id", None)
+                listing_of(position).meta["lists_rows"] = (
+                    "all" if AllRows() in region.live else "live"
+                )
+            keep_from_checkpoints(last, anchor)
         return self._rows[region]
 
     def keep(self, region: Region, anchor: Node) -> Node:
@@ -110,6 +118,8 @@ class RowSets:
 
         marks = []
         for selector in region.live:
+            if isinstance(selector, AllRows):
+                continue
             if not isinstance(selector, VisibleKeys):
                 marks.append(self._mark(selector, grid, anchor))
             elif not selector.is_causal_only and selector not in following:
@@ -165,8 +175,8 @@ class RowSets:
                 return self.masks.stepped(selector, grid)
             case SameRows(user):
                 return self.keep(liveness.regions[user], anchor)
-            case ShiftedRows(user, operand):
-                sources = liveness.labels.shifted_inputs(user)[operand]
+            case ShiftedRows(user, shifted):
+                sources = liveness.labels.shifted_inputs(user)[shifted]
                 self._hoist(anchor, *nodes_in(sources.inputs))
                 return self.masks.shifted(sources, self.keep(liveness.regions[user], anchor), grid)
         raise AssertionError(selector)

@@ -11,6 +11,11 @@ from .layouts import Layout, Sizes
 
 
 @dataclass(frozen=True)
+class AllRows:
+    """For a value that is packed only so that its equal rows can be shared."""
+
+
+@dataclass(frozen=True)
 class MaskedRows:
     """The rows in which ``mask``, broadcast to ``shape``, has an element other than ``unread``."""
 
@@ -89,7 +94,9 @@ class VisibleKeys:
         return bool(self.biases) or (self.mask is not None and self.fill != -math.inf)
 
 
-RowSelector = MaskedRows | Position | IndexedRows | ShiftedRows | SameRows | Loop | VisibleKeys
+RowSelector = (
+    AllRows | MaskedRows | Position | IndexedRows | ShiftedRows | SameRows | Loop | VisibleKeys
+)
 
 # A union of selectors, in the order found so that the graph is the same in every process.
 LiveRows = dict[RowSelector, None]

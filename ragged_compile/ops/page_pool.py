@@ -114,6 +114,11 @@ def pool_of(handle: Tensor) -> PagePool:
     return _pools[int(handle)]
 
 
+def as_bits(tensor: Tensor) -> Tensor:
+    """As integers, among which a NaN equals itself and the two zeros differ."""
+    return tensor.detach().view(_SAME_SIZE[tensor.itemsize])
+
+
 def first_copies(planes: Sequence[Tensor], length_dim: int) -> tuple[tuple[Tensor, ...], Tensor]:
     """Of tokens ``[..., heads, width]``, index the distinct ones, and say which of those each is.
 
@@ -128,7 +133,7 @@ def first_copies(planes: Sequence[Tensor], length_dim: int) -> tuple[tuple[Tenso
     is_copy = torch.ones_like(by_sequence, dtype=torch.bool)
     is_copy[:1] = False
     for plane in planes:
-        bits = plane.view(_SAME_SIZE[plane.itemsize]).movedim(length_dim, -3)
+        bits = as_bits(plane).movedim(length_dim, -3)
         bits = bits.reshape(*by_sequence.shape, plane.shape[-2:].numel())
         is_copy[1:] &= (bits[1:] == bits[:-1]).all(-1)
     owners = by_sequence.masked_fill(is_copy.cummin(1).values, 0).cummax(0).values

@@ -21,4 +21,5 @@ class Support:
 
 
 ATTENTION = Support({"cpu": (torch.float32, torch.bfloat16, torch.float16)})
+EQUAL_ROWS = Support({"cpu": ()})
 LINEAR = Support({"cpu": (torch.float32, torch.bfloat16)})

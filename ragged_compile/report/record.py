@@ -17,6 +17,7 @@ from ..rewrite.remarks import Remark, Source
 
 INPUT, WEIGHT, OUTPUT = "input", "weight", "return"
 BEFORE = "before"
+PACKED, DISTINCT = "packed rows", "distinct rows"
 PADDED = "padded positions"  # a size that is listed only when it is known to be 0
 
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
@@ -63,7 +64,7 @@ class Size:
     symbol: str
     meaning: str
     value: int | None
-    out_of: int | None = None  # for a count of packed rows, the rows before packing
+    out_of: int | None = None  # for a count of packed or distinct rows, those before that step
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,16 @@ class Details:
     @property
     def packed_share(self) -> float | None:
         """The share of the example's rows that are kept, or None when nothing was packed."""
-        shares = [s.value / s.out_of for s in self.sizes if s.out_of and s.value is not None]
+        return self._share(PACKED)
+
+    @property
+    def distinct_share(self) -> float | None:
+        """The share of the rows kept that are computed, or None when none can be shared."""
+        return self._share(DISTINCT)
+
+    def _share(self, meaning: str) -> float | None:
+        sizes = [size for size in self.sizes if size.meaning == meaning]
+        shares = [s.value / s.out_of for s in sizes if s.out_of and s.value is not None]
         return max(shares, default=None)
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..ops import chain, gather_op, paged  # noqa: F401  (a program may name their ops)
+from ..ops import chain, equal_rows, gather_op, paged  # noqa: F401  (a program may name their ops)
 from . import native, reference
 from .program import Program
 

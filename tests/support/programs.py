@@ -257,7 +257,7 @@ class Writer:
         self.random = random.Random(seed)
         self.edited = random.Random(-seed).choice([*EDITED, *EDITED, *[None] * 8])
         self.lines, self.values, self.results = [], ["x"], []
-        self.grad = self.chance(0.4)
+        self.grad = self.chance(0.4) and ("weights" if seed % 3 == 0 else "all")
         self.key_heads = self.random.choice([1, 2, 2, 4])
         self.paged = False
 
@@ -391,6 +391,20 @@ class Writer:
         return "\n    ".join([f"def program({ARGUMENTS}):", *lines])
 
 
+def repeat_prefixes(x, masks):
+    """Begin sequences as others do: wholly, in part, shifted, or with a near miss."""
+    chooser, (batch, length, _) = random.Random(x.sum().item()), x.shape
+    for row in range(1, batch if length else 0):
+        source, count = chooser.randrange(row), chooser.choice([length, chooser.randint(0, length)])
+        start = chooser.choice([0, 0, 0, length - count])
+        x[row, start : start + count] = x[source, :count]
+        for mask in masks:
+            if chooser.random() < 0.6:
+                mask[row, start : start + count] = mask[source, :count]
+        if chooser.random() < 0.2:
+            x[row, chooser.randrange(length), 3] += 1
+
+
 def draw_inputs(chooser, kinds):
     dtype, mask_dtype, key_heads = kinds
     batch, length, past = (chooser.choices(range(7), [1, 3, 6, 6, 6, 6, 6])[0] for _ in range(3))
@@ -398,8 +412,10 @@ def draw_inputs(chooser, kinds):
     masks = [zoo.make_mask(chooser.choice(paddings), batch, length + (length == 0)) for _ in "ab"]
     cache = (batch, key_heads, past, WIDTH // HEADS)
     weights = [(WIDTH, WIDTH), (WIDTH, WIDTH), (WIDTH,), (WIDTH, 2), (2, WIDTH)]
+    x = torch.randn(batch, length, WIDTH, dtype=dtype)
+    repeat_prefixes(x, masks)
     return [
-        torch.randn(batch, length, WIDTH, dtype=dtype),
+        x,
         *(mask[:, :length].to(mask_dtype).contiguous() for mask in masks),
         torch.randint(-batch, max(batch, 1), (batch,)),
         *(torch.randn(cache, dtype=dtype) for _ in "kv"),
@@ -417,7 +433,9 @@ class Observed(NamedTuple):
 def observe(function, inputs, grad, paged=False):
     *given, buffer = [tensor.clone() for tensor in inputs]
     memory.register_buffer("total", buffer)
-    leaves = [given[place].requires_grad_(grad) for place in (0, *range(4, len(given)))]
+    places = [] if grad == "weights" else [0]  # a gradient for x rules sharing out
+    grad = bool(grad)
+    leaves = [given[place].requires_grad_(grad) for place in (*places, *range(4, len(given)))]
     given[0] = given[0].clone()  # a leaf cannot be edited
     if paged:
         given[4:6] = map(ragged_compile.PagedCache.from_dense, given[4:6])

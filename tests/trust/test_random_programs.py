@@ -12,6 +12,7 @@ from ragged_compile.passes import attention, linear
 from ragged_compile.passes.padding import axes, rules
 from ragged_compile.passes.padding.row_maps import RowMap
 from ragged_compile.passes.padding.selectors import VisibleKeys
+from ragged_compile.passes.sharing import sight
 from ragged_compile.rewrite import editor
 from ragged_compile.rewrite.effects import Effects, is_pure, written_by
 from ragged_compile.rewrite.match.grouped_attention import is_grouped
@@ -53,6 +54,16 @@ def every_query_sees_a_key(patch):
     patch.setattr(VisibleKeys, "may_be_fully_masked", False)
 
 
+def no_row_sees_a_later_one(patch):
+    flags = sight._flags
+
+    def closed(*arguments):
+        visible, sees_later, blind = flags(*arguments)
+        return visible, sees_later & ~sees_later, blind
+
+    patch.setattr(sight, "_flags", closed)
+
+
 def products_are_unscaled(patch):
     def unscaled(node):
         return (found := match_product(node)) and dataclasses.replace(found, alpha=1)
@@ -83,6 +94,10 @@ BREAKS = {
     "padding, a write": (
         writes_are_packed,
         rf"(h\d) = (x|memory.total)\.(add|sub|mul)_\(s\).*\(\1 {MASKED}",
+    ),
+    "sharing": (
+        no_row_sees_a_later_one,
+        rf"k, v, \(mask != 0\)\[:, None, None\], scale[^\n]*\n +(h\d) = [^\n]*\n[^\n]*\(\1 {MASKED}",
     ),
     "linear": (products_are_unscaled, r"alpha=2"),
 }

@@ -51,6 +51,7 @@ class SharedTable:
     def drop_last(self, tokens: int) -> None:
         """Forget some tokens of the last step, such as a rejected draft."""
         if tokens and self.table is not None:
+            assert self.window is None or self.last_visible is not None
             whole = self.table if self.last_visible is None else self.last_visible
             self.set(whole[:, :-tokens].contiguous(), self.seen - tokens)
 

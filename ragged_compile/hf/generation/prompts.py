@@ -36,6 +36,9 @@ class Prompts:
         if prefill.has_other_modalities(inputs, config):
             self.why_not_stored = Unsupported("the model reads more than text")
             return decoder.step(inputs)
+        if decoder.is_drafted and any(shared.window is not None for shared in self.tables):
+            # Its draft may be rejected, and the window must then take back the tokens before it.
+            return decoder.step(inputs)
         # Beams of one prompt point at the same pages.
         tensors = prefill.per_sequence(inputs)
         cached = [shared.table for shared in self.tables if shared.table is not None]

@@ -10,6 +10,7 @@
 #include "common/workers.h"
 #include "fused/binding.h"
 #include "linear/prepacked_weights.h"
+#include "sharing/equal_rows.h"
 
 namespace ragged {
 namespace {
@@ -58,7 +59,9 @@ Results run_linear(Arguments arguments) {
   const Tensor x = arguments[0].toTensor();
   const Arguments weights = arguments[1].toListRef(), biases = arguments[2].toListRef();
   const auto activation = named<Activation>(kActivations, arguments[3]);
-  const auto precision = named<Precision>(kPrecisions, arguments[6]);
+  // A call from Python leaves out a last argument that has its default.
+  const auto precision =
+      arguments.size() > 6 ? named<Precision>(kPrecisions, arguments[6]) : Precision::Full;
   const bool gated = arguments[4].toBool(), frozen = arguments[5].toBool();
   const auto dtype = dtype_of(x);
   if (!dtype || !activation || !precision || x.dim() == 0 || x.numel() == 0 || weights.empty() ||
@@ -187,6 +190,7 @@ constexpr interface::Op kOps[] = {
     {"_attention", entry<run_attention<false>>},
     {"_attention_with_stats", entry<run_attention<true>>},
     {"_attention_backward", entry<run_attention_backward>},
+    {"_equal_rows", entry<run_equal_rows>},
     {"_norm", entry<run_norm>},
     {"_rotary", entry<run_rotary>},
     {},

@@ -13,14 +13,14 @@ import torch
 from torch.fx import Graph, Node
 
 from ragged_compile._torch.reporting import example_value
-from ragged_compile.report.record import INPUT, WEIGHT, Amount, Op, Size, Stage
+from ragged_compile.report.record import DISTINCT, INPUT, PACKED, WEIGHT, Amount, Op, Size, Stage
 from ragged_compile.rewrite import expression
 from ragged_compile.rewrite.match import fake_value, input_name, is_tensor
 from ragged_compile.rewrite.remarks import source_of
 
 from .costs import bytes_of, flops_of
 from .listing import format_call, format_type
-from .measure import Unknown, counted_sizes, pairs_of
+from .measure import Unknown, counted_sizes, pairs_of, renamed_counts
 
 # A rounded formula leaves out the terms below this share of the whole, and those past this count.
 MIN_TERM_SHARE = 0.001
@@ -63,6 +63,7 @@ class _Symbols:
         self.sizes: list[Size] = []
         self.input_names: set[str] = set()
         self._shown: dict[sympy.Expr, str] = {}
+        self._renamed: dict[sympy.Symbol, sympy.Symbol] = {}
 
     def _add(
         self, key: Unknown, letters: str, meaning: str, known: int | None, out_of: int | None = None
@@ -101,15 +102,20 @@ class _Symbols:
             if _is_symbol(size) and example_value(size) is not None:
                 self.letters.setdefault(expression(size), sympy.Integer(example_value(size)))
 
-    def name_counts(self, graph: Graph, stage: str) -> None:
+    def name_counts(self, graph: Graph) -> None:
+        self._renamed, self._shown = renamed_counts(graph), {}
+        counts = {}
         for node in graph.nodes:
-            for _, symbol in counted_sizes(node):
-                known = self.measured.get(symbol)
-                if symbol in self.letters:
-                    continue
-                if stage == "padding" and node.target is torch.ops.aten.nonzero.default:
+            for _, own in counted_sizes(node):
+                symbol = self._renamed.get(own, own)
+                known = counts[node.name] = self.measured.get(symbol)
+                if "distinct_among" in node.meta:
+                    self._add(symbol, "D", DISTINCT, known, counts.get(node.meta["distinct_among"]))
+                elif node.meta.get("lists_rows") == "all":
+                    self._add(symbol, "T", "rows", known)
+                elif "lists_rows" in node.meta:
                     rows = self.evaluate(self.rename(expression(fake_value(node.args[0]).numel())))
-                    self._add(symbol, "T", "packed rows", known, rows)
+                    self._add(symbol, "T", PACKED, known, rows)
                 else:
                     self._add(symbol, "U", f"a size that %{node.name} finds in the data", known)
 
@@ -119,7 +125,7 @@ class _Symbols:
         return self.letters[key]
 
     def rename(self, size: Any) -> sympy.Expr:
-        return sympy.sympify(size).xreplace(self.letters)
+        return sympy.sympify(size).xreplace(self._renamed).xreplace(self.letters)
 
     def evaluate(self, renamed: sympy.Expr) -> int | None:
         number = renamed.xreplace(self.values)
@@ -180,7 +186,7 @@ def describe(
     stages = []
     for name, graph in graphs.items():
         symbols.name_inputs(graph)
-        symbols.name_counts(graph, name)
+        symbols.name_counts(graph)
         calls = [node for node in graph.nodes if node.op == "call_function"]
         flops = _amount((flops_of(node, symbols.pairs) for node in calls), symbols)
         moved = _amount(map(bytes_of, calls), symbols)

@@ -49,6 +49,17 @@ def counted_sizes(node: Node) -> Iterator[tuple[int, sympy.Symbol]]:
             yield place, expression(size)
 
 
+def renamed_counts(graph: Graph) -> dict[sympy.Symbol, sympy.Symbol]:
+    """Sharing gives the symbol for packed rows to the distinct ones. A report tells them apart."""
+    listings = {node.name: node for node in graph.nodes if "lists_rows" in node.meta}
+    names = {}
+    for node in listings.values():
+        if among := listings.get(node.meta.get("distinct_among", "")):
+            ((_, distinct),), ((_, packed),) = counted_sizes(node), counted_sizes(among)
+            names |= {distinct: sympy.Symbol(f"distinct {distinct}"), packed: distinct}
+    return names
+
+
 def _offsets_of(attention: Node) -> list[Node]:
     return [arguments(attention)[name] for name in Pairs._fields]
 
@@ -131,12 +142,14 @@ def measure(
     tried: set[Unknown] = set()
     for graph in graphs:
         runner = None
+        names: dict[Any, Any] = renamed_counts(graph)
         for node in graph.nodes:
-            if unknowns := _unknowns(node) - tried:
+            if unknowns := {names.get(unknown, unknown) for unknown in _unknowns(node)} - tried:
                 tried |= unknowns
                 runner = runner or _Runner(graph, constants, inputs)
                 try:
-                    measured |= _measure_node(node, runner)
+                    found = _measure_node(node, runner)
+                    measured |= {names.get(unknown, unknown): n for unknown, n in found.items()}
                 except Exception as error:
                     # The size is shown as unknown. A bad input is for the call itself to report.
                     if is_strict() and not isinstance(error, _NotRepeatable):

@@ -242,8 +242,13 @@ void attention_backward(const AttentionCall& call, const AttentionGradients& gra
   // and the order of the sums is fixed.
   const int64_t heads = call.query.heads, group = group_size(call);
   const ScoreOperand& bias = gradients.bias_layout;
-  const bool shared_by_sequences =
-      call.key_rows || call.value_rows || (gradients.bias && !bias.sequence_stride);
+  const auto may_repeat = [&](const int64_t* rows) {
+    if (!rows) return false;
+    const int64_t* end = rows + call.key_offsets[call.sequences];
+    return std::adjacent_find(rows + call.key_offsets[0], end, std::greater_equal()) != end;
+  };
+  const bool shared_by_sequences = may_repeat(call.key_rows) || may_repeat(call.value_rows) ||
+                                   (gradients.bias && !bias.sequence_stride);
   const int64_t sequence_step = shared_by_sequences ? call.sequences : 1;
   const int64_t threads = usable_threads(), runs = call.sequences / sequence_step;
   const bool all_heads = (gradients.bias && !bias.head_stride) || runs >= 8 * threads;

@@ -2,7 +2,9 @@
 //
 // With many queries, a bundle is a run of one sequence's queries, and threads take whole bundles.
 // With few, a bundle holds neighbouring sequences whose key rows begin alike (beams), so that they
-// read that prefix once, and threads take parts of its keys.
+// read that prefix once, and threads take parts of its keys. Both change the order of the sums with
+// the rest of the call. A text's result must not depend on its batch, so packed keys, which are
+// those with positions, are spared both.
 #pragma once
 
 #include "block.h"
@@ -59,7 +61,7 @@ class Plan {
   int64_t add_bundles(int64_t sequence) {
     const int64_t* offsets = call_.query_offsets;
     int64_t end = sequence + 1, shared = keys_of(sequence);
-    while (call_.key_rows && end < call_.sequences &&
+    while (call_.key_rows && !call_.key_positions && end < call_.sequences &&
            offsets[end + 1] - offsets[sequence] <= queries_) {
       int64_t same = count_equal(call_.key_rows, sequence, end, min(shared, keys_of(end)));
       if (call_.value_rows != call_.key_rows)
@@ -114,8 +116,6 @@ class Plan {
     if (rows <= kBriefRows) share *= 2;
     const int64_t pieces = max<int64_t>((bundle.cost + share / 2) / share, 1);
     // Parts of the keys keep each thread on memory of its own, and are cheap to merge for few rows.
-    // They change the order of the sums with the size of the call, so packed keys are never parted:
-    // a text's result must not depend on its batch.
     if (!call_.key_positions && (rows <= kBriefRows || pieces > groups)) {
       bundle.parts = std::clamp<int64_t>((bundle.block_end - bundle.block) / 2, 1, pieces);
     }
