@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 
 class Promise(Tensor):
@@ -35,4 +34,9 @@ class Promise(Tensor):
 
 
 def fulfilled(tree: Any) -> Any:
-    return tree_map_only(Promise, Promise.get, tree)
+    """With each promise's value. Unlike pytree, this is quick enough for every step."""
+    if type(tree) in (tuple, list):
+        return type(tree)(map(fulfilled, tree))
+    if type(tree) is dict:
+        return {name: fulfilled(item) for name, item in tree.items()}
+    return tree.get() if type(tree) is Promise else tree

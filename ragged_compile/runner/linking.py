@@ -15,19 +15,13 @@ from .program import Instruction, Program, Slot, with_frees
 Wiring = tuple[int, ...]
 
 
-def link(calls: Sequence[tuple[Program, Wiring]]) -> Program:
+def link(takes_tensor: Sequence[bool], calls: Sequence[tuple[Program, Wiring]]) -> Program:
     """The result gives the outputs of all the programs, in order.
 
     An input that is edited must share no memory with another input.
     """
-    kinds = {
-        source: is_tensor
-        for program, wiring in calls
-        for source, is_tensor in zip(wiring, program.takes_tensor)
-        if source >= 0
-    }
     uses = Counter(source for _, wiring in calls for source in wiring)
-    slots = len(kinds)
+    slots = len(takes_tensor)
     instructions: list[Instruction] = []
     outputs: list[Any] = []
     computed: dict[Hashable, tuple[int, ...]] = {}
@@ -47,8 +41,7 @@ def link(calls: Sequence[tuple[Program, Wiring]]) -> Program:
                     computed[key] = results
             renamed.update(zip(instruction.results, map(Slot, results)))
         outputs += _renamed(program.outputs, renamed)
-    takes_tensor = tuple(kinds[source] for source in range(len(kinds)))
-    return Program(takes_tensor, with_frees(instructions, outputs), tuple(outputs), slots)
+    return Program(tuple(takes_tensor), with_frees(instructions, outputs), tuple(outputs), slots)
 
 
 def _renamed(operand: Any, names: dict[int, Any]) -> Any:

@@ -97,7 +97,8 @@ BREAKS = {
     ),
     "sharing": (
         no_row_sees_a_later_one,
-        rf"k, v, \(mask != 0\)\[:, None, None\], scale[^\n]*\n +(h\d) = [^\n]*\n[^\n]*\(\1 {MASKED}",
+        rf"k, v, \(mask != 0\)\[:, None, None\], scale[^\n]*\n"
+        rf" +(h\d) = [^\n]*\n[^\n]*\(\1 {MASKED}",
     ),
     "linear": (products_are_unscaled, r"alpha=2"),
 }

@@ -86,7 +86,7 @@ class PagedLayer(DynamicLayer):
     @property
     def pages(self) -> list[Tensor]:
         """Those of the keys, and those of the values."""
-        return [self.shared.pool.planes[index] for index in self.planes]
+        return list(map(self.shared.pool.planes.__getitem__, self.planes))
 
     def store(self, pages: Tensor, *states: Tensor) -> None:
         """Write keys and values of shape ``[*pages.shape, heads, width]``."""

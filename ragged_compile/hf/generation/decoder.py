@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ragged_compile import ops
 from ragged_compile._torch.modules import children_of
+from ragged_compile._torch.promises import fulfilled
 from ragged_compile.options import Options
 
 from . import prefill
@@ -42,10 +43,9 @@ class PagedDecoder:
         self.modules, self.options, self.is_drafted = modules, options, is_drafted
         paths = _find_layers(modules, model.get_decoder())
         self.state = PagedState(stock_cache, len(paths), model.device, is_drafted)
-        self.run_prefill, self.run_decode = (
-            compiled.prefill_layer,
-            LayerRunner(compiled.decode_layer),
-        )
+        held = [cache.layers for cache in (self.state.own, self.state.cross) if cache is not None]
+        self.caches = list(zip(*held))  # for each layer
+        self.compiled, self.run_decode = compiled, LayerRunner(compiled.decode_layer)
         self.padding_is_dropped = self.counts_positions = False
         self.layers_run: list[int] = []
         forwards: dict[str, Any] = {
@@ -76,7 +76,17 @@ class PagedDecoder:
         return output
 
     def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **keywords: Any) -> Any:
-        state = self.state
+        state, caches = self.state, self.caches[index]
+        self.layers_run.append(index)
+        varying, shared = [], [*args[1:], *keywords, *keywords.values()]
+        if args and isinstance(args[0], Tensor) and all(c.shared.table is not None for c in caches):
+            varying.append(args[0])
+            for cache in caches:
+                varying += cache.pages
+                shared.append(cache.shared)
+            if (result := self.run_decode.replay(layer, varying, shared)) is not None:
+                return result
+
         name = next((name for name, given in keywords.items() if given is state.cache), None)
         before, after = args, args[:0]
         if name is not None:
@@ -86,10 +96,14 @@ class PagedDecoder:
         else:
             raise Unsupported("a layer is not given the cache")
 
-        caches = [cache.layers[index] for cache in (state.own, state.cross) if cache is not None]
         pages = [_pages_of(cache) for cache in caches]
-        run = self.run_prefill if pages[0] is None else self.run_decode
-        result, updates, length_reads = run(layer, before, after, keywords, name, pages)
+        arguments = before, after, keywords, name, pages
+        if varying:
+            results = self.run_decode.run_guarded(layer, arguments, varying, shared)
+        else:
+            run = self.compiled.prefill_layer if pages[0] is None else self.compiled.decode_layer
+            results = run(layer, *fulfilled(arguments))
+        result, updates, length_reads = results
         if len(updates[0]) != 1:
             raise Unsupported(f"a layer updates the cache {len(updates[0])} times in one step")
         self.counts_positions |= bool(length_reads)
@@ -98,7 +112,6 @@ class PagedDecoder:
         for cache, given in zip(caches, updates):
             if cache.shared.table is None:
                 _store_first_tokens(cache, given)
-        self.layers_run.append(index)
         return result
 
 

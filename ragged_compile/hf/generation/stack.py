@@ -11,6 +11,7 @@ to hand it to the next layer, their programs are linked and run.
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -24,11 +25,10 @@ from ragged_compile._torch.frames import note_wrapper
 from ragged_compile._torch.kernels import version_of
 from ragged_compile._torch.layers import changes_python_state, inputs_taken_from, leaves
 from ragged_compile._torch.promises import Promise, fulfilled
-from ragged_compile.runner import Runner
-from ragged_compile.runner.linking import Wiring, link
+from ragged_compile.runner import Program, Runner
+from ragged_compile.runner.linking import link
 
 from .checks import Unsupported
-from .layer import Pages
 
 _thread = threading.local()
 
@@ -57,22 +57,43 @@ class _Launch(NamedTuple):
 
 class _KnownLayer(NamedTuple):
     graph: _Graph
-    own_inputs: list[tuple[int, object]]  # each with its place among the graph's inputs
+    own_inputs: list[object]  # for the graph's `own_places`
 
 
-class GuardedCall(NamedTuple):
+@dataclass(eq=False)
+class _GuardedCall:
     """A call that passed the guards in this step."""
 
-    arguments: tuple[object, ...]
-    repeated: set[int]  # the ids of tensors that are in the arguments more than once
     launch: _Launch
+    varying: Sequence[Tensor]
+    shared: Sequence[object]
     result: object
+
+    @functools.cached_property
+    def places(self) -> tuple[int | None, ...]:
+        """Where the graph takes each varying tensor, if it does."""
+        found = {id(given): at for at, given in enumerate(self.launch.inputs)}
+        return tuple(found.get(id(given)) for given in self.varying)
+
+    @functools.cached_property
+    def layout(self) -> tuple[object, ...]:
+        return _layout(self.varying[0])
 
 
 class _NotedCall(NamedTuple):
-    runner: Runner
-    inputs: list[Any]
+    like: _GuardedCall
+    own_inputs: list[object]
+    varying: Sequence[Tensor]
     outputs: list[Promise]
+
+
+class _Step(NamedTuple):
+    """A noted call, as far as it decides the linked program."""
+
+    graph: _Graph
+    places: tuple[int | None, ...]
+    is_new: bool  # whether the inputs of its guarded call come before its own
+    follows: int | None  # the earlier output that is its first varying tensor
 
 
 def replayable(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,12 +106,17 @@ def replayable(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..
 
 
 class LayerRunner:
-    """Calls ``function(layer, *arguments)`` for the layers of one ``generate``."""
+    """Calls ``function(layer, *arguments)``, whose first result is the layer's own.
+
+    Of a call's arguments, the tensors ``varying`` may differ between layers. All but the first are
+    the layer's pages, which keep their shape from layer to layer. ``shared`` has everything else.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._layers: dict[nn.Module, _KnownLayer] = {}
-        self._calls: dict[int, GuardedCall] = {}  # by the id of the graph
+        self._can_replay: dict[_Graph, bool] = {}
+        self._calls: dict[_Graph, _GuardedCall] = {}
         self._noted: list[_NotedCall] = []
         self._versions: list[tuple[Tensor, int]] = []  # of the arguments that noted calls read
 
@@ -100,100 +126,106 @@ class LayerRunner:
         finally:
             self._calls.clear()
 
+    def run_guarded(
+        self, layer: nn.Module, arguments: Any, varying: Sequence[Tensor], shared: Sequence[object]
+    ) -> Any:
+        self.run_noted()
+        arguments, varying = fulfilled((arguments, varying))
+        launches: list[_Launch] = []
+        _thread.launches = launches
+        try:
+            results = self._function(layer, *arguments)
+        finally:
+            _thread.launches = None
+        self._layers.pop(layer, None)
+        if len(launches) == 1:
+            graph, inputs, _ = launches[0]
+            call = _GuardedCall(launches[0], varying, shared, results[0])
+            if graph not in self._can_replay:
+                self._can_replay[graph] = _can_replay(call, arguments)
+            if self._can_replay[graph]:
+                self._layers[layer] = _KnownLayer(graph, [inputs[at] for at in graph.own_places])
+                self._calls[graph] = call
+        return results
+
+    def replay(self, layer: nn.Module, varying: Sequence[Tensor], shared: Sequence[object]) -> Any:
+        """The layer's result, or None if no guarded call of this step vouches for this one."""
+        known = self._layers.get(layer)
+        call = known and self._calls.get(known.graph)
+        if not (known and call and len(shared) == len(call.shared)):
+            return None
+        if not all(map(operator.is_, shared, call.shared)) or _layout(varying[0]) != call.layout:
+            return None
+        graph, inputs, like = call.launch
+        if isinstance(graph.run, Runner) and all(type(output) is Tensor for output in like):
+            is_new = not self._noted or self._noted[-1].like is not call
+            read = [varying[0], *(inputs if is_new else ())]
+            self._versions += [(t, version_of(t)) for t in read if type(t) is Tensor]
+            outputs: Any = [Promise(output, self.run_noted) for output in like]
+            self._noted.append(_NotedCall(call, known.own_inputs, varying, outputs))
+        else:
+            self.run_noted()
+            given = dict(zip((*graph.own_places, *call.places), (*known.own_inputs, *varying)))
+            given[call.places[0]] = fulfilled(varying[0])
+            outputs = graph.run(*(given.get(at, same) for at, same in enumerate(inputs)))
+        if call.result is like[0]:
+            return outputs[0]
+        swaps = dict(zip(map(id, (*call.varying, *like)), (*varying, *outputs)))
+        return _swapped(call.result, swaps)
+
     def run_noted(self) -> None:
         noted, versions, self._noted, self._versions = self._noted, self._versions, [], []
         if any(version_of(tensor) != version for tensor, version in versions):
             raise Unsupported("the model edits a layer's argument after it has called the layer")
-        if not noted:
-            return
-        promises = [promise for call in noted for promise in call.outputs]
-        sources: dict[Any, int] = {id(promise): ~at for at, promise in enumerate(promises)}
-        inputs, wirings = [], []
-        for runner, given, _ in noted:
-            wiring = []
-            for place, value in enumerate(given):
-                # Two sizes that happen to be equal are kept apart, so that each step links alike.
-                key = id(value) if isinstance(value, Tensor) else (runner, place, value)
-                if (source := sources.get(key)) is None:
-                    source = sources[key] = len(inputs)
-                    inputs.append(value.get() if type(value) is Promise else value)
-                wiring.append(source)
-            wirings.append((runner, tuple(wiring)))
-        for promise, value in zip(promises, _linked(tuple(wirings))(*inputs)):
+        inputs: list[Any] = []
+        steps, promises, numbers, last = [], [], {}, None
+        for call, own_inputs, varying, outputs in noted:
+            follows = numbers.get(id(varying[0]))
+            steps.append(_Step(call.launch.graph, call.places, call is not last, follows))
+            inputs += call.launch.inputs if call is not last else ()
+            inputs += own_inputs
+            inputs += varying[1:] if follows is not None else fulfilled(varying)
+            for promise in outputs:
+                numbers[id(promise)] = len(promises)
+                promises.append(promise)
+            last = call
+        for promise, value in zip(promises, _linked(tuple(steps))(*inputs) if noted else ()):
             promise.value = value
 
-    def __call__(self, layer: nn.Module, *arguments: object) -> Any:
-        known = self._layers.get(layer)
-        if known is None or (call := self._calls.get(id(known.graph))) is None:
-            return self._run_guarded(layer, arguments)
-        swaps: dict[int, Tensor] = {}
-        if not _pair_up(call.arguments, arguments, swaps) or call.repeated & swaps.keys():
-            return self._run_guarded(layer, arguments)
-        inputs = [swaps.get(id(given), given) for given in call.launch.inputs]
-        for place, own in known.own_inputs:
-            inputs[place] = own
-        run, like = known.graph.run, call.launch.outputs
-        if isinstance(run, Runner) and all(type(output) is Tensor for output in like):
-            outputs: Any = [Promise(output, self.run_noted) for output in like]
-            shared = () if self._noted and self._noted[-1].runner is run else call.launch.inputs
-            read = [given for given in (*shared, *swaps.values()) if type(given) is Tensor]
-            self._versions += [(tensor, version_of(tensor)) for tensor in read]
-            self._noted.append(_NotedCall(run, inputs, outputs))
-        else:
-            self.run_noted()
-            outputs = run(*fulfilled(inputs))
-        swaps.update(zip(map(id, like), outputs))
-        return _swapped(call.result, swaps)
 
-    def _run_guarded(self, layer: nn.Module, arguments: tuple[object, ...]) -> Any:
-        self.run_noted()
-        if any(type(leaf) is Promise for leaf in leaves(arguments)):
-            arguments = fulfilled(arguments)
-        launches: list[_Launch] = []
-        _thread.launches = launches
-        try:
-            result = self._function(layer, *arguments)
-        finally:
-            _thread.launches = None
-        self._layers.pop(layer, None)
-        if len(launches) != 1:
-            return result
-        graph, inputs, outputs = launch = launches[0]
-        given = Counter(id(leaf) for leaf in leaves(arguments) if isinstance(leaf, Tensor))
-        known = {id(leaf) for leaf in outputs if isinstance(leaf, Tensor)} | given.keys()
-        # A replay can rebuild only a result that is made of the graph's outputs and the arguments.
-        returned = leaves(result, is_leaf=lambda item: type(item) not in (tuple, list))
-        if all(leaf is None or id(leaf) in known for leaf in returned):
-            self._layers[layer] = _KnownLayer(graph, [(at, inputs[at]) for at in graph.own_places])
-            repeated = {key for key, count in given.items() if count > 1}
-            self._calls[id(graph)] = GuardedCall(arguments, repeated, launch, result)
-        return result
+def _can_replay(call: _GuardedCall, arguments: Any) -> bool:
+    """The guards cover all of this, so it holds for any later call of the graph."""
+    given = Counter(id(leaf) for leaf in leaves(arguments) if isinstance(leaf, Tensor))
+    known = {id(leaf) for leaf in call.launch.outputs if isinstance(leaf, Tensor)} | given.keys()
+    # A replay can rebuild only a result that is made of the graph's outputs and the arguments.
+    returned = leaves(call.result, is_leaf=lambda item: type(item) not in (tuple, list))
+    return (
+        bool(call.launch.outputs)
+        and all(given[id(tensor)] == 1 for tensor in call.varying)
+        and all(leaf is None or id(leaf) in known for leaf in returned)
+    )
 
 
 @functools.lru_cache(maxsize=64)
-def _linked(calls: tuple[tuple[Runner, Wiring], ...]) -> Runner:
-    return Runner(link([(runner.program, wiring) for runner, wiring in calls]))
+def _linked(steps: tuple[_Step, ...]) -> Runner:
+    """It takes its inputs in the order in which `run_noted` lists them."""
+    takes_tensor: list[bool] = []
 
+    def take(kinds: Sequence[bool]) -> list[int]:
+        takes_tensor.extend(kinds)
+        return list(range(len(takes_tensor) - len(kinds), len(takes_tensor)))
 
-# These two run for every layer of every step. Unlike pytree, the first skips what layers share.
-def _pair_up(first: Any, second: Any, swaps: dict[int, Tensor]) -> bool:
-    """Whether the two differ only in what their tensors hold. Maps the first's to the second's."""
-    kind = type(first)
-    if kind is Tensor and type(second) in (Tensor, Promise):
-        swaps[id(first)] = second
-        return _layout(first) == _layout(second)
-    if kind is not type(second):
-        return False
-    if kind is dict:
-        if list(first) != list(second):
-            return False
-        first, second = first.values(), second.values()
-    elif kind not in (tuple, list, Pages):
-        return kind is int and first == second
-    for one, other in zip(first, second):
-        if one is not other and not _pair_up(one, other, swaps):
-            return False
-    return len(first) == len(second)
+    calls = []
+    for graph, places, is_new, follows in steps:
+        program: Program = graph.run.program  # type: ignore[attr-defined]
+        if is_new:
+            shared = take(program.takes_tensor)
+        own = take([program.takes_tensor[at] for at in graph.own_places])
+        varying = take([True] * len(places[follows is not None :]))
+        varying = varying if follows is None else [~follows, *varying]
+        given = dict(zip((*graph.own_places, *places), (*own, *varying)))
+        calls.append((program, tuple(given.get(at, same) for at, same in enumerate(shared))))
+    return Runner(link(takes_tensor, calls))
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

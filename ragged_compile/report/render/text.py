@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from operator import itemgetter
 from pathlib import PurePath
 from typing import NamedTuple, TextIO
@@ -123,6 +123,11 @@ def graph_heading(number: int, details: Details) -> str:
     return f"{heading}, {count(before, 'op')}{ending}"
 
 
+def _is_news(size: Size, used: Container[str]) -> bool:
+    """The packed rows are in no formula once the distinct ones have taken their place."""
+    return size.symbol in used or size.out_of is not None
+
+
 def _flops(details: Details) -> int:
     return (details.stages[0].flops.value or 0) if details.stages else 0
 
@@ -183,7 +188,7 @@ def _graph_lines(number: int, details: Details, everything: bool) -> Iterator[st
     for label, when, value, formula in table:
         yield f"  {label:<5} {when:<6} {value:<14} {formula}".rstrip()
     used = set(re.findall(r"\b[A-Za-z]\d*\b", " ".join(line.formula for line in table)))
-    sizes = [format_size(size) for size in details.sizes if everything or size.symbol in used]
+    sizes = [format_size(size) for size in details.sizes if everything or _is_news(size, used)]
     for start in range(0, len(sizes), 2):
         yield f"  {'' if start else 'where':<5} {', '.join(sizes[start : start + 2])}"
 

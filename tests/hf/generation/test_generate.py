@@ -86,13 +86,13 @@ def test_with_inductor_and_frozen_weights():
 @pytest.mark.parametrize(("kind", "graphs"), [("llama", 1), slow("t5", 2)])
 def test_after_the_first_step_most_layers_skip_their_guards(kind, graphs, llamas, monkeypatch):
     stock, fast = llamas if kind == "llama" else pair_of(small_model(kind))
-    run_guarded, calls = LayerRunner._run_guarded, []
+    run_guarded, calls = LayerRunner.run_guarded, []
 
     def counting(*arguments):
         calls.append(None)
         return run_guarded(*arguments)
 
-    monkeypatch.setattr(LayerRunner, "_run_guarded", counting)
+    monkeypatch.setattr(LayerRunner, "run_guarded", counting)
     assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3, min_new_tokens=7)
     assert len(calls) == 3 + 5 * graphs
 

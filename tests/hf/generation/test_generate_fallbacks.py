@@ -60,7 +60,7 @@ def test_a_layer_that_fails_to_compile_in_mid_call_is_finished_the_stock_way(mon
     def fail(*arguments):
         raise RuntimeError("no such kernel")
 
-    monkeypatch.setattr(LayerRunner, "__call__", fail)
+    monkeypatch.setattr(LayerRunner, "run_guarded", fail)
     with pytest.raises(RuntimeError, match="no such kernel"):
         fast.generate(**batch(stock, (6, 3)), min_new_tokens=2, max_new_tokens=2)
     monkeypatch.delenv("RAGGED_COMPILE_STRICT")

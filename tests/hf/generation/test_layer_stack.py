@@ -48,7 +48,15 @@ class Shrinking(Plain):
 
 
 def call(layer, x, shared):
-    return layer(x, shared)
+    return (layer(x, shared),)
+
+
+def through(runner):
+    def run(layer, x, shared):
+        replayed = runner.replay(layer, [x], [shared])
+        return replayed or runner.run_guarded(layer, (x, shared), [x], [shared])[0]
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -69,7 +77,7 @@ def test_only_layers_that_repeat_another_skip_their_guards(kind, guarded_in_a_la
         for step in range(STEPS):
             x, shared = torch.randn(6 + step, 4), {"factor": torch.randn(4)}
             for block in blocks:
-                found = run(block, x, shared)
+                found = through(run)(block, x, shared)
                 assert getattr(block, "last", x) is x
                 torch.testing.assert_close(found, block(x, shared))
                 x = found[0].clone()
@@ -87,7 +95,7 @@ def run_steps(between):
     with tracing_layers(), torch.no_grad():
         for _ in range(3):
             start, factor, results = torch.randn(6, 4), torch.randn(4), []
-            for call_block in (run, call):
+            for call_block in (through(run), Plain.__call__):
                 x, shared, seen = start, {"factor": factor.clone()}, []
                 for block in blocks:
                     x = between(call_block(block, x, shared)[0], shared, seen)
