@@ -19,6 +19,7 @@ from race import machine, race, show
 from torch import Tensor, nn
 
 from ragged_compile import StringTensor, VarLenTensor
+from ragged_compile._text import ENCODING_HELP, read_lines
 
 TOKENIZER = "sentence-transformers/all-MiniLM-L6-v2"
 WIDTH, HEADS = 384, 12
@@ -99,19 +100,19 @@ def overhead(options: argparse.Namespace) -> None:
         print(f"  {name:<16}{cells[0]:>18}{cells[1]:>18}", flush=True)
 
 
-def token_counts(text: Path | None, count: int) -> list[int]:
+def token_counts(text: Path | None, encoding: str | None, count: int) -> list[int]:
     rng = random.Random(0)
     if text is None:
         return [4 + int(rng.expovariate(1 / 10)) for _ in range(count)]
     from transformers import AutoTokenizer
 
-    lines = rng.sample(text.read_text().splitlines(), count)
+    lines = rng.sample(read_lines(text, encoding), count)
     return [len(ids) for ids in AutoTokenizer.from_pretrained(TOKENIZER)(lines)["input_ids"]]
 
 
 @torch.no_grad()
 def block(options: argparse.Namespace) -> None:
-    lengths = token_counts(options.text, options.batches * options.batch_size)
+    lengths = token_counts(options.text, options.encoding, options.batches * options.batch_size)
     sequences = [torch.randn(length, WIDTH) for length in lengths]
     batches = [
         sequences[i : i + options.batch_size] for i in range(0, len(sequences), options.batch_size)
@@ -167,6 +168,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--text", type=Path, help="one text a line; without it, random lengths")
+    parser.add_argument("--encoding", help=ENCODING_HELP)
     parser.add_argument("--batches", type=int, default=16)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=5)

@@ -80,14 +80,15 @@ class Tanh(NamedTuple):
     """With the scales around it, a soft cap."""
 
 
-Edit = Scale | Bias | Mask | Weighing
+ScoreEdit = Scale | Bias | Mask
+Edit = ScoreEdit | Weighing
 
 
 @dataclass(frozen=True)
 class UnfusedAttention:
     score_matmul: Product
     value_matmul: Product
-    edits: list[tuple[Edit | Tanh, Node]]  # in program order, each with the node that makes it
+    edits: list[tuple[ScoreEdit | Tanh, Node]]  # in program order, each with the node that makes it
     path: list[Node]  # from the first product to the probabilities
     softmax: Node
     later_mask: LaterMask | None
@@ -212,7 +213,7 @@ def match_unfused(node: Node) -> UnfusedAttention | None:
         return None
     scores = match_product(route[0][1])
     assert scores is not None
-    edits: list[tuple[Edit | Tanh, Node]] = [(Scale(scores.alpha), route[0][1])]
+    edits: list[tuple[ScoreEdit | Tanh, Node]] = [(Scale(scores.alpha), route[0][1])]
     if scores.addend is not None:
         edits.append((Bias(scores.addend, scores.beta), route[0][1]))
     edits += [(edit, at) for edit, at in route if edit is not None]
@@ -239,7 +240,9 @@ def _keeps_scores(node: Node) -> bool:
     )
 
 
-def _route_to_product(node: Node, seen: set[Node]) -> list[tuple[Edit | Tanh | None, Node]] | None:
+def _route_to_product(
+    node: Node, seen: set[Node]
+) -> list[tuple[ScoreEdit | Tanh | None, Node]] | None:
     """The nodes from a product up to this one, each with what it does to the scores."""
     if node in seen:
         return None
@@ -254,7 +257,7 @@ def _route_to_product(node: Node, seen: set[Node]) -> list[tuple[Edit | Tanh | N
     return None
 
 
-def _readings(node: Node) -> Iterator[tuple[Any, Edit | Tanh | None]]:
+def _readings(node: Node) -> Iterator[tuple[Any, ScoreEdit | Tanh | None]]:
     """Each operand that may be the scores, with what the node then does to them."""
     if _keeps_scores(node):
         yield operand(node), None
@@ -338,7 +341,7 @@ def _without_scales(view: View) -> tuple[View, list[Scale]]:
     return bare, [*scales, scaling[1]]
 
 
-def _regrouped(edit: Edit, batch: Sequence[Size], groups: Sequence[Size]) -> Edit:
+def _regrouped(edit: ScoreEdit, batch: Sequence[Size], groups: Sequence[Size]) -> Edit:
     """The edit with its tensor as small as it can be, and broadcasting to the 4-D scores."""
     given = edit[0]
     if not is_tensor(given):
@@ -423,7 +426,7 @@ def _state_structure(editor: Editor, node: Node) -> Replacement | None:
     if call is None or call.mask is None or not _may_take_structure(call, node):
         return None
     queries, keys = shape(call.query)[-2], shape(call.key)[-2]
-    lowest, highest, rest = MaskProver(editor.effects, queries, keys).structure(call.mask)
+    lowest, highest, rest = MaskProver(editor.effects.writes, queries, keys).structure(call.mask)
     causal, window = highest == 0, None if lowest == -math.inf else int(-lowest)
     if lowest > 0 or not (causal or highest == window):
         return None

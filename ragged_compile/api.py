@@ -145,7 +145,7 @@ def explain(
 def refresh(model: Any = None) -> None:
     """Make models compiled with ``freeze=True`` see their current weights.
 
-    Every model's packed weights are dropped, and are packed again at its next call.
+    Every model's prepacked weights are dropped, and are made again at its next call.
     """
     ops.forget_prepacked_weights()
 

@@ -38,10 +38,10 @@ class Rewrite:
     def __call__(self) -> Rewritten:
         if self.result is None:
             traced = self.capture.trace(self.options)
-            is_refused = isinstance(traced, Remark)
-            self.result = (
-                Rewritten(remarks=[traced]) if is_refused else rewrite_graph(traced, self.options)
-            )
+            if isinstance(traced, Remark):
+                self.result = Rewritten(remarks=[traced])
+            else:
+                self.result = rewrite_graph(traced, self.options)
         return self.result
 
     def install(self) -> bool:

@@ -143,7 +143,7 @@ class Bounds:
     def _scaled(self, node: Node, bound: Bound, dropout_p: Any) -> Bound:
         if not isinstance(dropout_p, int | float) or dropout_p >= 1:
             raise _Unbounded
-        return self._emit(node, lambda *both: [x / (1 - dropout_p) for x in both], *bound)  # type: ignore[arg-type,return-value]
+        return self._emit(node, lambda *both: [x / (1 - dropout_p) for x in both], *bound)  # type: ignore[arg-type]
 
     def _of_view(self, node: Node) -> Bound:
         source, bound = operand(node), self._of(operand(node))

@@ -212,7 +212,8 @@ class Liveness:
         if call.mask is not None:
             self._read_whole(node, call.mask)
         if call.bias is not None:
-            shape, sides = sizes(call.bias), {}
+            shape = sizes(call.bias)
+            sides: dict[Layout | None, _ReadSide] = {}
             if shape[:1] == sizes(node)[:1] and len(shape) == rank(node):
                 if live:
                     sides[Layout.along(shape, 0, len(shape) - 2)] = self._carry

@@ -74,6 +74,7 @@ def match_gate(read: Read) -> Gate | None:
     selects = user.target is aten.masked_select.default
     if sum(given is read.operand for given in args) != 1:
         return None
+    mask: Any
     if user in read.facts.unhidden:
         mask, unread = read.facts.unhidden[user], 0
     elif selects or user.target in MASKED_FILLS:

@@ -88,7 +88,7 @@ class Supports:
         """``where(kept, x, fill)`` in any spelling, as ``x``, ``kept`` and ``fill``."""
         given: Any = node.args
         if calls(node, MASKED_FILLS):
-            x, mask, fill, keeps = *given, False
+            (x, mask, fill), keeps = given, False
         elif calls(node, WHERES):
             keeps = constant_scalar(given[2]) is not None
             mask, x, fill = given if keeps else (given[0], given[2], given[1])

@@ -31,19 +31,25 @@ def share_rows(editor: Editor) -> None:
         editor.erase_unread(*editor.graph.nodes)
         editor.effects = Effects(editor.graph)
     listings = [node for node in editor.graph.nodes if "lists_rows" in node.meta]
-    proven: list[RowSet] = []
-    for listing in listings:
-        try:
-            proven += filter(None, [RowSet.find(editor, listing)])
-        except Refusal as refusal:
-            editor.refused(listing, refusal)
+    proven = [listing for listing in listings if _prove(editor, listing)]
     # Packing every row saves nothing by itself, so it is kept only if all of it can be shared.
     packed_here = {node for node in listings if node.meta["lists_rows"] == "all"}
-    editor.has_changed = bool(proven) and packed_here <= {rows.listing for rows in proven}
-    for rows in proven if editor.has_changed else ():
-        rewire(editor, rows)
-        what = "equal prefixes" if rows.is_causal else "repeated sequences"
-        editor.fired(rows.own_attention[0], f"computes {what} once, wherever a batch has any")
+    editor.has_changed = bool(proven) and packed_here <= set(proven)
+    for listing in proven if editor.has_changed else ():
+        # Rewiring one set replaces values that may enter the next, so its proof is made afresh.
+        if rows := _prove(editor, listing):
+            rewire(editor, rows)
+            editor.effects = Effects(editor.graph)
+            what = "equal prefixes" if rows.is_causal else "repeated sequences"
+            editor.fired(rows.own_attention[0], f"computes {what} once, wherever a batch has any")
+
+
+def _prove(editor: Editor, listing: Node) -> RowSet | None:
+    try:
+        return RowSet.find(editor, listing)
+    except Refusal as refusal:
+        editor.refused(listing, refusal)
+        return None
 
 
 def _is_worth_packing(editor: Editor) -> bool:

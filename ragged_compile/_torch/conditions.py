@@ -113,7 +113,7 @@ class _Writer:
         if not tensors or any(type(tensor) is not FakeTensor for tensor in tensors):
             raise _NotOnMasks
         if node.op == "placeholder":
-            given = node.meta.get("grapharg")
+            given: Any = node.meta.get("grapharg")
             is_plain = given and type(given.example) is torch.Tensor
             if node.graph is not self.output.root_tracer.graph or not is_plain:
                 raise _NotOnMasks

@@ -42,7 +42,7 @@ def measure_accuracy(
     """For two results of `values_in`. An output is also logits if its name says so."""
     by_output: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for path, wanted in expected.items():
-        got = found.get(path)
+        got: Any = found.get(path)
         if is_rounded(wanted) and is_rounded(got) and got.shape == wanted.shape and wanted.numel():
             pair = [torch.atleast_2d(t).flatten(0, -2).double() for t in (got, wanted)]
             # One score for each text, as from a reranker, is one choice among the batch.

@@ -92,7 +92,7 @@ def unwrap_int8_weights(
             continue
         parts = add_inner_input(node, "qdata"), add_inner_input(node, "scale")
         for user in list(node.users):
-            x, _, bias, *_ = (*user.args, None)
+            x, bias = user.args[0], user.args[2] if len(user.args) > 2 else None
             # Under int8, the kernel quantises the rows by itself.
             user.target = _with_int8_weight if options.precision == "int8" else formula
             user.args = (x, *parts, bias)
@@ -130,7 +130,8 @@ def untraceable_layer(values: Iterable[Any]) -> str | None:
     layers = (
         m for owner in owners if isinstance(owner, nn.Module) for m in nn.Module.modules(owner)
     )
-    return next(filter(None, (_name_if_untraceable(type(layer)) for layer in layers)), None)
+    kinds: Iterable[type] = map(type, layers)
+    return next(filter(None, map(_name_if_untraceable, kinds)), None)
 
 
 @functools.lru_cache(maxsize=1024)

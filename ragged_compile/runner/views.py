@@ -97,7 +97,7 @@ def _follow(node: Node, before: Sequence[Size], view: _View) -> _View | None:
         return None if found is None else _View(base, found, offset)
     if node.target is operator.getitem:
         dim, parts = arguments(operand(node))["dim"], fake_value(operand(node))
-        earlier = parts[: node.args[1]]  # type: ignore[misc]
+        earlier = parts[: node.args[1]]
         is_unbound = len(shape(node)) < len(before)
         start = len(earlier) if is_unbound else sum(part.shape[dim] for part in earlier)
     elif calls(node, (aten.select.int, aten.slice.Tensor)):

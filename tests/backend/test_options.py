@@ -16,7 +16,7 @@ from ragged_compile.report import recording
         ({"freeze": 1}, "freeze must be one of False, True"),
         ({"codegen": "c"}, "'auto', 'inductor', 'aten'"),
         ({"mode": "fast"}, "'max-autotune'"),
-        ({"skip_passes": ["pad"]}, "'chains', 'padding', 'linear', but got 'pad'"),
+        ({"skip_passes": ["pad"]}, "'padding', 'sharing', 'linear', but got 'pad'"),
         ({"inductor": {"freezing": True}}, "use freeze=True"),
         ({"inductor": {"no_such_thing": 1}}, "In the option inductor: .*no_such_thing"),
     ],

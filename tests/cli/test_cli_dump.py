@@ -49,17 +49,18 @@ def test_graphs_diffs_and_numbered_files(cli, tmp_path):
     before, rest = out.split("# before the passes\n")[1].split("--- before linear\n")
     diff, after = rest.split("# after the passes\n")
     assert "ids: i64[B, L] = input" in before and "f32[B, L, 48] = linear(" in before
-    assert "T, 48] = ragged.linear(" in after
+    assert "D, 48] = ragged.linear(" in after
     assert all("ragged.attention(" not in line for line in diff.splitlines() if line[:1] in "+-")
     assert sorted(path.name for path in folder.iterdir()) == [
         "graph1-0-before.txt",
         "graph1-1-padding.txt",
-        "graph1-2-linear.txt",
+        "graph1-2-sharing.txt",
+        "graph1-3-linear.txt",
         "notes.txt",
         "report.json",
         "report.txt",
     ]
-    assert (folder / "graph1-2-linear.txt").read_text() == after
+    assert (folder / "graph1-3-linear.txt").read_text() == after
 
     reopened = cli("dump out/report.json --diff heads").out
     assert reopened.startswith(out.partition("# graph 1")[0])

@@ -98,6 +98,21 @@ def test_the_work_follows_the_distinct_rows():
     assert ragged_compile.explain(model, *call).work_left == pytest.approx(found, abs=0.01)
 
 
+@pytest.mark.parametrize("attend", [CAUSAL, by_bool])
+@torch.no_grad()
+def test_one_set_of_rows_feeds_another(attend):
+    model = Model(attend)
+
+    def with_first_layer(ids, mask):
+        first = model.blocks[0].hidden(model.words(ids), mask)
+        return zoo.mean_pool(model.blocks[1].hidden(first, mask), mask), first.detach()
+
+    with recording() as report:
+        compiler = functools.partial(ragged_compile.compile, codegen="aten")
+        assert_matches_eager(with_first_layer, calls(), compiler=compiler)
+    assert report.fired("sharing")
+
+
 READERS = {
     "everything": lambda h, m: h,
     "last": zoo.last_token,

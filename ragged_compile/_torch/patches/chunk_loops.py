@@ -47,5 +47,5 @@ def count_chunks() -> None:
             args = tuple(map(ConstantVariable.create, fixed))
         return call_range(builtin, frame, *args)
 
-    BuiltinVariable.call_range = call_counted  # type: ignore[method-assign]
+    BuiltinVariable.call_range = call_counted  # type: ignore[method-assign,assignment]
     BuiltinVariable.call_function_handler_cache.clear()

@@ -22,7 +22,7 @@ def _options_of(compiled: Callable[..., Any]) -> dict[str, Any] | None:
     from torch._dynamo.eval_frame import innermost_backend
 
     is_function = inspect.isfunction(compiled)
-    context = inspect.getclosurevars(compiled).nonlocals.get("self") if is_function else None
+    context: Any = is_function and inspect.getclosurevars(compiled).nonlocals.get("self")
     backend: Any = innermost_backend(context.callback) if hasattr(context, "callback") else None
     if getattr(backend, "compiler_name", None) != "ragged" or backend.dynamic is False:
         return None

@@ -102,7 +102,7 @@ def _deciding(handle: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     return handle_decided
 
 
-def _with_subclasses(kind: type) -> list[Any]:
+def _with_subclasses(kind: Any) -> list[Any]:
     return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
 class _Entry(NamedTuple):
-    state: Hashable
+    state: object
     tokens: list[int]
     pages: Tensor
 
@@ -38,7 +38,7 @@ class PrefixCache:
     def count_tokens(self) -> int:
         return len(torch.cat([e.pages for e in self._entries]).unique()) if self._entries else 0
 
-    def find(self, state: Hashable, tokens: list[int]) -> list[Tensor]:
+    def find(self, state: object, tokens: list[int]) -> list[Tensor]:
         """For each plane, the pages of the longest beginning that is known, if any is."""
         with self._lock:
             pages = self._use(state, tokens)
@@ -47,7 +47,7 @@ class PrefixCache:
             return [plane.index_select(0, pages) for plane in self._pool.planes]
 
     def keep(
-        self, state: Hashable, tokens: list[int], planes: Sequence[Tensor], pages: Tensor
+        self, state: object, tokens: list[int], planes: Sequence[Tensor], pages: Tensor
     ) -> None:
         tokens = tokens[: self.limit]
         with self._lock:
@@ -68,7 +68,7 @@ class PrefixCache:
                 own.index_copy_(0, new, rows)
             self._entries.append(_Entry(state, tokens, pool.hold(torch.cat([known, new]))))
 
-    def _use(self, state: Hashable, tokens: list[int]) -> Tensor | None:
+    def _use(self, state: object, tokens: list[int]) -> Tensor | None:
         lengths = [common_length(entry.tokens, tokens) for entry in self._entries]
         for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
             if lengths[at] and self._entries[at].state == state:
@@ -87,7 +87,7 @@ class PrefixCache:
         return self._pool
 
 
-def state_of(modules: Iterable[nn.Module], device: torch.device) -> Hashable:
+def state_of(modules: Iterable[nn.Module], device: torch.device) -> object:
     """All that decides a page, apart from the tokens: weights, adapters, settings and modes."""
     seen: set[int] = set()
     described = [(type(m), type(m).forward, _described(vars(m), seen)) for m in modules]
@@ -95,7 +95,7 @@ def state_of(modules: Iterable[nn.Module], device: torch.device) -> Hashable:
     return refreshes(), autocast, tuple(described)
 
 
-def _described(held: Any, seen: set[int]) -> Hashable:
+def _described(held: Any, seen: set[int]) -> object:
     if isinstance(held, _PLAIN):
         return held
     if isinstance(held, Tensor):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class Prompts:
         self._labels: int | None = None
 
     @functools.cached_property
-    def _state(self) -> Hashable:
+    def _state(self) -> object:
         return state_of(self.decoder.modules.values(), self.tables[0].pool.device)
 
     def run(self, inputs: Mapping[str, Any]) -> Any:

@@ -178,7 +178,9 @@ class LayerRunner:
         if any(version_of(tensor) != version for tensor, version in versions):
             raise Unsupported("the model edits a layer's argument after it has called the layer")
         inputs: list[Any] = []
-        steps, promises, numbers, last = [], [], {}, None
+        promises: list[Promise] = []
+        numbers: dict[int, int] = {}  # of the promises, by their ids
+        steps, last = [], None
         for call, own_inputs, varying, outputs in noted:
             follows = numbers.get(id(varying[0]))
             steps.append(_Step(call.launch.graph, call.places, call is not last, follows))

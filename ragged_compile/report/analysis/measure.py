@@ -52,7 +52,7 @@ def counted_sizes(node: Node) -> Iterator[tuple[int, sympy.Symbol]]:
 def renamed_counts(graph: Graph) -> dict[sympy.Symbol, sympy.Symbol]:
     """Sharing gives the symbol for packed rows to the distinct ones. A report tells them apart."""
     listings = {node.name: node for node in graph.nodes if "lists_rows" in node.meta}
-    names = {}
+    names: dict[sympy.Symbol, sympy.Symbol] = {}
     for node in listings.values():
         if among := listings.get(node.meta.get("distinct_among", "")):
             ((_, distinct),), ((_, packed),) = counted_sizes(node), counted_sizes(among)

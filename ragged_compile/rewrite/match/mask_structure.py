@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,6 @@ from torch.fx import Node
 from ragged_compile._torch.graphs import arguments
 from ragged_compile._torch.shapes import Size, provably
 from ragged_compile.aten import COPIES, RESHAPES, overloads
-from ragged_compile.rewrite.effects import Effects
 
 from . import calls, fake_value, fill_value, is_one, is_tensor, operand, rank, same_sizes, shape
 
@@ -64,7 +64,7 @@ class _Affine(NamedTuple):
 class MaskProver(NamedTuple):
     """For masks that broadcast to ``[..., queries, keys]``."""
 
-    effects: Effects
+    writes: Callable[[Node], object]  # those to a value's memory
     queries: Size
     keys: Size
 
@@ -73,7 +73,7 @@ class MaskProver(NamedTuple):
 
     def _proven(self, node: Node, negated: bool) -> Structure | None:
         sources = list(filter(is_tensor, node.all_input_nodes))
-        if any(self.effects.writes(given) for given in (node, *sources)):
+        if any(self.writes(given) for given in (node, *sources)):
             return None
         if calls(node, _COMPARISONS):
             return self._comparison(node, negated)
@@ -133,7 +133,7 @@ class MaskProver(NamedTuple):
             return _Affine(key=1, constant=start)
         if start is not None and wide == [-2] and provably(shape(given)[-2] == self.queries):
             return _Affine(query=1, constant=start)
-        if fake_value(given).dtype != torch.int64 or self.effects.writes(given):
+        if fake_value(given).dtype != torch.int64 or self.writes(given):
             return None
         if calls(given, _SIGNS) and arguments(given)["alpha"] == 1:
             first, second = map(self._affine, given.args[:2])
@@ -142,7 +142,7 @@ class MaskProver(NamedTuple):
 
     def _first_of_range(self, node: Node) -> int | None:
         """If the elements count up by one, where they start."""
-        if fake_value(node).dtype != torch.int64 or self.effects.writes(node):
+        if fake_value(node).dtype != torch.int64 or self.writes(node):
             return None
         if calls(node, RESHAPES | COPIES):
             return self._first_of_range(operand(node))

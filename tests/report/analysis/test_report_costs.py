@@ -70,13 +70,13 @@ def test_an_embedding_reads_only_its_rows():
 def test_packed_rows_and_pairs_are_measured_on_the_example():
     details = details_of(Encoder(), *batch(7, 2, 3), dynamic=True)
     sizes = {size.symbol: size.value for size in details.sizes}
-    assert sizes == {"B": 3, "L": 7, "T": 12, "P": 49 + 4 + 9}
+    assert sizes == {"B": 3, "L": 7, "T": 12, "P": 49 + 4 + 9, "D": 12, "P2": 49 + 4 + 9}
     assert details.packed_share == 12 / 21
 
-    B, L, T, P = sympy.symbols("B L T P")
+    B, L, D, P = sympy.symbols("B L D P2")
     before, after = details.stages[0].flops, details.stages[-1].flops
     assert sympy.sympify(before.formula) == 8 * WIDTH**2 * B * L + 4 * WIDTH * B * L**2
-    assert sympy.sympify(after.formula) == 8 * WIDTH**2 * T + 4 * WIDTH * P
+    assert sympy.sympify(after.formula) == 8 * WIDTH**2 * D + 4 * WIDTH * P
     assert after.value == 8 * WIDTH**2 * 12 + 4 * WIDTH * 62
 
 
