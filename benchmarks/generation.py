@@ -25,6 +25,7 @@ from typing import Any
 import torch
 from race import machine, race, show
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 import ragged_compile
 from ragged_compile import PagedCache, hf, ops
@@ -115,16 +116,17 @@ def ctranslate2_run(generator: Any, tokenizer: Any, prompts: list[list[int]], be
 def floor(model: Any, prompts: list[list[int]]) -> Callable[[], None]:
     """The linears once over the real prompt tokens, and one read of the weights for each step."""
     head = model.get_output_embeddings()
-    linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    weights = torch.cat([linear.weight.detach().flatten() for linear in linears])
+    layers = [m for m in model.modules() if isinstance(m, torch.nn.Linear | Conv1D)]
+    linears = {m: m.weight.detach().T if isinstance(m, Conv1D) else m.weight for m in layers}
+    weights = torch.cat([weight.detach().flatten() for weight in linears.values()])
     tokens = sum(map(len, prompts))
-    rows = {linear.in_features: torch.randn(tokens, linear.in_features) for linear in linears}
+    rows = {weight.shape[1]: torch.randn(tokens, weight.shape[1]) for weight in linears.values()}
 
     @torch.no_grad()
     def run() -> None:
-        for linear in linears:
-            x = rows[linear.in_features][: len(prompts) if linear is head else None]
-            ops.linear(x, [linear.weight], [None], frozen=True)
+        for layer, weight in linears.items():
+            x = rows[weight.shape[1]][: len(prompts) if layer is head else None]
+            ops.linear(x, [weight], [None], frozen=True)
         for _ in range(NEW_TOKENS - 1):
             weights.sum()
 
