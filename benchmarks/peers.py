@@ -58,12 +58,8 @@ def onnx_runtimes(
     """
     import openvino
 
-    sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     with tempfile.TemporaryDirectory() as folder:
-        path, shapes = Path(folder, "model.onnx"), [sizes] * len(example)
-        torch.onnx.export(
-            model, tuple(example), path, dynamic_shapes=shapes, external_data=False, verbose=False
-        )
+        path = exported(model, example, Path(folder))
         graph = openvino.Core().read_model(path)
         found = {
             "ONNX Runtime": _session(path),
@@ -72,11 +68,20 @@ def onnx_runtimes(
         if calibration:
             import nncf
 
-            found["ONNX Runtime, int8"] = _session(_quantised(path))
+            found["ONNX Runtime, int8"] = _session(quantised(path))
             samples = nncf.Dataset([_arrays(batch) for batch in calibration])
-            quantised = nncf.quantize(graph, samples, model_type=nncf.ModelType.TRANSFORMER)
-            found["OpenVINO, int8"] = _request(quantised)
+            calibrated = nncf.quantize(graph, samples, model_type=nncf.ModelType.TRANSFORMER)
+            found["OpenVINO, int8"] = _request(calibrated)
     return found
+
+
+def exported(model: torch.nn.Module, example: Sequence[Tensor], folder: Path) -> Path:
+    sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    path, shapes = folder / "model.onnx", [sizes] * len(example)
+    torch.onnx.export(
+        model, tuple(example), path, dynamic_shapes=shapes, external_data=False, verbose=False
+    )
+    return path
 
 
 def _arrays(inputs: Sequence[Tensor]) -> list[Any]:
@@ -101,7 +106,7 @@ def _request(graph: Any, **hints: str) -> Runner:
     return lambda *inputs: torch.from_numpy(request.infer(_arrays(inputs))[0])
 
 
-def _quantised(path: Path) -> Path:
+def quantised(path: Path) -> Path:
     from onnxruntime import quantization
 
     prepared, result = path.with_stem("prepared"), path.with_stem("int8")
