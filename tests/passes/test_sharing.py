@@ -172,6 +172,37 @@ def test_equal_tokens_at_other_positions_or_with_other_inputs_are_other_rows():
     assert share_of(check(Model(), [(ids, mask, user * 0 + 1)])) < 0.8
 
 
+def near_misses(seed):
+    """Two words and few differences, so that most rows nearly equal another."""
+    torch.manual_seed(seed)
+    size = tuple(torch.randint(3, 9, (2,)).tolist())
+    ids = 1 + (torch.rand(size) < 0.15).long()
+    mask = (torch.rand(size) < 0.85).long()
+    mask[:, -1] = 1
+    return ids, mask * (1 + (torch.rand(size) < 0.15))
+
+
+def by_documents(q, k, v, mask):
+    same = (mask[:, :, None] == mask[:, None])[:, None]
+    return attention(q, k, v, same.tril())
+
+
+def by_open_prefix(q, k, v, mask):
+    causal = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril()
+    return attention(q, k, v, causal | (mask == 2)[:, None, None])
+
+
+@pytest.mark.parametrize("attend", [CAUSAL, ATTENTIONS["window"], by_documents, by_open_prefix])
+@torch.no_grad()
+def test_random_batches_of_near_misses(attend):
+    model = Model(attend, READERS["everything"])
+    compiled = ragged_compile.compile(model, codegen="aten")
+    with recording() as report:
+        for call in map(near_misses, range(150)):
+            torch.testing.assert_close(compiled(*call), model(*call), rtol=1e-4, atol=1e-4)
+    assert report.fired("sharing")
+
+
 @pytest.mark.slow
 def test_checkpointed_layers_share_rows_under_inductor():
     model = Model()
