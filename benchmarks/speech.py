@@ -11,7 +11,6 @@ import tempfile
 import wave
 from functools import partial
 
-import ctranslate2
 import numpy
 import torch
 from race import machine, race, show
@@ -28,6 +27,8 @@ def main() -> None:
     parser.add_argument("audio")
     parser.add_argument("--model", default="openai/whisper-tiny")
     arguments = parser.parse_args()
+    import ctranslate2
+
     with wave.open(arguments.audio) as sound:
         if sound.getparams()[:3] != (1, 2, RATE):
             raise SystemExit(f"{arguments.audio} is not 16-bit mono at {RATE} Hz")

@@ -47,6 +47,7 @@ def test_options_and_their_defaults():
         "skip_passes": (),
         "inductor": {},
         "mode": None,
+        "precision": "full",
     }
 
 
