@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+LONG = ("fine_tuning", "multiple_choice", "reranking", "semantic_search")
 
 
 def code_of(page):
@@ -29,7 +30,11 @@ def test_code_in_the_docs(page, tmp_path):
     run(program, tmp_path)
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+@pytest.mark.parametrize(
+    "example",
+    [pytest.param(e, marks=pytest.mark.slow if e.stem in LONG else ()) for e in EXAMPLES],
+    ids=lambda example: example.name,
+)
 def test_example(example, tmp_path):
     printed = run(example, tmp_path)
     assert printed.strip()
