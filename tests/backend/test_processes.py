@@ -48,6 +48,7 @@ def run_process(runs, **environment):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_the_cache_serves_only_the_same_sources_and_options(tmp_path):
     tag = {"TORCH_COMPILE_CACHE_KEY_TAG": f"{tmp_path}{os.getpid()}"}
     (first,), _ = run_process([{}], **tag)

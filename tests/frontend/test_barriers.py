@@ -76,6 +76,7 @@ def test_a_function_that_reads_a_size_gets_the_padded_one():
     assert check(block, [inputs(), inputs(batch=4, length=5)]).fired("padding")
 
 
+@pytest.mark.slow
 def test_a_packed_function_under_inductor():
     block = block_with(function(*ROW_WISE["with a weight"]))
     assert check(block, [inputs()], dynamic=False, codegen="inductor").fired("padding") == WHOLE

@@ -82,6 +82,7 @@ def assert_is_whole(site):
     assert not (site / "passes").exists() and (site / "pytest_ragged_compile.py").exists()
 
 
+@pytest.mark.slow
 def test_a_git_url_installs_without_a_compiler_and_the_backend_needs_no_import(
     repository, tmp_path
 ):

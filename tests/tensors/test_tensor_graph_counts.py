@@ -78,6 +78,7 @@ def test_inductor_learns_the_row_count_from_a_lone_input(holes, device):
     assert_matches_eager(lambda x: x.mT, calls, backend="inductor", fullgraph=True, max_graphs=1)
 
 
+@pytest.mark.slow
 def test_a_training_step_under_our_compiler(device):
     """Windows, a gain for each row, a batch built apart, causal attention and raw offsets."""
 

@@ -4,7 +4,7 @@ import pytest
 from architectures import ARCHITECTURES, table_row
 
 TABLE = (Path(__file__).parents[2] / "docs" / "models.md").read_text().splitlines()
-QUICK = ("albert", "bloom", "vit", "wav2vec2")
+QUICK = ("albert", "bloom", "vit")
 
 
 @pytest.mark.parametrize(

@@ -352,6 +352,7 @@ class Checkpointed(Block):
         return self.read(x, mask)
 
 
+@pytest.mark.slow
 def test_checkpointed_layers_are_packed():
     assert_packed(check(Checkpointed(), every_padding(), codegen="inductor"))
 
