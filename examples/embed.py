@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -58,7 +57,6 @@ def main() -> None:
 
     model = Embedder().eval()
     compiled = ragged_compile.compile(model)
-    print("Compiling; the first run takes about a minute ...", file=sys.stderr)
     with record_graphs() as log:
         vectors, _ = embed(compiled, batches)
     expected, _ = embed(model, batches)

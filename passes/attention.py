@@ -20,6 +20,7 @@ from torch.fx import Node
 
 from ragged_compile import ops
 from ragged_compile.aten import CASTS, COPIES, MASKED_FILLS, RESHAPES, WHERES, overloads
+from ragged_compile.ops.dropout import DROPOUT
 from ragged_compile.ops.support import ATTENTION, ATTENTION_KERNEL
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
 from ragged_compile.rewrite.match import (
@@ -129,17 +130,24 @@ def _fuse(node: Node) -> Replacement | None:
     elif later:
         view = View(later.mask).regroup(shape(later.node)[:-2], groups)
         edits.append(later.moved(view))
-    attend = partial(_attend, dropout_p=_dropout(found.path), **settings)
+    seeds, dropout_p = _dropout(found.path, groups)
+    attend = partial(_attend, dropout_p=dropout_p, **settings)
 
     sizes = [*mixed, query.shape[2], values.shape[3]]
     result = View(node).then(aten.reshape.default, sizes, sizes=sizes)
     last, steps = with_later_views(node, result.permute(found.value_matmul.order))
     message = "fused two products and a softmax into one attention call"
-    return Replacement(attend, (query, key, values, edits, steps), message, outputs=[last])
+    return Replacement(attend, (query, key, values, seeds, edits, steps), message, outputs=[last])
 
 
 def _attend(
-    queries: View, keys: View, values: View, edits: list[Edit], steps: list[Step], **settings: Any
+    queries: View,
+    keys: View,
+    values: View,
+    seeds: View | None,
+    edits: list[Edit],
+    steps: list[Step],
+    **settings: Any,
 ) -> Tensor:
     query, scale, mask, bias = queries.build(), 1.0, None, None
     dtype, value, of_rows = query.dtype, values.build(), None
@@ -174,6 +182,7 @@ def _attend(
         value,
         mask=mask,
         bias=bias,
+        seeds=None if seeds is None else seeds.build(),
         scale=scale,
         **settings,
     )
@@ -199,7 +208,7 @@ def match_unfused(node: Node) -> UnfusedAttention | None:
     after = [value_matmul.left.source]
     later_mask = None
     while True:
-        if _keeps_scores(after[-1]) or calls(after[-1], (aten.dropout.default,)):
+        if _keeps_scores(after[-1]) or calls(after[-1], (DROPOUT,)):
             after.append(operand(after[-1]))
         elif later_mask is None and (later_mask := match_later_mask(after[-1])):
             after.append(later_mask.probabilities)
@@ -410,14 +419,17 @@ def _fill_value(argument: Any, dtype: torch.dtype) -> float:
     return -math.inf if fill < torch.finfo(dtype).min else float(fill)
 
 
-def _dropout(path: list[Node]) -> float:
-    kept = 1.0
-    for step in path:
-        if step.target is aten.dropout.default:
-            if isinstance(step.args[1], Node):
-                raise Refusal("the dropout probability is not a constant")
-            kept *= 1 - arguments(step)["p"]
-    return round(1 - kept, 15)
+def _dropout(path: list[Node], groups: Sequence[Size]) -> tuple[View | None, float]:
+    """The seeds and the rate."""
+    steps = [step for step in path if step.target is DROPOUT]
+    if not steps:
+        return None, 0.0
+    named = arguments(steps[0])
+    if len(steps) > 1:
+        raise Refusal("the probabilities go through dropout twice")
+    if isinstance(named["dropout_p"], Node):
+        raise Refusal("the dropout probability is not a constant")
+    return View(named["seeds"]).regroup(shape(steps[0])[:-2], groups), named["dropout_p"]
 
 
 def _state_structure(editor: Editor, node: Node) -> Replacement | None:
@@ -440,15 +452,15 @@ def _state_structure(editor: Editor, node: Node) -> Replacement | None:
     if call.fill > -math.inf and (call.fill > _FAINT or rest or not provably(queries <= keys)):
         return None
 
-    def attend(operands: list[Tensor], rest: Sequence[Term]) -> Tensor:
+    def attend(operands: list[Tensor], seeds: Tensor | None, rest: Sequence[Term]) -> Tensor:
         terms = [~mask if negated else mask for mask, negated in rest]
         mask = reduce(torch.logical_and, terms) if terms else None
         settings = replace(call, causal=causal, window=window).settings
-        return ops.dense_attention(*operands, mask=mask, **settings)
+        return ops.dense_attention(*operands, mask=mask, seeds=seeds, **settings)
 
     found = ["causal"] * causal + [f"a window of {window}"] * (window is not None)
     message = f"proved the mask to be {' and '.join(found)}, so other keys are skipped"
-    return Replacement(attend, ([call.query, call.key, call.value], rest), message)
+    return Replacement(attend, ([call.query, call.key, call.value], call.seeds, rest), message)
 
 
 def _may_take_structure(call: Attention, node: Node) -> bool:

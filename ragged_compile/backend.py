@@ -11,10 +11,11 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
-from . import _progress, cache, codegen, report
-from ._torch import compiler, frames
+from . import _interrupts, _progress, cache, codegen, report
+from ._torch import compiler, frames, inner_outputs
 from ._torch.patches.data_dependent_sizes import data_dependent_sizes
 from ._torch.patches.frame_hook import set_frame_hook
 from ._torch.patches.graph_order import keep_graphs_in_order
@@ -24,6 +25,7 @@ from ._torch.versions import mend_old_faults
 from .frontend import quantised
 from .frontend.capture import Capture
 from .frontend.dynamic_scalars import ScalarTracker
+from .frontend.randomness import dropout_calls
 from .options import Options
 from .report.record import GraphBreak
 from .rewrite.remarks import Remark, failure
@@ -31,7 +33,7 @@ from .runner import Runner
 
 _OBJECTS_PER_COLLECTION = 200_000
 
-# For each frame that is being compiled, the passes whose result Inductor could not compile.
+# For each frame that is being compiled, the steps that have failed, and are now left out.
 _failed_passes: MutableMapping[object, dict[str, Remark]] = weakref.WeakKeyDictionary()
 
 
@@ -62,7 +64,8 @@ def _compile_frame(
         way_out = 'Load the model unquantised, and pass freeze=True with precision="int8".'
         report.note_break(GraphBreak(reason, way_out, source=None, skips_function=True))
         return frame.run_eagerly()
-    with _progress.announcing(f"compiling {frame.subject}", "tracing"), _collecting_seldom():
+    task = f"compiling {frame.subject}"
+    with _interrupts.watching(), _progress.announcing(task, "tracing"), _collecting_seldom():
         if options is None or options.codegen != "auto":
             return frame.trace()
         # A stored graph has no remarks.
@@ -93,33 +96,45 @@ def compile_graph(
     _check_cpu_options(module, options)
     options = codegen.usable(_with_usable_padding(options), inputs)
     failed = _failed_passes.setdefault(compiler.current_compile(), {})
-    usable = dataclasses.replace(options, skip_passes=(*options.skip_passes, *failed))
+    if "inductor" in failed:
+        options = dataclasses.replace(options, codegen="aten")
     inputs, on_weights = quantised.unwrap_int8_weights(module, inputs, options)
     capture = Capture(module, inputs)
-    rewrite = codegen.Rewrite(capture, usable)
+    rewrite = codegen.Rewrite(capture, options, failed)
+    behind = inner_outputs.outputs_behind(module)
+    if options.precision != "full" or dropout_calls(module):
+        frames.never_run_eagerly()
+    frames.drop_idle_hook_guards(has_backward=torch.is_grad_enabled())
     can_be_stored = frames.calls_only_known_ops(module)
     _progress.step("rewriting the graph")
 
     with data_dependent_sizes(capture.fake_mode):
         try:
-            compiled = codegen.CODEGENS[options.codegen](module, inputs, usable, rewrite)
+            compiled = codegen.CODEGENS[options.codegen](module, inputs, options, rewrite)
         except Exception as error:
             rewritten = rewrite.result
             if not (rewritten and rewritten.steps) or isinstance(error, compiler.AnyRestart):
                 raise
             # Most of what Inductor cannot do, it cannot do with a data-dependent size.
             sized = [name for name in ("sharing", "padding") if name in rewritten.steps]
-            for name in sized[:1] or rewritten.steps:
+            # A low precision needs its pass, so the last resort is to do without Inductor.
+            others = [n for n in rewritten.steps if n != "linear" or options.precision == "full"]
+            if "inductor" in failed:
+                raise
+            for name in sized[:1] or others or ["inductor"]:
                 failed[name] = failure(name, error, "Inductor could not compile its result: ")
             raise compiler.Retrace from None
         if report.is_wanted():
             found = rewrite()
-            remarks = [*on_weights, *found.remarks, *failed.values(), *rewrite.choices]
+            earlier = [remark for remark in failed.values() if remark not in found.remarks]
+            remarks = [*on_weights, *found.remarks, *earlier, *rewrite.choices]
             graph = report.GraphReport(found.before, found.reported_steps, remarks)
             report.publish(graph, module, capture.traced, list(capture.inputs.values()), options)
     settle_problem_type()
+    _interrupts.raise_if_interrupted()
+    can_be_stored = can_be_stored and not (failed or rewrite.new_failures)
     frames.note_graph(compiled if can_be_stored and isinstance(compiled, Runner) else None)
-    return compiled
+    return inner_outputs.refusing_partial_gradients(compiled, behind) if behind else compiled
 
 
 def _check_cpu_options(module: GraphModule, options: Options) -> None:

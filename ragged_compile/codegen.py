@@ -13,16 +13,19 @@ from torch.fx import GraphModule, Node
 
 from . import ops
 from ._digest import source_digest
+from ._interrupts import raise_if_interrupted
 from ._torch import compiler
 from ._torch.graphs import tensors_in
 from ._torch.kernels import may_have_tangents
 from ._torch.patches.captured_sizes import has_captured_sizes
 from .frontend import inductor_limits
 from .frontend.capture import Capture
+from .frontend.randomness import seed_dropout
 from .kernels.recipes import INSTALL_ADVICE
 from .ops import support
 from .options import Options
 from .pipeline import Rewritten, rewrite_graph
+from .rewrite.effects import is_random
 from .rewrite.remarks import Refusal, Remark, failure
 from .runner import Runner, cost, lowering, native
 
@@ -32,25 +35,38 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 class Rewrite:
     """Runs the passes on one of Dynamo's graphs: once, and only if their result is asked for."""
 
-    def __init__(self, capture: Capture, options: Options) -> None:
+    def __init__(self, capture: Capture, options: Options, failed: dict[str, Remark]) -> None:
         self.capture, self.options = capture, options
+        self.failed = failed  # the steps that failed in an earlier trace of the frame
         self.result: Rewritten | None = None  # stays None when a cache has the compiled graph
         self.choices: list[Remark] = []  # what "auto" chose, and why
         self._is_installed = False
 
     def __call__(self) -> Rewritten:
         if self.result is None:
-            traced = self.capture.trace(self.options)
+            seed_dropout(self.capture.module)
+            traced = self.failed.get("graph") or self.capture.trace(self.options)
             if isinstance(traced, Remark):
                 self.result = Rewritten(remarks=[traced])
             else:
-                self.result = rewrite_graph(traced, self.options)
+                self.result = rewrite_graph(traced, self.options, self.failed)
         return self.result
 
+    @property
+    def new_failures(self) -> dict[str, Remark]:
+        remarks = self.result.remarks if self.result else ()
+        return {r.pass_name: r for r in remarks if r.is_failure and r.pass_name not in self.failed}
+
     def install(self) -> bool:
-        """Put the result in Dynamo's module, if a pass changed anything."""
+        """Put the result in Dynamo's module, if a pass changed anything.
+
+        Also if it is random, so that every code generator leaves out the same unread draws.
+        """
         found = self()
-        if found.steps and found.graph is not None and not self._is_installed:
+        is_wanted = found.graph is not None and (
+            found.steps or any(map(is_random, found.graph.nodes))
+        )
+        if is_wanted and found.graph is not None and not self._is_installed:
             self.capture.install(found.graph)
             self._is_installed = True
         return bool(found.steps)
@@ -74,7 +90,13 @@ def _compile_with_inductor(
 
     def on_cache_miss() -> None:
         nonlocal has_changed, writes_to_view
-        if (graph := rewrite().graph) is not None:
+        graph = rewrite().graph
+        if failures := rewrite.new_failures:
+            # Inductor would store this graph under the key of one in which nothing failed.
+            rewrite.failed.update(failures)
+            raise compiler.Retrace
+        raise_if_interrupted()
+        if graph is not None:
             inductor_limits.check_writes(graph, needs_gradients(module))
             writes_to_view = inductor_limits.writes_through_a_view(graph)
         if has_changed := rewrite.install():
@@ -83,7 +105,7 @@ def _compile_with_inductor(
     settings = compiler.inductor_settings(options.mode, options.inductor)
     try:
         compiled, backward_failure = compiler.compile_with_inductor(
-            module, inputs, settings, on_cache_miss, cache_key(options)
+            module, inputs, settings, on_cache_miss, f"{cache_key(options)}{sorted(rewrite.failed)}"
         )
     except (RuntimeError, ValueError) as error:
         _refuse_bad_cpp(error)

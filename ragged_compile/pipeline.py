@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from torch.fx import Graph
@@ -56,12 +56,12 @@ class Rewritten:
         return {name: graph for name, graph in self.steps.items() if name != LOWERING}
 
 
-def rewrite_graph(graph: Graph, options: Options) -> Rewritten:
+def rewrite_graph(graph: Graph, options: Options, left_out: Container[str] = ()) -> Rewritten:
     """Run each pass on a copy of a normalized graph, so that one which fails leaves no trace."""
     result = Rewritten(graph)
     verifier = Verifier(graph, outputs_may_be_copied=options.padding == "ignore")
     for name, run in PASSES:
-        if name in options.skip_passes:
+        if name in options.skip_passes or name in left_out:
             continue
         editor = Editor(copy_graph(graph), options, name)
         try:

@@ -5,6 +5,7 @@ import os
 
 import guards
 import pytest
+import sampling
 import torch
 
 from ragged_compile._cache_folder import VARIABLE, cache_root, make_folder
@@ -64,12 +65,18 @@ def pytest_runtest_setup(item):
         pytest.skip("there is no GPU")
 
 
+def pytest_report_header():
+    return f"sample: {sampling.TURN} (set {sampling.VARIABLE} to run the same cases again)"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    seen = collections.Counter()
+    cases = collections.defaultdict(list)
     for item in items:
-        marks = {mark.name for mark in item.iter_markers()}
-        if "sampled" in marks and not marks & {"slow", "cuda"}:
-            if seen[item.function] % 5:
+        marks = {mark.name: mark for mark in item.iter_markers()}
+        if "sampled" in marks and not marks.keys() & {"slow", "cuda"}:
+            cases[item.function, marks["sampled"].kwargs.get("one_in", 5)].append(item)
+    for (_, one_in), group in cases.items():
+        for place, item in enumerate(group):
+            if not sampling.is_chosen(place, len(group), one_in):
                 item.add_marker("slow")
-            seen[item.function] += 1

@@ -32,9 +32,12 @@ def lower_attention(rounded: Container[Node], node: Node) -> Replacement | None:
     scoring = scoring_of(node)
     heads, mask, bias = [named[n] for n in ("query", "key", "value")], named["mask"], named["bias"]
     is_fused = suits_sdpa(scoring, fake_value(node).dtype, mask, bias and fake_value(bias))
-    padded = f"attention {'runs on SDPA' if is_fused else 'is written out'}"
+    seeds = named["seeds"]
+    padded = f"attention {'runs on SDPA' if is_fused and not seeds else 'is written out'}"
     if node.target is DENSE_ATTENTION:
-        return Replacement(partial(attend_dense, scoring=scoring), (heads, mask, bias), padded)
+        return Replacement(
+            partial(attend_dense, scoring=scoring), (heads, mask, bias, seeds), padded
+        )
 
     queries = Side.of(heads[0], named["query_positions"], rounded)
     keys = Side.of(heads[1], named["key_positions"], rounded)
@@ -43,7 +46,7 @@ def lower_attention(rounded: Container[Node], node: Node) -> Replacement | None:
     if reason:
         attend = partial(attend_on_slots, scoring=scoring)
         message = f"{padded}, in the padded shape, because {reason}"
-        return Replacement(attend, (heads, queries, keys, mask, bias), message)
+        return Replacement(attend, (heads, queries, keys, mask, bias, seeds), message)
     attend = partial(
         attend_varlen, scoring=scoring, same_rows=same_rows, needs_grad=needs_grad(node)
     )
@@ -56,6 +59,8 @@ def _against_mask(named: dict[str, Any], scoring: Scoring, keys: Side, same_rows
     mask = named["mask"]
     if named["bias"] or scoring.softcap is not None or not hides_for_certain(scoring, mask):
         return "its scores have a bias, a cap or a weak fill"
+    if named["seeds"]:
+        return "its dropout is a hash of the positions"
     if scoring.scale is not None and not scoring.scale > 0:
         return "its scale is not positive"
     if keys.positions or scoring.window is not None:

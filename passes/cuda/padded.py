@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ragged_compile.ops.dropout import drop_at
 from ragged_compile.ops.scoring import Scoring
 from ragged_compile.rewrite import provably
 from ragged_compile.rewrite.match import is_one
@@ -37,6 +38,7 @@ def attend_on_slots(
     keys: Side,
     mask: Tensor | None,
     bias: Tensor | None,
+    seeds: Tensor | None,
     *,
     scoring: Scoring,
 ) -> Tensor:
@@ -45,23 +47,41 @@ def attend_on_slots(
     padded = [side.to_slots(rows).transpose(1, 2) for side, rows in zip(sides, heads)]
     mask, bias = (x if x is None else keys.read(queries.read(x, 2), 3) for x in (mask, bias))
     exists = None if keys.flags is None else keys.exists(device)[:, None, None]
-    exists = _all_of(exists, _reach(queries.places(device), keys.places(device), scoring))
-    output = _attend(padded, mask, bias, exists, replace(scoring, causal=False, window=None))
+    places = queries.places(device), keys.places(device)
+    output = _attend_at(places, padded, mask, bias, exists, seeds, scoring)
     return queries.at_rows(output.transpose(1, 2))
 
 
 def attend_dense(
-    heads: list[Tensor], mask: Tensor | None, bias: Tensor | None, *, scoring: Scoring
+    heads: list[Tensor], mask: Any, bias: Any, seeds: Tensor | None, *, scoring: Scoring
 ) -> Tensor:
     """`ops.dense_attention`"""
     heads = [given.expand(heads[0].shape[0], -1, -1, -1) for given in heads]
     mask, bias = (x if x is None else x[(None,) * (4 - x.dim())] for x in (mask, bias))
-    is_plain = mask is None and bias is None and scoring.window is None
+    is_plain = mask is None and bias is None and seeds is None and scoring.window is None
     if is_plain and suits_sdpa(scoring, heads[0].dtype, mask, bias):
         return _attend(heads, None, None, None, scoring)
-    places = (torch.arange(given.shape[2], device=given.device)[None] for given in heads[:2])
-    exists = _reach(next(places), next(places), scoring)
-    return _attend(heads, mask, bias, exists, replace(scoring, causal=False, window=None))
+    queries, keys = (torch.arange(given.shape[2], device=given.device)[None] for given in heads[:2])
+    return _attend_at((queries, keys), heads, mask, bias, None, seeds, scoring)
+
+
+def _attend_at(
+    places: tuple[Tensor, Tensor],
+    heads: list[Tensor],
+    mask: Any,
+    bias: Any,
+    exists: Any,
+    seeds: Tensor | None,
+    scoring: Scoring,
+) -> Tensor:
+    """``places`` are the positions of the queries and of the keys, as ``[batch or 1, length]``."""
+    exists = _all_of(exists, _reach(*places, scoring))
+    scoring = replace(scoring, causal=False, window=None)
+    if seeds is None:
+        return _attend(heads, mask, bias, exists, scoring)
+    query, key, value = (_repeated(given, heads[0].shape[1]) for given in heads)
+    where = seeds, places[0][:, None, :, None], places[1][:, None, None]
+    return _written_out(query, key, value, mask, bias, exists, scoring, where)
 
 
 def _reach(queries: Tensor, keys: Tensor, scoring: Scoring) -> Tensor | None:
@@ -121,7 +141,14 @@ def _by_sdpa(
 
 
 def _written_out(
-    query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Any, exists: Any, scoring: Scoring
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    bias: Any,
+    exists: Any,
+    scoring: Scoring,
+    seeds_and_places: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> Tensor:
     scale = query.shape[3] ** -0.5 if scoring.scale is None else scoring.scale
     scores = ((query * scale) @ key.mT).to(torch.promote_types(query.dtype, torch.float32))
@@ -135,7 +162,10 @@ def _written_out(
         scores = torch.where(exists, scores, -math.inf)
     scores, is_empty = _without_empty_rows(scores)
     weights = scores.softmax(3)
-    weights = F.dropout(weights, scoring.dropout_p) if scoring.dropout_p else weights
+    if seeds_and_places is not None:
+        weights = drop_at(weights, *seeds_and_places, scoring.dropout_p)
+    elif scoring.dropout_p:
+        weights = F.dropout(weights, scoring.dropout_p)
     return _fill_empty(weights.to(value.dtype) @ value, is_empty, scoring)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.aten import CASTS, COPIES, PERMUTES, RESHAPES, SLICES, SPLITS, overloads
+from ragged_compile.ops.dropout import DROPOUT
 from ragged_compile.rewrite import Editor, arguments
 from ragged_compile.rewrite.match import (
     calls,
@@ -126,8 +127,8 @@ class Bounds:
             return self._of_linear(node)
         if node.target is aten.embedding.default:
             return self._of(operand(node))
-        if node.target is aten.dropout.default:
-            return self._scaled(node, self._of(operand(node)), arguments(node)["p"])
+        if node.target is DROPOUT:
+            return self._scaled(node, self._of(operand(node)), arguments(node)["dropout_p"])
         if node.target is aten.cat.default:
             peaks = [self._of(part).peak for part in arguments(node)["tensors"]]
             return self._from_peak(node, sum, peaks)

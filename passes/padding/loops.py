@@ -22,6 +22,7 @@ from ragged_compile.aten import (
     SPLITS,
     overloads,
 )
+from ragged_compile.ops.dropout import DROPOUT
 from ragged_compile.rewrite import arguments
 from ragged_compile.rewrite.match import calls, data_users, is_tensor, operand
 
@@ -38,11 +39,11 @@ TAKE_POSITIONS = (aten.select.int, aten.unbind.int)
 # The step runs on zeros in place of the rows that are skipped. These ops and their gradients stay
 # finite there, so the mask still removes what comes of them.
 _FINITE = frozenset(
-    {operator.getitem, *RESHAPES, *PERMUTES, *COPIES, *CASTS, *SLICES, *SPLITS, *MATMULS}
+    {operator.getitem, DROPOUT, *RESHAPES, *PERMUTES, *COPIES, *CASTS, *SLICES, *SPLITS, *MATMULS}
 ) | frozenset(
     overloads("""
         add.Tensor sub.Tensor rsub.Scalar mul.Tensor neg expand cat stack linear addmm gather
-        dropout tanh sigmoid relu gelu silu logsumexp max.dim amax sum.dim_IntList softmax.int
+        tanh sigmoid relu gelu silu logsumexp max.dim amax sum.dim_IntList softmax.int
         log_softmax.int logaddexp maximum gru_cell lstm_cell rnn_tanh_cell rnn_relu_cell
     """)
 )

@@ -274,6 +274,7 @@ class Packer:
             side(call.value, key_rows),
             over_scores(call.mask),
             over_scores(call.bias),
+            call.seeds,
         )
         mark_packed(look_through(result, lambda step: step.target is not PACKED_ATTENTION))
         if query_rows is not None:
@@ -298,6 +299,7 @@ def _attend(
     value: _Side,
     mask: Tensor | None,
     bias: Tensor | None,
+    seeds: Tensor | None,
 ) -> Tensor:
     given_rank = query.heads_first.dim()
 
@@ -315,6 +317,7 @@ def _attend(
         key_positions=key.positions,
         mask=None if mask is None else over_heads(mask, given_rank),
         bias=None if bias is None else over_heads(bias, given_rank),
+        seeds=seeds,
         **call.settings,
     )
     output = (output if query.offsets is None else output[None]).transpose(1, 2)

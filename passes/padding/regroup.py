@@ -44,7 +44,7 @@ def regroup_batch(node: Node) -> Replacement | None:
     inner = exact_quotient(math.prod(lead), outer * batch.size)
     if batch.dim >= len(lead) or inner is None:
         return None
-    operands = (call.query, call.key, call.value, call.mask, call.bias)
+    operands = (call.query, call.key, call.value, call.mask, call.bias, call.seeds)
     inputs = (operands, [outer, batch.size, inner], list(shape(node)))
     message = "attention takes the batch of the layers around it"
     return Replacement(functools.partial(_attend, **call.settings), inputs, message)
@@ -63,8 +63,8 @@ def _attend(operands: list[Any], groups: list[int], result: list[int], **setting
         x = x.expand(*result[:-2], *matrix).reshape(*groups, *matrix)
         return x.transpose(0, 1).reshape(batch, outer * inner, *matrix)
 
-    query, key, value, mask, bias = map(regrouped, operands)
-    mixed = ops.dense_attention(query, key, value, mask=mask, bias=bias, **settings)
+    query, key, value, mask, bias, seeds = map(regrouped, operands)
+    mixed = ops.dense_attention(query, key, value, mask=mask, bias=bias, seeds=seeds, **settings)
     return mixed.unflatten(1, (outer, inner)).transpose(0, 1).reshape(result)
 
 

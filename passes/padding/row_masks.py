@@ -11,9 +11,12 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
+from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.rewrite import Editor, provably
-from ragged_compile.rewrite.match import fake_value, operand, rank
+from ragged_compile.rewrite.effects import is_random
+from ragged_compile.rewrite.match import fake_value, is_tensor, operand, rank, shape
 
 from .layouts import ONE, Grid, sizes
 from .pack_ops import reshape, rows_first, spread
@@ -74,10 +77,35 @@ class RowMasks:
     def without_repeats(self, mask: Node) -> Node:
         """Cut a mask or bias to size 1 wherever it does not vary, so that less is computed."""
         varying = self.variation.varying_dims(mask)
-        for dim, size in enumerate(fake_value(mask).shape):
-            if dim not in varying and provably(size > 1):
-                mask = self.editor.emit(aten.narrow.default, mask, dim, 0, 1)
-        return mask
+        repeats = [
+            d for d, size in enumerate(shape(mask)) if d not in varying and provably(size > 1)
+        ]
+        return self._first_along(mask, [dim - rank(mask) for dim in repeats])
+
+    def _first_along(self, node: Node, dims: list[int]) -> Node:
+        """``dims`` count from the right. Operands are cut first, so the whole is never made."""
+        editor = self.editor
+        dims = [dim for dim in dims if -dim <= rank(node) and provably(shape(node)[dim] > 1)]
+        if dims and self._can_be_made_again(node):
+            if node.target is aten.expand.default:
+                cut = [
+                    1 if at - rank(node) in dims else size for at, size in enumerate(shape(node))
+                ]
+                return editor.emit(node.target, self._first_along(operand(node), dims), cut)
+            args, kwargs = map_arg(
+                (node.args, node.kwargs),
+                lambda given: self._first_along(given, dims) if is_tensor(given) else given,
+            )
+            return editor.emit(node.target, *args, **kwargs)  # type: ignore[arg-type]
+        for dim in dims:
+            node = editor.emit(aten.narrow.default, node, dim + rank(node), 0, 1)
+        return node
+
+    def _can_be_made_again(self, node: Node) -> bool:
+        is_by_element = is_pointwise(node.target) or node.target is aten.expand.default
+        is_unwritten = not any(map(self.editor.effects.writes, (node, *node.all_input_nodes)))
+        is_in_this_mode = node.meta.get("autocast") == self.editor.autocast
+        return is_by_element and is_unwritten and is_in_this_mode and not is_random(node)
 
     def union(self, masks: list[Node]) -> Node:
         return functools.reduce(functools.partial(self.editor.emit, aten.logical_or.default), masks)
@@ -100,10 +128,10 @@ class RowMasks:
         if placed != sorted(placed):
             mask = editor.emit(aten.permute.default, mask, placed + unused)
         mask = reshape(editor, mask, own)
-        shape = tuple(rows.shape[d] if d in layout.dims else size for d, size in enumerate(own))
-        if shape != sizes(mask):
-            mask = editor.emit(aten.expand.default, mask, list(shape))
-        mask = rows_first(editor, mask, layout, shape)
+        whole = tuple(rows.shape[d] if d in layout.dims else size for d, size in enumerate(own))
+        if whole != sizes(mask):
+            mask = editor.emit(aten.expand.default, mask, list(whole))
+        mask = rows_first(editor, mask, layout, whole)
         if within_row := list(range(len(layout.axes), rank(mask))):
             mask = editor.emit(aten.any.dims, mask, within_row)
         return reshape(editor, mask, layout.grid)
@@ -112,10 +140,10 @@ class RowMasks:
         """Run the indexing op on the rows' own numbers, to see which it takes."""
         editor, user, grid = self.editor, rows.user, rows.layout.grid
         op: Any = user.target
-        shape, device = sizes(operand(user)), fake_value(user).device
+        whole, device = sizes(operand(user)), fake_value(user).device
         numbers = editor.emit(aten.arange.default, math.prod(grid), device=device)
-        numbers = spread(editor, numbers, rows.layout, shape)
-        numbers = editor.emit(aten.expand.default, numbers, list(shape))
+        numbers = spread(editor, numbers, rows.layout, whole)
+        numbers = editor.emit(aten.expand.default, numbers, list(whole))
 
         def mark(taken: Tensor, batch: int, length: int) -> Tensor:
             keep = taken.new_zeros(batch * length, dtype=torch.bool)

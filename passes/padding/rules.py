@@ -27,7 +27,7 @@ from ragged_compile.aten import (
 )
 from ragged_compile.aten.rowwise import ALONG_DIMS, is_pointwise
 from ragged_compile.rewrite import Editor, Refusal
-from ragged_compile.rewrite.effects import written_by
+from ragged_compile.rewrite.effects import draws, written_by
 from ragged_compile.rewrite.match import arguments, fake_value, needs_grad, op_name, provably
 from ragged_compile.rewrite.opaque import Opaque
 
@@ -203,8 +203,8 @@ RULES: dict[Any, Rule] = {
 
 
 def rule_for(node: Node) -> Rule:
-    """A write has no rule: it stays as it is, and reads all that it read."""
-    if node.op != "call_function" or written_by(node):
+    """A write has no rule, and nor has a draw from the generator, which packing would change."""
+    if node.op != "call_function" or written_by(node) or draws(node):
         return Rule()
     if isinstance(node.target, Opaque):
         return Rule(functools.partial(of_function, rule_for=rule_for))

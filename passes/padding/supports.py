@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile.aten import CASTS, COPIES, MASKED_FILLS, RESHAPES, WHERES, overloads
+from ragged_compile.ops.dropout import DROPOUT
 from ragged_compile.rewrite import Editor, arguments
 from ragged_compile.rewrite.match import (
     calls,
@@ -36,7 +37,7 @@ from .variation import moved_dims
 aten = torch.ops.aten
 
 SOFTMAXES = frozenset(overloads("softmax.int _softmax special_softmax"))
-_KEEP_ZEROS = COPIES | CASTS | frozenset(overloads("dropout detach neg expand div.Tensor"))
+_KEEP_ZEROS = COPIES | CASTS | {DROPOUT, *overloads("detach neg expand div.Tensor")}
 
 
 class Supports:
@@ -94,9 +95,8 @@ class Supports:
             mask, x, fill = given if keeps else (given[0], given[2], given[1])
         else:
             return None
-        is_edited = is_tensor(fill) and self.editor.effects.writes(fill)
         number = constant_scalar(fill)
-        if number is None or is_edited or not is_tensor(x) or not self._is_mask(mask, node):
+        if number is None or not is_tensor(x) or not self._is_mask(mask, node):
             return None
         return x, mask if keeps else self.editor.emit(aten.logical_not.default, mask), number
 

@@ -129,6 +129,9 @@ def compile_with_inductor(
     failures: list[Exception] = []
 
     def lower(*args: Any, **keywords: Any) -> Any:
+        # A backward graph that reuses the saved tensors' memory cannot run twice.
+        if metadata := getattr(TracingContext.try_get(), "fw_metadata", None):
+            metadata.bw_donated_idxs = []
         try:
             return compile_fx_inner(*args, **keywords)
         except Exception as error:
@@ -138,7 +141,13 @@ def compile_with_inductor(
     rebuild_damaged_libraries()
     allow_unknown_layouts()
     own = settings.get("pre_grad_custom_pass", inductor_config.pre_grad_custom_pass)
-    patches = {**settings, **safe_fusion(settings), **safe_lowering(settings)}
+    # With random numbers of its own, Inductor would not repeat what the runner drew.
+    patches = {
+        "fallback_random": True,
+        **settings,
+        **safe_fusion(settings),
+        **safe_lowering(settings),
+    }
     hook = _Hook(module, rewrite, key)
     patches["pre_grad_custom_pass"] = chained(own, hook)
     # The tag reaches the caches further down, whose graphs name our ops but not their code.

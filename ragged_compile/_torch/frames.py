@@ -7,6 +7,7 @@ whoever installs a `Trace` must first make sure that those objects are what they
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -14,7 +15,7 @@ import json
 import marshal
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import CodeType, MethodType, ModuleType
@@ -36,7 +37,13 @@ from torch._dynamo.types import (
     GuardedCode,
     wrap_guarded_code,
 )
-from torch._dynamo.utils import CleanupHook, CleanupManager, counters, orig_code_map
+from torch._dynamo.utils import (
+    CleanupHook,
+    CleanupManager,
+    ExactWeakKeyDictionary,
+    counters,
+    orig_code_map,
+)
 from torch._dynamo.variables.torch import constant_fold_functions
 from torch._guards import ChainedSource, Source
 from torch._guards import Guard as DynamoGuard
@@ -92,6 +99,7 @@ class Traced(NamedTuple):
 
 
 _current: ContextVar[Frame | None] = ContextVar("frame", default=None)
+_never_eager = ExactWeakKeyDictionary()  # by code
 
 
 def note_graph(compiled: Callable[..., Any] | None) -> None:
@@ -99,6 +107,15 @@ def note_graph(compiled: Callable[..., Any] | None) -> None:
     if (frame := _current.get()) is not None:
         output = InstructionTranslator.current_tx().output
         frame.graph = None if compiled is None else (output, compiled)
+
+
+def never_run_eagerly() -> None:
+    """For a backend whose graph differs from eager by more than rounding, as dropout's masks do.
+
+    Past the recompile limit, some calls of the function would give eager's results, and some ours.
+    """
+    if (frame := _current.get()) is not None:
+        _never_eager[frame.code] = True
 
 
 def note_wrapper(wrapper: Callable[..., Any]) -> None:
@@ -166,10 +183,16 @@ class Frame:
         """Let Dynamo do its work."""
         token = _current.set(self)
         try:
-            with _native_alias_guards():
+            with _guard_settings(), _unseen_by_other_threads(), self._limit():
                 return self._trace(**{**self.arguments, **changes})
         finally:
             _current.reset(token)
+
+    def _limit(self) -> AbstractContextManager[Any]:
+        if self.code not in _never_eager:
+            return contextlib.nullcontext()
+        most = _dynamo_config.accumulated_recompile_limit
+        return _dynamo_config.patch(recompile_limit=most, fail_on_recompile_limit_hit=True)
 
     @property
     def may_run_eagerly(self) -> bool:
@@ -241,7 +264,7 @@ class Frame:
             marshal.dumps(code.replace(co_consts=own, co_names=renamed)),
             added,
             modules,
-            _without_idle_guards(list(found)),
+            list(found),
             [rename(source) for source in output.guard_on_key_order],
             {
                 rename(source): {part: concrete(layout[part]) for part in ("size", "stride")}
@@ -314,29 +337,44 @@ class Frame:
         conditions = _ShapeGuardsHelper(trace.size_conditions)
         parts = dynamo_guards.ShapeCodeParts(conditions, conditions, None, True, [])
         output, entries = OutputGraphCommon(state), earlier_graphs(self.arguments)
-        with _native_alias_guards():
+        with _guard_settings():
             built = dynamo_guards.CheckFunctionManager(
                 self.code, output, entries, shape_code_parts=parts
             )
         return built.guard_manager
 
 
-def _native_alias_guards() -> AbstractContextManager[Any]:
-    """In C++, a test that two places hold one object is quicker to build and to run."""
-    return _dynamo_config.patch(use_lamba_guard_for_object_aliasing=False)
+def _guard_settings() -> AbstractContextManager[Any]:
+    """By default Dynamo does not notice a hook that is added to a module that had none.
+
+    And in C++, a test that two places hold one object is quicker to build and to run.
+    """
+    return _dynamo_config.patch(
+        skip_nnmodule_hook_guards=False, use_lamba_guard_for_object_aliasing=False
+    )
 
 
-def _without_idle_guards(guards: list[Guard]) -> list[Guard]:
-    """Dynamo checks no empty table of hooks, and `hook_counts` speaks for a module's tables."""
-    if not _dynamo_config.skip_nnmodule_hook_guards:
-        return guards
-    typed = {guard.source.name for guard in guards if guard.kind == "TYPE_MATCH"}
-    return [
-        guard
-        for guard in guards
-        if guard.kind != "EMPTY_NN_MODULE_HOOKS_DICT"
-        or guard.source.name.rpartition(".")[0] not in typed
-    ]
+def drop_idle_hook_guards(has_backward: bool) -> None:
+    """For a backend to call. A table of flags is filled only together with its table of hooks."""
+    idle = ("_with_kwargs", *(() if has_backward else ("_backward_hooks", "_backward_pre_hooks")))
+    guards = InstructionTranslator.current_tx().output.guards
+    for guard in list(guards):
+        if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT" and guard.name.endswith(idle):
+            guards.inner.discard(guard)
+
+
+@contextlib.contextmanager
+def _unseen_by_other_threads() -> Iterator[None]:
+    """Torch 2.13 makes ``is_compiling()`` true in every thread while it compiles.
+
+    transformers then keeps all threads' hidden states in one list. Traced code still finds it true.
+    """
+    name = "_compile_session_context"
+    with contextlib.ExitStack() as stack:
+        if stock := getattr(torch.compiler, name, None):
+            stack.callback(setattr, torch.compiler, name, stock)
+            setattr(torch.compiler, name, contextlib.nullcontext)
+        yield
 
 
 def _renamed(source: Any, names: Mapping[str, str]) -> Any:

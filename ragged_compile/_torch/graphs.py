@@ -12,9 +12,11 @@ from torch._subclasses.fake_tensor import maybe_get_fake_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import compute_unbacked_bindings
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import SequenceKey, tree_leaves
 
+DispatchMode = TorchDispatchMode
 OpOverload = torch._ops.OpOverload
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
@@ -50,6 +52,13 @@ def nested_nodes(module: GraphModule) -> list[Node]:
     """With those of the bodies of higher-order ops."""
     graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
     return [node for graph in graphs for node in graph.nodes]
+
+
+def nodes_in(arguments: Any) -> list[Node]:
+    """The nodes in nested arguments, once for each time that they appear."""
+    found: list[Node] = []
+    map_arg(arguments, found.append)
+    return found
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -14,8 +14,8 @@ from torch._dynamo.exc import TorchDynamoException
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from .entries import graphs_of
 from .settings import CallSettings
-from .versions import graphs_of
 
 # Batch 1 or more, times length 1 or more, times each autograd mode and set of arguments.
 MODEL_GRAPHS = 32

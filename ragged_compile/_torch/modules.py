@@ -10,6 +10,9 @@ import torch._dynamo
 from torch import nn
 from torch.nn.modules import module as every_module
 
+# A buffer with more elements is taken for a weight, which a forward pass does not change.
+LARGEST_STATE = 1 << 16
+
 
 def is_compiled(module: nn.Module) -> bool:
     wrapped = isinstance(module, torch._dynamo.OptimizedModule)
@@ -18,6 +21,25 @@ def is_compiled(module: nn.Module) -> bool:
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def scratch_copy(module: nn.Module) -> Any:
+    """For a trial call. It shares the weights, but not what the call sets or appends."""
+    twin = object.__new__(type(module))
+    state = vars(twin)
+    state.update(
+        {n: x.copy() if isinstance(x, dict | list) else x for n, x in vars(module).items()}
+    )
+    for name, child in module._modules.items():
+        state["_modules"][name] = None if child is None else scratch_copy(child)
+    for name, buffer in module._buffers.items():
+        if buffer is not None and buffer.numel() <= LARGEST_STATE:
+            state["_buffers"][name] = buffer.clone()
+    return twin
 
 
 def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:

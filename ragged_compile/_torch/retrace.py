@@ -91,7 +91,9 @@ class _Interpreter(PropagateUnbackedSymInts):
             "ac_graph_id": next(self.checkpoints),
         }
         for node in itertools.takewhile(lambda node: node is not last, reversed(graph.nodes)):
-            node.meta.update(tags)
+            # Dropout's seeds are small, and drawing them again needs the generator's state.
+            if node.target is not torch.ops.aten.randint.default:
+                node.meta.update(tags)
         return result
 
 

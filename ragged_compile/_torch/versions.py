@@ -58,11 +58,17 @@ class _Chain(CustomGraphPass):
         return tuple(run.uuid() for run in self.passes)
 
 
-def graphs_of(code: types.CodeType) -> int:
-    """Count the live graphs of a function, over all backends."""
-    if ISOLATES_RECOMPILES:
-        return torch._C._dynamo.eval_frame._get_total_cache_entry_count(code)
-    return len(eval_frame._debug_get_cache_entry_list(code))
+def all_graphs(code: types.CodeType) -> list[Any]:
+    """The entries of Dynamo's list for a function, over all backends."""
+    return eval_frame._debug_get_cache_entry_list(code)
+
+
+def earlier_graphs_now(arguments: Mapping[str, Any]) -> list[Any]:
+    """The entries that a call could use, as they are now and not as they were at its lookup."""
+    if not ISOLATES_RECOMPILES:
+        return all_graphs(arguments["code"])
+    region = torch._C._dynamo.eval_frame.get_eval_frame_isolate_recompiles_id()
+    return eval_frame._get_cache_entries_for_region(arguments["code"], region)
 
 
 def earlier_graphs(arguments: Mapping[str, Any]) -> Any:
@@ -74,19 +80,7 @@ def graphs_tried(arguments: Mapping[str, Any]) -> list[Any]:
     """Those whose guards have just refused the call."""
     if ISOLATES_RECOMPILES:
         return arguments["cache_entries_for_reasons"]
-    return eval_frame._debug_get_cache_entry_list(arguments["code"])
-
-
-def counting_own_graphs(arguments: Mapping[str, Any], backend: Any) -> Mapping[str, Any]:
-    """Those arguments, such that only this backend's graphs count towards the recompile limit."""
-    if ISOLATES_RECOMPILES:
-        return arguments
-    entries = graphs_tried(arguments)
-    own = sum(eval_frame.innermost_backend(entry.backend) is backend for entry in entries)
-    size = arguments["cache_size"]
-    own = min(own, size.num_cache_entries_with_same_id_matched_objs)
-    size = dataclasses.replace(size, num_cache_entries_with_same_id_matched_objs=own)
-    return {**arguments, "cache_size": size}
+    return all_graphs(arguments["code"])
 
 
 def read_source(output: Any, source: Any) -> Any:

@@ -16,7 +16,9 @@ from .._torch.settings import Constant, constants_compiled_in, make_symbolic
 class ScalarTracker:
     """The values that each number has been compiled in with, by function and source."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, floats_only: bool = False) -> None:
+        """The ints of a model's layers, such as their head counts, differ but never change."""
+        self._floats_only = floats_only
         self._values: dict[tuple[tuple[str, int], str], set[float]] = {}
         self.latest: list[Constant] = []  # those of the graph that was traced last
 
@@ -30,7 +32,9 @@ class ScalarTracker:
 
     def restart_if_varying(self) -> None:
         """Have Dynamo trace again if it took for a constant a number that changes."""
-        self.latest = list(constants_compiled_in())
+        self.latest = [
+            c for c in constants_compiled_in() if type(c.number) is float or not self._floats_only
+        ]
         self.note(self.latest)
         varying = [c for c in self.latest if c.is_assigned or self.any_varies([c])]
         if make_symbolic(varying):

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from .._torch.graphs import ENTER_AUTOCAST, EXIT_AUTOCAST, SET_GRAD_ENABLED, tensors_in
 from .._torch.retrace import CHECKPOINT, HIGHER_ORDER_OP, LOG_API_USAGE, OPS, TENSOR_BASE, is_fake
 from .quantised import FORMULAS
+from .randomness import SEEDED_FUNCTIONS
 
 # Functions of these modules do nothing but call ATen ops, so a trace holds all that they do.
 _TRACEABLE_MODULES = frozenset(
@@ -34,6 +35,7 @@ _TRACEABLE_FUNCTIONS = (
     EXIT_AUTOCAST,
     LOG_API_USAGE,
     *FORMULAS,
+    *SEEDED_FUNCTIONS,
 )
 # These change autograd's state, or a tensor's identity, without an ATen op.
 _UNTRACEABLE_NAMES = frozenset(

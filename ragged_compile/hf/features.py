@@ -16,7 +16,7 @@ from .outputs_used import Features
 # The library's own steps that treat each sequence by itself, and of which only Pooling and
 # Transformer can read the prompt's length.
 _STEPS = frozenset({"Transformer", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"})
-# Encoders in which no sequence affects another, and whose padding is all removed.
+# Encoders whose padding is all removed.
 _ENCODERS = (
     "albert bert camembert deberta deberta_v2 distilbert electra ernie megatron_bert modernbert "
     "mpnet roberta roformer xlm_roberta"
@@ -78,7 +78,7 @@ def is_lone_sequence(features: Features) -> bool:
 
 
 def takes_a_neighbour(model: nn.Module) -> bool:
-    """Whether one more sequence, of one token, changes no other and costs next to nothing."""
+    """Whether one more sequence, of one token, is cheap, and unseen by the user's code."""
     if not _has_stock_steps(model):
         return False
     for step in children_of(model).values():
@@ -86,16 +86,9 @@ def takes_a_neighbour(model: nn.Module) -> bool:
         inner = [module for module in step.modules() if module is not step]
         if pooling not in ("mean", "cls") or any(module.training for module in step.modules()):
             return False
-        if not all(
-            _is_stock(module, _INNER_HOMES) and _is_per_sequence(module) for module in inner
-        ):
+        if not all(_is_stock(module, _INNER_HOMES) for module in inner):
             return False
     return True
-
-
-def _is_per_sequence(module: nn.Module) -> bool:
-    """A batch norm without running statistics mixes sequences even in evaluation."""
-    return not hasattr(module, "track_running_stats")
 
 
 def with_neighbour(features: Features) -> Features:

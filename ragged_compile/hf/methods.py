@@ -15,9 +15,10 @@ from torch import nn
 from ragged_compile._torch import layers, recompiles
 from ragged_compile._torch.modules import forward_hooks_of
 from ragged_compile.api import compile_with
+from ragged_compile.frontend.quantised import untraceable_layer
 from ragged_compile.options import Options
 
-from . import features, libraries, outputs_used
+from . import features, independence, libraries, outputs_used
 from .outputs_used import Selection
 from .overrides import Override
 
@@ -37,6 +38,8 @@ generating: ContextVar[frozenset[nn.Module]] = ContextVar("generating", default=
 class CompiledForward(Override):
     # Whether a lone text runs beside another, and how many graphs there were when that was decided.
     _pairs, _graphs_seen = True, -1
+    has_run = False
+    notice: str | None = None  # why the first call left no graph
 
     def __init__(self, module: nn.Module, options: Options, fullgraph: bool) -> None:
         super().__init__(module, "forward")
@@ -44,7 +47,7 @@ class CompiledForward(Override):
         self.compiled: dict[Selection, Callable[..., Any]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled": {}, "_graphs_seen": -1}
+        return {**vars(self), "compiled": {}, "_graphs_seen": -1, "has_run": False, "notice": None}
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         if not self.is_active or layers.is_being_traced() or self.owner in generating.get():
@@ -55,29 +58,35 @@ class CompiledForward(Override):
         # A plain dict, whatever kind of mapping the tokenizer returned.
         given, rest = dict(args[0]), args[1:]
         features.drop_unused(self.owner, given, inputs)
-        if not inputs and features.is_lone_sequence(given) and self._may_pair():
+        if not inputs and features.is_lone_sequence(given) and self._may_pair(selection, given):
             paired = self._run(selection, features.with_neighbour(given), *rest)
             # That call may have compiled, because the model has changed.
-            if self._may_pair():
+            if self._may_pair(selection, given):
                 return {name: found[:1] for name, found in paired.items()}
         result = self._run(selection, given, *rest, **inputs)
-        self._may_pair()
+        self._may_pair(selection, given)
         return result
 
     def _run(self, selection: Selection, /, *args: Any, **inputs: Any) -> Any:
         if selection not in self.compiled:
             self.compiled.setdefault(selection, self._compile(selection))
-        return layers.call_with_room(self.compiled[selection], self.stock(), *args, **inputs)
+        result = layers.call_with_room(self.compiled[selection], self.stock(), *args, **inputs)
+        if not self.has_run:
+            self.has_run = True
+            if not layers.graphs_held(self.compiled[selection]):
+                self.notice = _why_uncompiled(self.owner)
+        return result
 
-    def _may_pair(self) -> bool:
+    def _may_pair(self, selection: Selection, given: outputs_used.Features) -> bool:
         """Looking through the model takes too long for each call, but a change brings a new graph.
 
-        A change back does not, so a refusal is final.
+        Undoing an edit does not recompile, so pairing then stays off.
         """
         graphs = recompiles.graphs_compiled()
         if self._pairs and self._graphs_seen != graphs:
             is_free = "padding" not in self.options.skip_passes and self.replaced is None
             self._pairs = is_free and features.takes_a_neighbour(self.owner)
+            self._pairs = self._pairs and independence.are_texts_apart(self.owner, selection, given)
             self._graphs_seen = graphs
         return self._pairs
 
@@ -97,6 +106,12 @@ class CompiledForward(Override):
             options = dataclasses.replace(options, padding="exact")
         function = layers.with_own_graphs(selection)
         return compile_with(function, options, fullgraph=self.fullgraph, isolated=True)
+
+
+def _why_uncompiled(model: nn.Module) -> str:
+    if layer := untraceable_layer([model]):
+        return f"forward runs the stock way, because torch cannot trace its quantised {layer}"
+    return "forward runs the stock way, at least in part, because torch cannot trace it whole"
 
 
 class Entry(Override):

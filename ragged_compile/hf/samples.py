@@ -99,7 +99,12 @@ def continue_from_a_cache(model: Any, keywords: Mapping[str, Any]) -> None:
     """Several tokens after a past: the next turn of a chat, a known prefix, or a draft."""
     from .versions import CACHE
 
-    if model.config.is_encoder_decoder or keywords.keys() & {"cache_implementation", "use_cache"}:
+    has_own_cache = keywords.keys() & {"cache_implementation", "use_cache"}
+    if (
+        model.config.is_encoder_decoder
+        or has_own_cache
+        or model.generation_config.cache_implementation
+    ):
         return
     settings = {"min_new_tokens": 2, "max_new_tokens": 2, "num_beams": 1, "num_return_sequences": 1}
     for lengths in ([7], [7, 7], [7, 4]):

@@ -60,21 +60,27 @@ def warm_up(target: Target, /, *, method: str | None = None, **keywords: Any) ->
             call(lengths, keywords)
             if isinstance(call, TensorCall) and call.has_targets:
                 call(lengths, keywords, target_length=1 if max(lengths) > 1 else mixed[0])
-        if call.generates:
+        if call.generates and not _falls_back(target):
             continue_from_a_cache(libraries.module_of(target), keywords)
     return target
 
 
 @dataclasses.dataclass(frozen=True)
 class Status:
-    """True once the model is accelerated and warm."""
+    """True once the model is ready to answer, whether or not it is any faster."""
 
     accelerated: bool
-    warm: bool  # it has a graph, and ``warm_up`` is not running
+    warm: bool  # it has a graph or has run the stock way, and ``warm_up`` is not running
     graphs: int
+    fallbacks: tuple[str, ...] = ()  # what ran the stock way in the latest call, and why
 
     def __bool__(self) -> bool:
         return self.warm
+
+    def __str__(self) -> str:
+        if not self.warm:
+            return "not ready" if self.accelerated else "not ready, and not accelerated"
+        return ", and ".join(("ready", *self.fallbacks))
 
 
 def status(target: Any, /) -> Status:
@@ -83,10 +89,13 @@ def status(target: Any, /) -> Status:
     if forward is None:
         return Status(accelerated=False, warm=False, graphs=0)
     compiled = list(forward.compiled.values())
+    fallbacks = (forward.notice,) if forward.notice else ()
     if (generate := _generate_of(target)) is not None:
         compiled += vars(generate).get("compiled", ())
+        fallbacks += generate.latest_notices
     graphs = sum(map(layers.graphs_held, compiled))
-    return Status(accelerated=True, warm=graphs > 0 and forward not in _warming, graphs=graphs)
+    is_warm = bool(graphs or fallbacks) and forward not in _warming
+    return Status(accelerated=True, warm=is_warm, graphs=graphs, fallbacks=fallbacks)
 
 
 def report(target: Any, /, *inputs: Any, method: str | None = None, **keywords: Any) -> Report:
@@ -122,6 +131,11 @@ def _generate_of(target: Any) -> Any:
     from .generation import PagedGenerate
 
     return next(iter(overrides_of(generator, PagedGenerate)), None)
+
+
+def _falls_back(target: Any) -> bool:
+    notices = getattr(_generate_of(target), "latest_notices", ())
+    return any(notice.startswith("generate runs the stock way") for notice in notices)
 
 
 def _mixed_lengths(call: TextCall | TensorCall) -> list[int]:

@@ -38,7 +38,7 @@ class AttentionCall(Scoring):
     key_positions: Tensor | None = None
     mask: Tensor | None = None
     bias: Tensor | None = None
-    seed: Tensor | None = None
+    seeds: Tensor | None = None  # for dropout: [sequences, heads, 1, 1]
 
     @classmethod
     def from_arguments(cls, arguments: Sequence[Any]) -> AttentionCall:
@@ -123,6 +123,8 @@ def check_shapes(call: AttentionCall) -> None:
     if call.bias is not None and not call.bias.is_floating_point():
         raise TypeError(f"bias must be floating point, but it is {call.bias.dtype}")
     heads = call.query.shape[-2]
+    if call.dropout_p and (call.seeds is None or provably(call.seeds.numel() != sequences * heads)):
+        raise ValueError(f"dropout needs seeds of shape [{sequences}, {heads}, 1, 1]")
     for name, tensor in call.score_operands.items():
         sizes = zip(tensor.shape, (sequences, heads))
         if tensor.dim() != 4 or any(

@@ -18,6 +18,7 @@ from ragged_compile.ops.attention_call import (
     AttentionCall,
     check_shapes,
 )
+from ragged_compile.ops.dropout import draw_seeds
 from ragged_compile.ops.library import define_public_op, define_raw_op, needs_gradient
 from ragged_compile.ops.scoring import SCORING_KEYWORDS, SETTINGS, with_defaults, without_none
 
@@ -37,6 +38,7 @@ def attention(
     key_positions: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
+    seeds: Tensor | None = None,
     **settings: Any,
 ) -> Tensor:
     """Attend within each sequence, and return ``[query rows, query heads, value width]``.
@@ -52,6 +54,9 @@ def attention(
     ``mask`` and ``bias`` broadcast to ``[sequences, heads, queries, keys]`` and are read at the
     positions, which default to the index within the sequence. ``settings`` are the fields of
     `Scoring`. A row outside every sequence gives zeros.
+
+    Dropout hashes the positions with ``seeds`` of shape ``[sequences, heads, 1, 1]``, as
+    ops/dropout.py says. They are drawn here if none are given.
     """
     return torch.ops.ragged.attention.default(
         query,
@@ -65,6 +70,7 @@ def attention(
         key_positions=key_positions,
         mask=mask,
         bias=bias,
+        seeds=seeds,
         **with_defaults(settings),
     )
 
@@ -102,6 +108,7 @@ def dense_attention(
     key_batch: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
+    seeds: Tensor | None = None,
     **settings: Any,
 ) -> Tensor:
     """`attention` on ``[batch, heads, length, width]`` tensors, none of which is copied.
@@ -116,6 +123,7 @@ def dense_attention(
         key_batch=key_batch,
         mask=mask,
         bias=bias,
+        seeds=seeds,
         **with_defaults(settings),
     )
 
@@ -128,6 +136,7 @@ def _as_sequences(
     key_batch: Tensor | None = None,
     mask: Tensor | None = None,
     bias: Tensor | None = None,
+    seeds: Tensor | None = None,
     **settings: Any,
 ) -> Tensor:
     if not query.dim() == key.dim() == value.dim() == 4:
@@ -161,6 +170,7 @@ def _as_sequences(
         key_rows=key_rows,
         mask=over_scores(mask),
         bias=over_scores(bias),
+        seeds=seeds,
         **without_none(settings),
     ).transpose(1, 2)
 
@@ -185,9 +195,10 @@ class _Attention(torch.autograd.Function):
 
 
 def _dispatch_autograd(*operands: Tensor, **keywords: Any) -> Tensor:
-    if keywords.get("dropout_p", 0.0) > 0:
-        # Drawing the seed here leaves the raw ops pure, so they may be merged or recomputed.
-        keywords["seed"] = torch.randint(2**62, (), device=operands[0].device)
+    if keywords.get("dropout_p", 0.0) > 0 and keywords.get("seeds") is None:
+        # Drawing here leaves the raw ops pure, so they may be merged or recomputed.
+        query, _, _, offsets, _ = operands
+        keywords["seeds"] = draw_seeds((offsets.shape[0] - 1, query.shape[-2]), query.device)
     arguments = (*operands, *(CALL_DEFAULTS | without_none(keywords)).values())
     if needs_gradient(*operands[:3], keywords.get("bias")):
         return _Attention.apply(*arguments)
@@ -232,8 +243,8 @@ _define(
     partial(reference.backward, may_fuse=False),
 )
 _HEADS = "Tensor query, Tensor key, Tensor value"
-_SCORES = f"Tensor? mask=None, Tensor? bias=None, {SCORING_KEYWORDS}"
-define_public_op(
+_SCORES = f"Tensor? mask=None, Tensor? bias=None, Tensor? seeds=None, {SCORING_KEYWORDS}"
+PACKED_ATTENTION = define_public_op(
     "attention",
     f"({_HEADS}, Tensor query_offsets, Tensor key_offsets, *, Tensor? key_rows=None, "
     "Tensor? value_rows=None, Tensor? query_positions=None, Tensor? key_positions=None, "
@@ -243,4 +254,3 @@ define_public_op(
 define_public_op(
     "dense_attention", f"({_HEADS}, *, Tensor? key_batch=None, {_SCORES}) -> Tensor", _as_sequences
 )
-PACKED_ATTENTION = torch.ops.ragged.attention.default

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ragged_compile._torch.kernels import FUSED_ATTENTION, FUSED_ATTENTION_BACKWARD
 from ragged_compile.ops.attention_call import AttentionCall, check_shapes, check_tables
+from ragged_compile.ops.dropout import drop_at
 from ragged_compile.ops.scoring import Scoring
 
 ELEMENTS_PER_TILE = 1 << 20
@@ -25,7 +26,6 @@ ELEMENTS_PER_TILE = 1 << 20
 FEWEST_QUERIES = 192
 # A log-sum-exp beyond this has lost too much of the sum to rounding, as under ``finfo.min``.
 _LARGEST_LOG_SUM = 1e3
-_LOW_32_BITS = 0xFFFFFFFF
 _INT64 = torch.iinfo(torch.int64)
 
 
@@ -189,7 +189,7 @@ def _tiles(call: AttentionCall, fused: bool) -> Iterator[_Tile]:
                 span = slice(int(places[0]), int(places[-1]) + 1)
                 heads = _Heads(query[:, :, some], key[:, :, span], value[:, :, span])
                 rows = queries.part(some), keys.part(span), values.part(span)
-                yield _Tile(call, sequences, *rows, heads, first_key=span.start, fused=fused)
+                yield _Tile(call, sequences, *rows, heads, fused=fused)
 
 
 def _reach(call: AttentionCall, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -212,7 +212,6 @@ class _Tile:
     keys: _Rows
     values: _Rows
     heads: _Heads
-    first_key: int
     fused: bool
 
     @property
@@ -293,15 +292,12 @@ class _Tile:
         )
 
     def drop(self, weights: Tensor) -> Tensor:
-        """Apply dropout, by a hash of the seed, the query row and head, and the key."""
-        seed, rate = self.call.seed, self.call.dropout_p
-        if seed is None:
+        call = self.call
+        if not call.dropout_p or call.seeds is None:
             return weights
-        heads, keys = (torch.arange(weights.shape[dim], device=seed.device) for dim in (1, 3))
-        row = self.queries.rows[:, None, :, None] * len(heads) + heads[:, None, None]
-        stream = _mix(_mix(row ^ seed) + (seed >> 32))
-        kept = _mix(stream ^ _mix(keys + self.first_key)) >> 8 >= int(rate * 2**24)
-        return weights * kept * (1 / (1 - rate) if rate < 1 else 0)
+        seeds = call.seeds.reshape(-1, weights.shape[1], 1, 1)[self.sequences]
+        places = self.queries.positions[:, None, :, None], self.keys.positions[:, None, None]
+        return drop_at(weights, seeds, *places, call.dropout_p)
 
 
 def _softmax_terms(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -321,11 +317,3 @@ def _by_group(per_query_head: Tensor, shared: Tensor) -> Tensor:
 
 def _grouped_product(left: Tensor, right: Tensor) -> Tensor:
     return (_by_group(left, right) @ right).reshape(*left.shape[:3], right.shape[3])
-
-
-def _mix(word: Tensor) -> Tensor:
-    """Scramble the low 32 bits, as ``mix`` in the kernels does."""
-    word = word & _LOW_32_BITS
-    word = (word ^ word >> 16) * 0x21F0AAAD & _LOW_32_BITS
-    word = (word ^ word >> 15) * 0x735A2D97 & _LOW_32_BITS
-    return word ^ word >> 15

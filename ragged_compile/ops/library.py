@@ -134,12 +134,16 @@ def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def define_public_op(name: str, signature: str, dispatch: Callable[..., Any]) -> None:
-    """Define ``ragged::<name>``: one node before autograd, and opaque ops after it."""
-    LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
+def define_public_op(
+    name: str, signature: str, dispatch: Callable[..., Any], *tags: torch.Tag
+) -> Any:
+    """Define and return ``ragged::<name>``: one node before autograd, and other ops after it."""
+    LIBRARY.define(name + signature, tags=(*tags, torch.Tag.pt2_compliant_tag))
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
         LIBRARY.impl(name, dispatch, key)
-    EXPANSIONS[getattr(torch.ops.ragged, name).default] = dispatch
+    op = getattr(torch.ops.ragged, name).default
+    EXPANSIONS[op] = dispatch
+    return op
 
 
 def needs_gradient(*tensors: torch.Tensor | None) -> bool:

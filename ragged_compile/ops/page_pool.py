@@ -6,6 +6,7 @@ any number of page tables may share it. It is freed when no living table refers 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import threading
@@ -53,7 +54,8 @@ class PagePool:
         key = id(storage)
         # A search for unused pages must see either this table or those that it was made from.
         with self.lock:
-            tables[key] = weakref.ref(storage, lambda _: tables.pop(key, None))
+            # With no Python frame, since an interrupt inside a callback is lost.
+            tables[key] = weakref.ref(storage, functools.partial(tables.pop, key))
         expect_to_vary(table, *range(table.dim()))
         return table
 

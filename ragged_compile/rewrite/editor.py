@@ -55,6 +55,11 @@ class Editor:
         for node in graph.nodes:
             self._note_sizes(node)
 
+    @property
+    def autocast(self) -> graphs.Autocast:
+        """The state under which new nodes run."""
+        return self._anchor.meta["autocast"]
+
     def fired(self, node: Node, message: str) -> None:
         self.remarks.append(Remark(self.pass_name, True, message, "", source_of(node), node.name))
 
@@ -77,7 +82,7 @@ class Editor:
         """Add one call. Its arguments are nodes, constants or symbolic sizes."""
         given = map_aggregate((args, kwargs), self._as_argument)
         fake_args, fake_kwargs = map_arg(given, fake_value)
-        with graphs.faking(self.fake_mode, self._anchor.meta["autocast"]):
+        with graphs.faking(self.fake_mode, self.autocast):
             result = op(*fake_args, **fake_kwargs)
         node = self._insert(op, *given)
         graphs.record_value(node, result, self.fake_mode)
@@ -105,7 +110,7 @@ class Editor:
         def on_values(*values: Any) -> Any:
             return function(*map_arg(given, dict(zip(nodes, values)).__getitem__))
 
-        with graphs.faking(self.fake_mode, self._anchor.meta["autocast"]):
+        with graphs.faking(self.fake_mode, self.autocast):
             traced = graphs.trace(on_values, [fake_value(node) for node in nodes])
         return self._inline(traced, list(nodes))
 

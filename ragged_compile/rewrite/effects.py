@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Graph, Node
 
-from ragged_compile.aten import CASTS, GROUPED_PRODUCTS, overloads
+from ragged_compile.aten import GROUPED_PRODUCTS, overloads
 
-from .._torch.graphs import arguments, is_erased, schema, storages_in, tensors_in
-from .match import fake_value, is_tensor, is_weight, nodes_in
+from .._torch.graphs import arguments, is_erased, schema, storages_in
+from .aliasing import viewed_by as viewed_by
+from .aliasing import written_by as written_by
+from .match import fake_value, is_tensor, is_weight
 from .opaque import Opaque
 
 aten = torch.ops.aten
@@ -27,49 +28,17 @@ _PURE_NAMESPACES = ("aten", "prims", "ragged")
 _PURE_MODULES = ("_operator", "math", "torch")
 
 
-@functools.cache
-def _may_write(op: object) -> bool:
-    signature = schema(op)
-    return signature is not None and (
-        signature.is_mutable or any(given.name == "running_mean" for given in signature.arguments)
-    )
-
-
-def written_by(node: Node) -> list[Node]:
-    """The operands that a node changes in place."""
-    if not _may_write(node.target):
-        return []
-    named, formal = arguments(node), schema(node.target).arguments
-    names = [a.name for a in formal if a.alias_info and a.alias_info.is_write]
-    # The schemas of the batch and instance norms do not own up to this.
-    if named.get("training") or named.get("use_input_stats"):
-        names += ["running_mean", "running_var"]
-    return nodes_in([named.get(name) for name in names])
-
-
-def viewed_by(node: Node) -> list[Node]:
-    """The operands whose memory the node's result may share."""
-    if node.target is operator.getitem:
-        return node.all_input_nodes if tensors_in(fake_value(node)) else []
-    if isinstance(node.target, Opaque) and node.target.shares_memory:
-        return list(filter(is_tensor, node.all_input_nodes))
-    signature = schema(node.target)
-    if signature is None:
-        return []
-    if node.target not in CASTS and any(result.alias_info for result in signature.returns):
-        named = arguments(node)
-        return nodes_in([named[a.name] for a in signature.arguments if a.alias_info])
-    storages = storages_in(fake_value(node))
-    return [given for given in node.all_input_nodes if storages & storages_in(fake_value(given))]
+def draws(node: Node) -> bool:
+    """Whether the node may take numbers from the generator."""
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def is_random(node: Node) -> bool:
+    """Whether it draws, or is dropout by seeds that were drawn."""
     if schema(node.target) is None:
         return isinstance(node.target, Opaque)
     named = arguments(node)
-    if "dropout_p" in named:
-        return named["dropout_p"] != 0
-    return torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
+    return named["dropout_p"] != 0 if "dropout_p" in named else draws(node)
 
 
 def is_pure(node: Node) -> bool:

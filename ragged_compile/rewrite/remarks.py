@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch.fx import Node
 
+from .._interrupts import raise_if_interrupted
 from ..options import is_strict
 
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*\n(?: {4}(?P<code>.*))?')
@@ -40,6 +41,7 @@ class Remark:
     way_out: str = ""
     source: Source | None = None
     node: str = ""  # its name in the graph that the pass was given
+    is_failure: bool = False
 
 
 def source_of(node: Node) -> Source | None:
@@ -53,6 +55,7 @@ def source_of(node: Node) -> Source | None:
 
 def failure(pass_name: str, error: Exception, context: str = "") -> Remark:
     """Say in a remark that a pass failed, and warn once for each cause. Strict mode raises."""
+    raise_if_interrupted(error)
     if is_strict():
         raise error
     cause = f"{context}{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
@@ -63,4 +66,4 @@ def failure(pass_name: str, error: Exception, context: str = "") -> Remark:
             "unaffected. Set RAGGED_COMPILE_STRICT=1 to see the traceback.",
             stacklevel=2,
         )
-    return Remark(pass_name, False, f"failed and was left out: {cause}")
+    return Remark(pass_name, False, f"failed and was left out: {cause}", is_failure=True)

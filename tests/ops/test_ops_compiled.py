@@ -34,7 +34,8 @@ def test_opcheck_accepts_the_raw_ops(dtype):
     query, key, bias = (
         torch.randn(s, dtype=dtype) for s in ((7, 4, 3), (1, 7, 2, 3), (1, 4, 4, 4))
     )
-    call = (query, key, key, OFFSETS, OFFSETS, *[None] * 5, bias, torch.tensor(5))
+    seeds = torch.randint(2**32, (len(OFFSETS) - 1, 4, 1, 1))
+    call = (query, key, key, OFFSETS, OFFSETS, *[None] * 5, bias, seeds)
     call += tuple(Scoring(fill=-1e9, causal=True, dropout_p=0.25).settings.values())
     output, stats = torch.ops.ragged._attention_with_stats(*call)
     for op, arguments in (

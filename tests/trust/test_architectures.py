@@ -10,17 +10,14 @@ PERCENTS = {
     for percent, names in re.findall(r"^\| (\d+)% \| ([^|]+) \|", PAGE, re.M)
     for name in names.split(", ")
 }
-QUICK = ("albert", "mixtral", "vit")
 
 
 def test_the_docs_list_every_architecture():
     assert PERCENTS.keys() == ARCHITECTURES.keys()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in ARCHITECTURES],
-)
+@pytest.mark.sampled(one_in=36)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 def test_equals_eager_and_saves_what_the_docs_say(name):
     share, _ = describe(name)
     assert share == pytest.approx(PERCENTS[name] / 100, abs=0.01)

@@ -19,10 +19,11 @@ from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.cache_size import exceeds_recompile_limit
 from torch._dynamo.guards import get_guard_fail_reason
 
+from ..entries import counting_own_graphs, without_borrowed
 from ..versions import graphs_tried
 
 # Its wrapper must lie under ours, which then sees a stored graph as well, and can be taken off.
-from . import frame_hook  # noqa: F401
+from . import frame_hook
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Attempt:
 
 def _failed_guards(arguments: Mapping[str, Any]) -> dict[str, str]:
     backend = eval_frame.innermost_backend(arguments["compiler_fn"])
-    entries = graphs_tried(arguments)
+    entries = without_borrowed(graphs_tried(arguments))
     failed = {}
     for entry in sorted(entries, key=lambda entry: -entry.compile_id.frame_compile_id):
         reason = get_guard_fail_reason(
@@ -65,13 +66,16 @@ def watch(
 
     def watched_trace(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
+        backend = eval_frame.innermost_backend(arguments["compiler_fn"])
+        is_ours = frame_hook.hook_of(backend) is not None
+        size = (counting_own_graphs(arguments, backend) if is_ours else arguments)["cache_size"]
         attempt = Attempt(
             code=arguments["code"],
             variables=arguments["locals"],
             global_variables=arguments["globals"],
             compile_id=str(arguments["compile_id"]),
             failed_guards=_failed_guards(arguments),
-            over_limit=exceeds_recompile_limit(arguments["cache_size"], arguments["compile_id"])[0],
+            over_limit=exceeds_recompile_limit(size, arguments["compile_id"])[0],
         )
         with around_attempt(attempt):
             return trace(*args, **kwargs)

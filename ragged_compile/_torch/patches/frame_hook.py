@@ -14,8 +14,8 @@ from typing import Any
 
 from torch._dynamo import convert_frame, eval_frame
 
+from .. import entries
 from ..frames import Frame
-from ..versions import counting_own_graphs
 
 _stock = convert_frame._compile
 _signature = inspect.signature(_stock)
@@ -26,17 +26,22 @@ def set_frame_hook(backend: Any, hook: Callable[[Frame], Any]) -> None:
     backend.ragged_frame_hook = hook
 
 
+def hook_of(backend: Any) -> Callable[[Frame], Any] | None:
+    """``torch.compile`` wraps a named backend once more."""
+    return getattr(getattr(backend, "compiler_fn", backend), "ragged_frame_hook", None)
+
+
 @functools.wraps(_stock)
 def _compile(*args: Any, **keywords: Any) -> Any:
     arguments: Mapping[str, Any] = _signature.bind(*args, **keywords).arguments
     backend = eval_frame.innermost_backend(arguments["compiler_fn"])
-    # torch.compile wraps a named backend once more.
-    hook = getattr(getattr(backend, "compiler_fn", backend), "ragged_frame_hook", None)
-    if hook is None:
+    if (hook := hook_of(backend)) is None:
         return _stock(*args, **keywords)
-    if getattr(backend, "isolated", False):
-        arguments = counting_own_graphs(arguments, backend)
-    return hook(Frame(_stock, arguments))
+    if (borrowed := entries.borrow(arguments, backend)) is not None:
+        return borrowed
+    result = hook(Frame(_stock, entries.counting_own_graphs(arguments, backend)))
+    entries.note_newest(arguments, backend, result)
+    return result
 
 
 convert_frame._compile = _compile

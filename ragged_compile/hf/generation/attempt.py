@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutput
 
+from ragged_compile.hf.independence import Obstacles, of_generator
 from ragged_compile.options import Options, is_strict
 
 from . import checks
 from .checks import Unsupported
 from .decoder import Compiled
 from .failures import Failures, reason_for
-from .prefix_cache import PrefixCache
+from .prefix_cache import PrefixCache, state_of
 from .proxy import path_of
+from .saved_state import SavedState
 
 
 @dataclass
@@ -28,9 +31,10 @@ class Attempt:
     compiled: Compiled
     failures: Failures
     prefix_cache: PrefixCache | None
+    proofs: list[tuple[object, Obstacles]]  # the latest, for the model in that state
     notices: list[str] = field(default_factory=list)
     # Whisper encodes its audio again after it has told the language, and at each temperature.
-    _last_audio: tuple[Tensor, Tensor] | None = None
+    _last_audio: tuple[Tensor, Any] | None = None
 
     @property
     def is_training(self) -> bool:
@@ -41,6 +45,20 @@ class Attempt:
         """For a proxy of the model, so that it runs the compiled encoder."""
         encoder = self.model.get_encoder() if self.model.config.is_encoder_decoder else None
         return {path: self._encode} if (path := path_of(self.modules, encoder)) else {}
+
+    @functools.cached_property
+    def state(self) -> object:
+        return state_of(self.modules.values(), self.model.device)
+
+    def obstacles(self, inputs: Mapping[str, Any]) -> Obstacles:
+        """To what may be done with a batch."""
+        for state, found in self.proofs:
+            if state == self.state:
+                return found
+        is_text = self.model.main_input_name == "input_ids" or "encoder_outputs" not in inputs
+        found = of_generator(self.model, None if is_text else inputs["encoder_outputs"][0])
+        self.proofs[:] = [(self.state, found)]
+        return found
 
     def note(self, what: str, failure: Exception) -> None:
         self.notices.append(f"{what}, because {reason_for(failure)}")
@@ -69,19 +87,24 @@ class Attempt:
 
     def _encode(self, *args: Any, **inputs: Any) -> Any:
         encoder, kind = self.model.get_encoder(), self.kind_of(inputs)
+        saved = SavedState(encoder.modules())
         try:
             name = self.model.main_input_name
             given, mask = _encoder_inputs(name, args, inputs)
+            # The search edits the outputs that it is given.
             if mask is None and self._last_audio and torch.equal(self._last_audio[0], given):
-                return BaseModelOutput(self._last_audio[1])
+                return copy.copy(self._last_audio[1])
             self.failures.check(kind)
+            is_padded = name == "input_ids" and mask is not None
+            pads_are_unread = is_padded and self.obstacles({}).padding is None
             with checks.refusing_randomness(self.is_training):
-                hidden = self.compiled.encoder(encoder, name, given, mask)
+                outputs = self.compiled.encoder(encoder, name, given, mask, pads_are_unread)
             self.failures.forget(kind)
-            self._last_audio = (given.clone(), hidden) if mask is None else None
-            return BaseModelOutput(hidden)
+            self._last_audio = (given.clone(), copy.copy(outputs)) if mask is None else None
+            return outputs
         except Exception as error:
             failure = error
+        saved.restore()
         return self.fall_back("the encoder", kind, failure, lambda: encoder(*args, **inputs))
 
 

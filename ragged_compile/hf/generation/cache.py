@@ -1,7 +1,4 @@
-"""A transformers KV cache in which all layers share one page table.
-
-Pickles of returned caches name this module and `LazyLayer`.
-"""
+"""A transformers KV cache in which all layers share one page table."""
 
 from __future__ import annotations
 
@@ -14,13 +11,13 @@ from transformers.cache_utils import (
     Cache,
     DynamicCache,
     DynamicLayer,
-    DynamicSlidingWindowLayer,
     EncoderDecoderCache,
 )
 
 from ragged_compile.ops.page_pool import PagePool, first_copies
 
 from .checks import Unsupported
+from .lazy_layers import LAZY_FORMS, LazyLayer, show_pages
 
 
 class SharedTable:
@@ -119,7 +116,7 @@ class PagedLayers(Cache):
             raise Unsupported(f"the cache is a {type(stock).__name__}, or is offloaded")
         given = stock.layers or [DynamicLayer() for _ in range(count)]
         for layer in given:
-            known = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, LazyLayer)
+            known = type(layer) in (*LAZY_FORMS, *LAZY_FORMS.values())
             if not known or (getattr(layer, "record_past", False) and not is_drafted):
                 raise Unsupported(f"the cache has a {type(layer).__name__}")
         if len(given) < count or any(layer.get_seq_length() for layer in given[count:]):
@@ -128,74 +125,49 @@ class PagedLayers(Cache):
         tables = {window: SharedTable(window, device) for window in dict.fromkeys(windows)}
         super().__init__(layers=[PagedLayer(tables[window]) for window in windows])
         self.stock, self.tables = stock, list(tables.values())
+        self._shown: list[Any] = []  # the states that `write_back` gave the stock cache's layers
         for shared in self.tables:
             pairs = [pair for pair in zip(self.layers, given) if pair[0].shared is shared]
             if not _take_over(shared, pairs):
                 _page_in(shared, pairs)
 
+    @property
+    def was_touched(self) -> bool:
+        """Whether anything has had the chance to change the stock cache since `write_back`."""
+        layers = self.stock.layers
+        return len(layers) < len(self._shown) or not all(
+            getattr(layer, "states", None) is states and layer.is_paged
+            for layer, states in zip(layers, self._shown)
+        )
+
     def crop(self, tokens_to_remove: int) -> None:
+        if self.was_touched:
+            return self.stock.crop(tokens_to_remove)
         for shared in self.tables:
             shared.drop_last(-int(tokens_to_remove))
+        if self._shown:
+            self.write_back()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.was_touched:
+            return self.stock.reorder_cache(beam_idx)
         for shared in self.tables:
             shared.reorder(beam_idx)
+        if self._shown:
+            self.write_back()
 
-    def write_back(self) -> None:
-        """Put what these layers hold into the stock cache that they stood in for."""
-        layers = [_as_stock(layer) for layer in self.layers if layer.shared.table is not None]
-        for layer, old in zip(layers, self.stock.layers):
-            if getattr(old, "record_past", False):
-                layer.activate_past_recording()
-        self.stock.layers[: len(layers)] = layers
-
-
-class LazyLayer(DynamicLayer):
-    """A `DynamicLayer` whose keys and values stay in their pages until something reads them."""
-
-    def __init__(self, pages: Sequence[Tensor], table: Tensor, pool: PagePool) -> None:
-        self.states: list[Any] = [(plane, table) for plane in pages]
-        self.device = table.device
-        self.is_initialized = True
-        self.pool = pool  # until a later call takes it over
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: held for name, held in vars(self).items() if name != "pool"}
-
-    @property
-    def is_paged(self) -> bool:
-        return all(isinstance(state, tuple) for state in self.states)
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if not self.is_paged or tokens_to_remove >= 0:
-            return super().crop(tokens_to_remove)
-        self.states = [(plane, table[:, :tokens_to_remove]) for plane, table in self.states]
-
-    def _dense(self, index: int) -> Any:
-        if isinstance(self.states[index], tuple):
-            plane, table = self.states[index]
-            self.states[index] = plane[table].transpose(1, 2).contiguous()
-        return self.states[index]
-
-    @property
-    def keys(self) -> Any:
-        return self._dense(0)
-
-    @keys.setter
-    def keys(self, keys: Any) -> None:
-        self.states = [keys, self.states[1]]
-
-    @property
-    def values(self) -> Any:
-        return self._dense(1)
-
-    @values.setter
-    def values(self, values: Any) -> None:
-        self.states = [self.states[0], values]
-
-    def get_seq_length(self) -> int:
-        paged = isinstance(self.states[0], tuple)
-        return self.states[0][1].shape[1] if paged else super().get_seq_length()
+    def write_back(self, is_last: bool = False) -> None:
+        """Show what these layers hold in the stock cache that they stand in for."""
+        if self.was_touched or any(shared.table is None for shared in self.tables):
+            return
+        layers = self.stock.layers
+        layers += [DynamicLayer() for _ in range(len(self.layers) - len(layers))]
+        for own, layer in zip(self.layers, layers):
+            shared = own.shared
+            has_past = getattr(layer, "record_past", False) and shared.last_visible is not None
+            table = shared.last_visible if has_past else shared.table
+            show_pages(layer, own.pages, table, shared.seen, shared.pool if is_last else None)
+        self._shown = [layer.states for layer in layers[: len(self.layers)]]
 
 
 class PagedState:
@@ -212,10 +184,14 @@ class PagedState:
             self.cache = self.own = PagedLayers(stock, count, device, is_drafted)
         self.tables = self.own.tables + (self.cross.tables if self.cross is not None else [])
 
-    def write_back(self) -> None:
-        self.own.write_back()
+    @property
+    def was_touched(self) -> bool:
+        return self.own.was_touched or (self.cross is not None and self.cross.was_touched)
+
+    def write_back(self, is_last: bool = False) -> None:
+        self.own.write_back(is_last)
         if self.cross is not None:
-            self.cross.write_back()
+            self.cross.write_back(is_last)
             for index, layer in enumerate(self.cross.layers):
                 self.stock.is_updated[index] = layer.get_seq_length() > 0
 
@@ -223,7 +199,7 @@ class PagedState:
 def held_dtype(cache: Any) -> torch.dtype | None:
     """The dtype of the keys that a stock cache already holds."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
-    if layers and type(layers[0]) is LazyLayer and layers[0].is_paged:
+    if layers and isinstance(layers[0], LazyLayer) and layers[0].is_paged:
         return layers[0].states[0][0].dtype
     return getattr(getattr(layers[0], "keys", None), "dtype", None) if layers else None
 
@@ -233,7 +209,7 @@ def _take_over(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) ->
 
     Only one call gets a pool, since growing it would lose what another thread is writing.
     """
-    if not all(type(stock) is LazyLayer and stock.is_paged for _, stock in layers):
+    if not all(isinstance(stock, LazyLayer) and stock.is_paged for _, stock in layers):
         return False
     states = [state for _, stock in layers for state in stock.states]
     if len({(table.data_ptr(), table.shape, table.stride()) for _, table in states}) > 1:
@@ -246,7 +222,7 @@ def _take_over(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) ->
     shared.pool = pool
     for layer, stock in layers:
         layer.planes = [places[id(plane)] for plane, _ in stock.states]
-    shared.set(table.clone(memory_format=torch.contiguous_format), table.shape[1])
+    shared.set(table.clone(memory_format=torch.contiguous_format), layers[0][1].get_seq_length())
     return True
 
 
@@ -263,15 +239,3 @@ def _page_in(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) -> N
     for (layer, _), pair in zip(layers, states):
         layer.store(pages, *(state[index] for state in pair))
     shared.set(pages[entries], lengths.pop())
-
-
-def _as_stock(layer: PagedLayer) -> Any:
-    shared = layer.shared
-    assert shared.table is not None
-    lazy = LazyLayer(layer.pages, shared.table, shared.pool)
-    if shared.window is None:
-        return lazy
-    sliding = DynamicSlidingWindowLayer(shared.window)
-    sliding.update(lazy.keys, lazy.values)
-    sliding.cumulative_length = shared.seen
-    return sliding

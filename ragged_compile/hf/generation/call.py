@@ -18,6 +18,7 @@ from ragged_compile import ops
 from ragged_compile._torch.compiler import inductor_defaults
 from ragged_compile._torch.layers import compile_for_layers, tracing_layers
 from ragged_compile.backend import attend_frames, compile_graph
+from ragged_compile.frontend.dynamic_scalars import ScalarTracker
 from ragged_compile.hf.methods import generating
 from ragged_compile.hf.overrides import Override
 from ragged_compile.options import Options
@@ -54,7 +55,9 @@ class PagedGenerate(Override):
         self.options, self.prefix_cache_tokens = options, prefix_cache_tokens
         self.prefix_cache = PrefixCache(prefix_cache_tokens) if prefix_cache_tokens else None
         self.notices: list[str] = []  # what has run the stock way, and why
+        self.latest_notices: tuple[str, ...] = ()  # those of the last call that ended
         self.failures = Failures()
+        self.proofs: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"model": self.owner, "replaced": self.replaced, "is_active": self.is_active}
@@ -76,12 +79,15 @@ class PagedGenerate(Override):
         # A layer's outputs feed the next layer, so every position of them counts.
         options = dataclasses.replace(self.options, padding="exact")
 
+        scalars = ScalarTracker(floats_only=True)
+
         def ragged(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            scalars.restart_if_varying()
             # Among the options, these settings would select Inductor.
             with inductor_defaults(inductor):
                 return replayable(module, compile_graph(module, inputs, options))
 
-        attend_frames(ragged, options)
+        attend_frames(ragged, options, scalars)
         return compile_for_layers(function, ragged)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
@@ -90,12 +96,19 @@ class PagedGenerate(Override):
         modules = dict(self.owner.named_modules())
         token = generating.set(frozenset(modules.values()))
         attempt = Attempt(
-            self.owner, modules, self.options, self.compiled, self.failures, self.prefix_cache
+            self.owner,
+            modules,
+            self.options,
+            self.compiled,
+            self.failures,
+            self.prefix_cache,
+            self.proofs,
         )
         try:
             result = self._generate(attempt, args, keywords)
         finally:
             generating.reset(token)
+        self.latest_notices = tuple(dict.fromkeys(attempt.notices))
         # Only now, so that bad input gets the model's own error and nothing else.
         for notice in attempt.notices:
             if notice not in self.notices:

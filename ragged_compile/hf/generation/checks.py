@@ -144,7 +144,11 @@ def refusing_randomness(is_training: bool) -> Iterator[None]:
     Beams that share a prompt would share its draws. The generator is put back for the stock pass.
     """
     before = torch.get_rng_state() if is_training else None
-    yield
-    if before is not None and not torch.equal(before, torch.get_rng_state()):
-        torch.set_rng_state(before)
-        raise Unsupported("the model is in training mode, with dropout")
+    try:
+        yield
+        if before is not None and not torch.equal(before, torch.get_rng_state()):
+            raise Unsupported("the model is in training mode, with dropout")
+    except Exception:
+        if before is not None:
+            torch.set_rng_state(before)
+        raise

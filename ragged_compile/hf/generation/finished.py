@@ -58,7 +58,8 @@ class LiveSequences:
                 shared.reorder(order[:kept])
             self.live, self.count = live[order[:kept]], len(ended)
             encoded = {name: tensors[name] for name in tensors.keys() & {"encoder_outputs"}}
-            self.encoded = prefill.select({}, encoded, self.live, None)
+            given = {name: inputs[name] for name in encoded}
+            self.encoded = prefill.select(given, encoded, self.live, None)
         if self.live is None:
             return inputs
         tensors.pop("encoder_outputs", None)
@@ -70,7 +71,7 @@ class LiveSequences:
         return logits.new_zeros(self.count, *logits.shape[1:]).index_copy_(0, self.live, logits)
 
     def restore(self) -> None:
-        """Give the tables a row for every sequence again. Any row serves one that has ended."""
+        """Give the tables a row for every sequence again. Those that have ended get row 0."""
         if self.live is not None:
             rows = self.live.new_zeros(self.count)
             rows[self.live] = torch.arange(len(self.live))

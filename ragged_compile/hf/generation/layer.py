@@ -129,9 +129,11 @@ def run_layer(
     return result, [each.updates for each in caches], length_reads
 
 
-def run_encoder(encoder: nn.Module, name: str, given: Tensor, mask: Tensor | None) -> Tensor:
-    """Nothing uses the padded positions of the result, so the padding pass leaves them out."""
-    hidden = encoder(**{name: given}, attention_mask=mask, return_dict=True)[0]
-    if mask is None or name != "input_ids":
-        return hidden
-    return hidden * mask[..., None].to(hidden.dtype)
+def run_encoder(
+    encoder: nn.Module, name: str, given: Tensor, mask: Tensor | None, pads_are_unread: bool
+) -> Any:
+    """With zeros at the padded positions, if nothing reads them, so that they are not computed."""
+    outputs = encoder(**{name: given}, attention_mask=mask, return_dict=True)
+    if pads_are_unread and mask is not None:
+        outputs.last_hidden_state = outputs[0] * mask[..., None].to(outputs[0].dtype)
+    return outputs

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
 
 from ..versions import CACHE
 from .checks import OTHER_MODALITIES, PER_TOKEN_INPUTS, Unsupported
 
-# Under these kinds of RoPE, a position's angles do not depend on the length of the batch.
-_FIXED_ROPE = ("default", "linear", "llama3", "proportional", "yarn")
 # The inputs, apart from tensors, that are known not to count tokens.
 _FLAGS = (CACHE, "logits_to_keep", "return_dict", "use_cache")
 
@@ -57,17 +54,13 @@ def distinct_sequences(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     return starts_run.nonzero().flatten(), starts_run.cumsum(0) - 1
 
 
-def left_padding(
-    inputs: Mapping[str, Any], tensors: Mapping[str, Tensor], config: Any
-) -> list[int] | None:
-    """How many tokens each sequence may lose at its start with no change to its result."""
+def left_padding(inputs: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[int] | None:
+    """How many pads each sequence starts with, if the inputs stay valid without them."""
     mask = tensors.get("attention_mask")
     # Without position_ids, a model may count positions from the start of the padding.
     if mask is None or "position_ids" not in tensors or "encoder_outputs" in tensors:
         return None
     if any(given for name, given in inputs.items() if name not in (*tensors, *_FLAGS)):
-        return None
-    if not _has_fixed_rope(getattr(config.get_text_config(), "rope_parameters", None) or {}):
         return None
     real = mask != 0
     if real.shape != tensors["position_ids"].shape or not real[:, -1].all():
@@ -85,17 +78,11 @@ def plain_prompts(tensors: Mapping[str, Tensor], paddings: Sequence[int]) -> lis
     return [row[n:] for row, n in zip(tensors["input_ids"].tolist(), paddings)]
 
 
-def is_causal(model: Any, modules: Iterable[Any]) -> bool:
-    """Whether its attention layers all say that a token sees no later one."""
-    said = [vars(module)["is_causal"] for module in modules if "is_causal" in vars(module)]
-    return bool(said) and all(said) and getattr(model.config, "is_causal", True) is True
-
-
-def _has_fixed_rope(parameters: Mapping[str, Any]) -> bool:
-    """The parameters may be nested, with one set for each kind of layer."""
-    nested = [given for given in parameters.values() if isinstance(given, Mapping)]
-    kinds = [parameters[name] for name in ("rope_type", "type") if name in parameters]
-    return all(kind in _FIXED_ROPE for kind in kinds) and all(map(_has_fixed_rope, nested))
+def with_first(outputs: Any, hidden: Tensor) -> Any:
+    """An encoder's outputs, of the same class and with the same fields, but for the first."""
+    if isinstance(outputs, tuple):
+        return hidden, *outputs[1:]
+    return type(outputs)(**{**outputs, next(iter(outputs)): hidden})
 
 
 def select(
@@ -111,5 +98,5 @@ def select(
     if padding is not None:
         chosen["attention_mask"] = None
     if "encoder_outputs" in chosen:
-        chosen["encoder_outputs"] = BaseModelOutput(last_hidden_state=chosen["encoder_outputs"])
+        chosen["encoder_outputs"] = with_first(inputs["encoder_outputs"], chosen["encoder_outputs"])
     return {**inputs, **chosen}

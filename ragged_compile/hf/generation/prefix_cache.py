@@ -35,8 +35,10 @@ class PrefixCache:
         self._pool: PagePool | None = None
         self._entries: list[_Entry] = []  # the one used longest ago comes first
 
-    def count_tokens(self) -> int:
-        return len(torch.cat([e.pages for e in self._entries]).unique()) if self._entries else 0
+    def count_tokens(self, *others: Tensor) -> int:
+        """The pool may hold more, for as long as the traceback of an interrupted call does."""
+        tables = [*others, *(entry.pages for entry in self._entries)]
+        return len(torch.cat(tables).unique()) if tables else 0
 
     def find(self, state: object, tokens: list[int]) -> list[Tensor]:
         """For each plane, the pages of the longest beginning that is known, if any is."""
@@ -61,8 +63,9 @@ class PrefixCache:
                 e for e in self._entries if e.tokens != tokens[: len(e.tokens)] or e.state != state
             ]
             missing = pages[len(known) : len(tokens)]
-            while self._entries and int(pool.in_use().sum()) + len(missing) > self.limit:
+            while self._entries and self.count_tokens(known) + len(missing) > self.limit:
                 del self._entries[0]
+            pool.max_pages = max(self.limit, int(pool.in_use().sum()) + len(missing))
             new = pool.allocate(missing.shape)
             for own, rows in zip(pool.planes, (plane[missing] for plane in planes)):
                 own.index_copy_(0, new, rows)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..independence import Obstacles
 from . import prefill, schedule
 from .cache import SharedTable
 from .checks import Unsupported
@@ -17,15 +18,15 @@ from .schedule import Run
 
 
 class Prompts:
-    def __init__(self, decoder: PagedDecoder, reuse: Reuse) -> None:
-        self.decoder, self.reuse = decoder, reuse
+    def __init__(self, decoder: PagedDecoder, reuse: Reuse, obstacles: Obstacles) -> None:
+        self.decoder, self.reuse, self.obstacles = decoder, reuse, obstacles
         self.tables = decoder.state.tables
         self.why_not_stored: Unsupported | None = None
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
-        decoder, config = self.decoder, self.decoder.model.config
-        if prefill.has_other_modalities(inputs, config):
-            self.why_not_stored = Unsupported("the model reads more than text")
+        decoder, obstacles = self.decoder, self.obstacles
+        if obstacles.sequences:
+            self.why_not_stored = Unsupported(obstacles.sequences)
             return decoder.step(inputs)
         if decoder.is_drafted and any(shared.window is not None for shared in self.tables):
             # Its draft may be rejected, and the window must then take back the tokens before it.
@@ -43,10 +44,12 @@ class Prompts:
         if not cached and "position_ids" in tensors and "encoder_outputs" not in tensors:
             # generate leaves out a mask that hides nothing.
             tensors.setdefault("attention_mask", torch.ones_like(tensors["position_ids"]))
-        paddings = None if cached else prefill.left_padding(inputs, tensors, config)
+        paddings = None if cached or obstacles.padding else prefill.left_padding(inputs, tensors)
         if paddings is None:
             if not cached:
-                self.why_not_stored = Unsupported("its positions are not known to be fixed")
+                self.why_not_stored = Unsupported(
+                    obstacles.padding or "its positions are not given"
+                )
             tensors = {name: t for name, t in tensors.items() if inputs.get(name) is not None}
             output = decoder.step(prefill.select(inputs, tensors, slice(None), None))
         else:
@@ -58,15 +61,15 @@ class Prompts:
 
     def _shareable(self, tensors: Mapping[str, Tensor], paddings: Sequence[int]) -> Any:
         """The prompts' tokens, if a page depends on nothing but those up to its own."""
-        prompts, decoder = prefill.plain_prompts(tensors, paddings), self.decoder
+        prompts = prefill.plain_prompts(tensors, paddings)
         if prompts is None:
             self.why_not_stored = Unsupported(
                 "the prompt is more than tokens in their usual places"
             )
         elif any(shared.window is not None for shared in self.tables):
             self.why_not_stored = Unsupported("a sliding window drops the first pages")
-        elif not prefill.is_causal(decoder.model, decoder.modules.values()):
-            self.why_not_stored = Unsupported("its attention is not known to be causal")
+        elif self.obstacles.prefixes:
+            self.why_not_stored = Unsupported(self.obstacles.prefixes)
         return None if self.why_not_stored else prompts
 
     def _run_unpadded(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,21 +9,17 @@ import torch
 from torch import Tensor
 
 from .decoder import PagedDecoder
-from .prefix_cache import PrefixCache, state_of
+from .prefix_cache import PrefixCache
 
 
 class Reuse:
     """Without a prefix cache, it finds nothing and keeps nothing."""
 
-    def __init__(self, decoder: PagedDecoder, store: PrefixCache | None) -> None:
-        self.decoder, self.store = decoder, store
+    def __init__(self, decoder: PagedDecoder, store: PrefixCache | None, state: object) -> None:
+        self.decoder, self.store, self._state = decoder, store, state
         self.tables = decoder.state.tables
         # The plane that has each page's token and position, for as long as those decide the page.
         self._labels: int | None = None
-
-    @functools.cached_property
-    def _state(self) -> object:
-        return state_of(self.decoder.modules.values(), self.tables[0].pool.device)
 
     def load(self, tokens: list[int]) -> Tensor:
         """Copy the known beginning into this call's pool."""
@@ -45,7 +40,7 @@ class Reuse:
         pool.planes[self._labels][table] = labels
 
     def label_step(self, inputs: Mapping[str, Any]) -> None:
-        """For a step that has just run. One that is more than new tokens ends the labels."""
+        """For a step that has just run. If it has other inputs, nothing is kept of this call."""
         shared = self.tables[0]
         if self._labels is None or shared.table is None:
             return

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from transformers import DynamicCache, GenerationMixin
 
+from ..independence import Obstacles
 from ..versions import CACHE
 from . import checks, finished, prefill
 from .attempt import Attempt
@@ -17,6 +20,12 @@ from .processors import quicker
 from .prompts import Prompts
 from .proxy import with_forwards
 from .reuse import Reuse
+from .saved_state import SavedState
+
+# The prefill and the first step. Later steps run the same code as the first.
+_PASSES_TO_WATCH = 2
+# The search hands these on to the model, for which they are not meant.
+_STRAY_INPUTS = ("tokenizer", "assistant_tokenizer")
 
 
 class _Hooks(GenerationMixin):
@@ -41,6 +50,8 @@ class Search:
         self.criteria: finished.Watching | None = None
         self.kind: Hashable = None  # of the decoder's first inputs
         self.has_fallen_back = False
+        # How many more passes to save the model's state for, unless one of them changes it.
+        self.passes_to_watch = _PASSES_TO_WATCH
 
     def run(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         self.settings = checks.settings_of(self.model, args, keywords)
@@ -76,11 +87,16 @@ class Search:
     def _is_drafted(self) -> bool:
         return bool(self.settings.keys() & {"assistant_model", "prompt_lookup_num_tokens"})
 
+    @functools.cached_property
+    def _stray(self) -> set[str]:
+        given = self.settings.keys() & _STRAY_INPUTS
+        return given and given - inspect.signature(self.model.forward).parameters.keys()
+
     def _write_back(self) -> None:
         if self.sequences is not None:
             self.sequences.restore()
         if self.prompts is not None:
-            self.prompts.decoder.state.write_back()
+            self.prompts.decoder.state.write_back(is_last=True)
         self.prompts = self.sequences = None
 
     def _forward(self, *args: Any, **inputs: Any) -> Any:
@@ -92,11 +108,23 @@ class Search:
             reason = Unsupported("it has a cache of its own")
             self.attempt.note("the second pass of guidance_scale runs the stock way", reason)
             return self.model(*args, **inputs)
+        if state is not None and is_step and state.was_touched:
+            # A callback has got at the keys and values, so they are taken in again.
+            inputs[CACHE], is_step = state.stock, False
+        saved = SavedState(self.attempt.modules.values()) if self.passes_to_watch else None
         try:
             checks.check_step(inputs)
-            return self._step(inputs) if is_step else self._prefill(args, inputs)
+            used = {name: given for name, given in inputs.items() if name not in self._stray}
+            output = self._step(used) if is_step else self._prefill(args, used)
+            if saved is not None and not saved.has_changed:
+                self.passes_to_watch -= 1
+            if self.prompts is not None and self.settings.keys() & {"cache", "past_key_values"}:
+                self.prompts.decoder.state.write_back()
+            return output
         except Exception as error:
             failure = error
+        if saved is not None:
+            saved.restore()
         if state is not None and is_step:
             inputs[CACHE] = state.stock
         self._write_back()
@@ -128,16 +156,27 @@ class Search:
         decoder = PagedDecoder(
             model, attempt.modules, cache, attempt.compiled, attempt.options, self._is_drafted
         )
-        prompts = Prompts(decoder, Reuse(decoder, attempt.prefix_cache))
+        store = attempt.prefix_cache
+        if prefill.has_other_modalities(inputs, model.config):
+            # Such a model may also keep state of its own for each sequence.
+            obstacles = Obstacles(*["the model reads more than text"] * 3)
+        elif store is None and len(prefill.new_tokens(inputs)) == 1 and not _is_padded(inputs):
+            obstacles = Obstacles(*["there is nothing to save"] * 3)
+        else:
+            obstacles = attempt.obstacles(inputs)
+        prompts = Prompts(decoder, Reuse(decoder, store, store and attempt.state), obstacles)
         with checks.refusing_randomness(attempt.is_training):
             output = prompts.run(inputs)
         if attempt.prefix_cache is not None and prompts.why_not_stored is not None:
             attempt.note("the prefix cache is not used", prompts.why_not_stored)
         self.prompts = prompts
-        # A model of several modalities may keep state of its own for each sequence.
-        if not prefill.has_other_modalities(inputs, model.config):
+        if not obstacles.sequences:
             self.sequences = finished.LiveSequences(decoder.state.tables, prompts.reuse.keep)
         return output
+
+
+def _is_padded(inputs: Mapping[str, Any]) -> bool:
+    return inputs.get("attention_mask") is not None and not inputs["attention_mask"].all()
 
 
 def _makes_dynamic_cache(model: Any) -> bool:

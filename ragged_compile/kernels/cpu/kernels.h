@@ -107,7 +107,7 @@ struct AttentionCall {
   const int64_t *query_positions = nullptr, *key_positions = nullptr;
   ScoreOperand mask, bias;
   Scoring scoring = {};
-  int64_t seed = 0;
+  const int64_t* seeds = nullptr;  // for dropout: [sequences, heads]
   char* output = nullptr;  // [query rows, heads, value width]
   float* stats = nullptr;  // [query rows, heads, 2]: largest score, 1 / softmax sum; or null
 

@@ -83,6 +83,9 @@ def _next_step(report: ReportRecord) -> str:
         return skipped[0].way_out
     if padding:
         return f"Nothing is known to help. The reason is: {padding[0].message}.{_at(padding[0])}"
+    if unexplained := [found for found in report.breaks if not (report.graphs and found.source)]:
+        found = unexplained[0]
+        return f"Remove the cause, if you can: {found.reason.rstrip('.')}.{_at(found)}"
     return "Nothing needs to change."
 
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
 
 from ragged_compile._torch.graphs import arguments, real_tensors
+from ragged_compile._torch.graphs import nodes_in as nodes_in
 from ragged_compile._torch.shapes import Size, provably
 from ragged_compile.aten import CASTS, COPIES, PERMUTES, SHAPE_ONLY, overloads
+from ragged_compile.rewrite.aliasing import is_edited
 
 aten = torch.ops.aten
 
@@ -56,13 +58,6 @@ def rank(node: Node) -> int:
 def operand(node: Node, index: int = 0) -> Node:
     found = node.args[index]
     assert isinstance(found, Node)
-    return found
-
-
-def nodes_in(arguments: Any) -> list[Node]:
-    """The nodes in nested arguments, once for each time that they appear."""
-    found: list[Node] = []
-    map_arg(arguments, found.append)
     return found
 
 
@@ -128,7 +123,14 @@ def without_copies(node: Node) -> Node:
 
 
 def fill_value(argument: Any) -> bool | int | float | None:
-    """The number that an argument is, or that fills it, when that is known."""
+    """The number that an argument is, or that fills it, when that is known and never changes."""
+    number = first_fill(argument)
+    is_stale = number is not None and isinstance(argument, Node) and is_edited(argument)
+    return None if is_stale else number
+
+
+def first_fill(argument: Any) -> bool | int | float | None:
+    """The same, before any write."""
     if not isinstance(argument, Node):
         return argument if isinstance(argument, bool | int | float) else None
     if argument.target is aten.scalar_tensor.default:
@@ -155,7 +157,7 @@ def constant_scalar(argument: Any) -> bool | int | float | None:
 def _is_constant_scalar(node: Node) -> bool:
     if not calls(node, _FILLS | _ARITHMETIC) or rank(node) > 0 or fake_value(node).is_complex():
         return False
-    return all(map(_is_constant_scalar, node.all_input_nodes))
+    return not is_edited(node) and all(map(_is_constant_scalar, node.all_input_nodes))
 
 
 def _evaluate(node: Node) -> Any:

@@ -29,6 +29,7 @@ class Attention(Scoring):
     key_batch: Node | None = None
     mask: Node | None = None
     bias: Node | None = None
+    seeds: Node | None = None
 
     @property
     def has_symbolic_settings(self) -> bool:

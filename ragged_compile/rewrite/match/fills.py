@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from ragged_compile.aten import MATMULS, overloads
 
-from . import calls, fake_value, fill_value, is_tensor, is_weight, same_sizes, shape
+from . import calls, fake_value, first_fill, is_tensor, is_weight, same_sizes, shape
 
 aten = torch.ops.aten
 
@@ -42,7 +42,7 @@ def _behind(nodes: Iterable[Node], is_followed: Callable[[Node], bool]) -> Itera
 def _lowest_in(node: Node) -> float:
     if node.op != "call_function" or node.target is aten.slice.Tensor:
         return 0
-    return min(-abs(fill_value(given) or 0) for given in (node, *node.args))
+    return min(-abs(first_fill(given) or 0) for given in (node, *node.args))
 
 
 def lowest_fill(terms: Iterable[Node]) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
+from ragged_compile.ops.scoring import without_none
 from ragged_compile.ops.support import ATTENTION, ATTENTION_KERNEL
 from ragged_compile.rewrite import Refusal, Replacement, Size, arguments, provably_equal
 from ragged_compile.rewrite.match import fake_value, is_one, quotient, rank, same_sizes, shape
@@ -94,7 +95,7 @@ def replace_attention(
     length_first: bool = False,
     needs_no_kernel: bool = False,
 ) -> Replacement:
-    """Replace the call by ``attend(query, *operands, mask=mask, bias=bias, **call.settings)``.
+    """Replace the call by ``attend(query, *operands, mask=..., bias=..., **call.settings)``.
 
     The query and the result are ``[batch, heads, length, width]``, or have their length first.
     """
@@ -107,16 +108,18 @@ def replace_attention(
         raise Refusal("a setting of this attention, such as its scale, is not a constant")
     batch, order = shape(node)[:-2], (0, 2, 1, 3) if length_first else (0, 1, 2, 3)
     query = View(call.query).regroup(batch, groups).expand([*groups, *shape(call.query)[-2:]])
-    mask, bias = (given and View(given).regroup(batch, groups) for given in (call.mask, call.bias))
+    named = {"mask": call.mask, "bias": call.bias} | without_none({"seeds": call.seeds})
+    over_scores = [given and View(given).regroup(batch, groups) for given in named.values()]
     sizes = [*groups, *shape(node)[-2:]]
     result = View.of_result([sizes[dim] for dim in order]).permute(order).reshape(shape(node))
     last, steps = with_later_views(node, result)
 
     def build(views: Sequence[View], operands: Sequence[Any], steps: Sequence[Step]) -> Tensor:
-        query, mask, bias = (view and view.build() for view in views)
-        return run_steps(attend(query, *operands, mask=mask, bias=bias, **call.settings), steps)
+        query, *others = (view and view.build() for view in views)
+        keywords = dict(zip(named, others)) | call.settings
+        return run_steps(attend(query, *operands, **keywords), steps)
 
-    inputs = ([query.permute(order), mask, bias], operands, steps)
+    inputs = ([query.permute(order), *over_scores], operands, steps)
     return Replacement(build, inputs, message, outputs=[last])
 
 
@@ -150,7 +153,7 @@ def _folds_into_queries(call: Attention, key: View, value: View, groups: Groups)
     """Whether the heads that share keys can pass for more queries of one head, in any kernel."""
     scores = [shape(given) for given in (call.mask, call.bias) if given]
     return (
-        not (call.causal or call.window is not None)
+        not (call.causal or call.window is not None or call.seeds)
         and all(is_one(size) for sizes in scores for size in sizes[-3:-1])
         and rank(call.query) == 4
         and same_sizes(key.shape[:2], value.shape[:2])

@@ -10,7 +10,7 @@ import transformers
 from hf_generation import LLAMA, TOKENS, assert_same_generation, batch, pair_of, small_model
 
 from ragged_compile import hf
-from ragged_compile.hf.generation import call, prefill
+from ragged_compile.hf.generation import call
 from ragged_compile.hf.generation.failures import BACKOFF
 from ragged_compile.hf.generation.stack import LayerRunner
 from ragged_compile.hf.versions import CACHE
@@ -112,24 +112,6 @@ def test_a_compile_that_keeps_failing_is_tried_again_but_seldom(lenient, monkeyp
     with record_graphs() as log:
         fast.generate(**inputs)
     assert log.graphs == 1
-
-
-@pytest.mark.parametrize(
-    ("parameters", "paddings"),
-    [
-        (None, [0, 2]),
-        ({"rope_type": "yarn"}, [0, 2]),
-        ({"rope_type": "dynamic"}, None),
-        ({"rope_type": "some_new_kind"}, None),
-        ({"local": {"rope_type": "default"}, "global": {"type": "longrope"}}, None),
-    ],
-)
-def test_padding_is_dropped_only_under_a_rope_that_is_known_to_allow_it(parameters, paddings):
-    config = transformers.LlamaConfig()
-    config.rope_parameters = parameters
-    mask = torch.tensor([[1, 1, 1], [0, 0, 1]])
-    inputs = {"attention_mask": mask, "position_ids": mask.cumsum(1) - 1}
-    assert prefill.left_padding(inputs, inputs, config) == paddings
 
 
 def test_a_model_with_a_search_of_its_own_says_so():

@@ -180,7 +180,7 @@ class Backward {
     float factors[kBlockKeys];
     std::fill(factors + range.begin, factors + range.end, 1.f);
     for_rows(block.first, block.last, head, [&](int64_t row, int64_t query, int64_t h) {
-      if (call_.scoring.dropout_p > 0) dropout_factors(call_, query, h, block.key, range, factors);
+      if (call_.scoring.dropout_p > 0) dropout_factors(call_, block, query, h, range, factors);
       const CoverRow& cover = cover_[row];
       const Vec scale(product_factor(call_.scoring)), peak(peaks_[row]), inverse(inverses_[row]),
           along(along_[row]);

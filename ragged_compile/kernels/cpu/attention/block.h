@@ -295,25 +295,34 @@ class Cover {
   std::vector<int32_t> index_;
 };
 
-// Scrambles a word, as `_mix` in the reference does.
+// Scrambles a word, as `_mix` in ops/dropout.py does.
 INLINE uint32_t mix(uint32_t word) {
   word = (word ^ word >> 16) * 0x21F0AAADu;
   word = (word ^ word >> 15) * 0x735A2D97u;
   return word ^ word >> 15;
 }
 
-// Each weight's factor under dropout. It is a hash of the seed, the row and the key, so the
-// backward finds the same factors without storing them.
-inline void dropout_factors(const AttentionCall& call, int64_t query, int64_t head, int64_t key,
-                            KeyRange range, float* factors) {
-  const uint32_t stream =
-      mix(mix((query * call.query.heads + head) ^ call.seed) + (call.seed >> 32));
+// Each weight's factor under dropout. It is a hash of the seed and the two positions, as in
+// ops/dropout.py, so the backward finds the same factors without storing them.
+inline void dropout_factors(const AttentionCall& call, const Block& block, int64_t query,
+                            int64_t head, KeyRange range, float* factors) {
+  int64_t sequence = block.sequence;
+  while (call.query_offsets[sequence + 1] <= query) ++sequence;
+  const uint32_t seed = call.seeds[sequence * call.query.heads + head];
+  const uint32_t stream = mix(seed ^ mix(query_position(call, sequence, query)));
   const int32_t threshold = call.scoring.dropout_p * (1 << 24);
   const float factor = call.scoring.dropout_p < 1 ? 1 / (1 - call.scoring.dropout_p) : 0;
-  uint32_t counter = key + range.begin;
-  for (int64_t j = range.begin; j < range.end; ++j, ++counter) {
-    factors[j] = static_cast<int32_t>(mix(stream ^ mix(counter)) >> 8) >= threshold ? factor : 0.f;
+  const auto factor_at = [=](uint32_t key) {
+    return static_cast<int32_t>(mix(stream ^ mix(key)) >> 8) >= threshold ? factor : 0.f;
+  };
+  if (!call.key_positions) {
+    for (int64_t j = range.begin; j < range.end; ++j) factors[j] = factor_at(block.key + j);
+    return;
   }
+  const int64_t* at = call.key_positions + call.key_offsets[sequence] + block.key;
+  const int64_t end = min(range.end, block.count);
+  for (int64_t j = range.begin; j < end; ++j) factors[j] = factor_at(at[j]);
+  for (int64_t j = end; j < range.end; ++j) factors[j] = 0;
 }
 
 }  // namespace

@@ -161,8 +161,8 @@ class Forward {
     if (call_.scoring.dropout_p == 0) return;
     float factors[kBlockKeys];
     for (int64_t row = first; row < first + count; ++row, scores += kBlockKeys) {
-      dropout_factors(call_, step.block.first + row / group_, step.head + row % group_,
-                      step.block.key, range, factors);
+      dropout_factors(call_, step.block, step.block.first + row / group_, step.head + row % group_,
+                      range, factors);
       for (int64_t j = range.begin; j < range.end; ++j) scores[j] *= factors[j];
     }
   }

@@ -21,7 +21,7 @@ enum {
   kKeyPositions,
   kMask,
   kBias,
-  kSeed,
+  kSeeds,
   kOperands
 };
 
@@ -76,12 +76,8 @@ class AttentionParser {
     if (!scoring) return false;
     call.dtype = *dtype;
     call.scoring = *scoring;
-    if (scoring->dropout_p > 0) {
-      if (!has(kSeed) || tensor(kSeed).scalar_type() != kLong || tensor(kSeed).dim())
-        return false;
-      call.seed = *tensor(kSeed).const_data_ptr<int64_t>();
-    }
-    return parse_tables() && parse_operand(kMask, call.mask) && parse_operand(kBias, call.bias);
+    return parse_tables() && parse_operand(kMask, call.mask) && parse_operand(kBias, call.bias) &&
+           (scoring->dropout_p == 0 || parse_seeds());
   }
 
   bool has(int place) const { return arguments_[place].isTensor(); }
@@ -116,6 +112,15 @@ class AttentionParser {
     if (source.scalar_type() != kLong || source.dim() != 1 || source.numel() != size)
       return false;
     table = source.contiguous().const_data_ptr<int64_t>();
+    return true;
+  }
+
+  bool parse_seeds() {
+    if (!has(kSeeds) || tensor(kSeeds).scalar_type() != kLong ||
+        tensor(kSeeds).numel() != call.sequences * call.query.heads) {
+      return false;
+    }
+    call.seeds = tensor(kSeeds).contiguous().const_data_ptr<int64_t>();
     return true;
   }
 

@@ -1,0 +1,158 @@
+"""Prove which parts of a batch affect each other, before anything is done to the batch.
+
+| What we do | What it needs |
+|---|---|
+| Leave out a sequence that has ended, and reorder the others | ``sequences`` |
+| Run equal sequences, such as a prompt's beams, once | ``sequences`` |
+| Put a dummy sequence beside a single text | ``sequences`` |
+| Run prompts without their padding, or leave an encoder's padding out | ``padding`` |
+| Compute a common beginning once, or keep it for later calls | ``prefixes`` |
+
+The model runs on two short sequences, and `Dependence` follows every token through its ops. That
+covers code that no graph holds, such as a rotary embedding that looks at the longest sequence.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ragged_compile._torch.modules import scratch_copy
+from ragged_compile.aten.dependence import Dependence, Unproven, union
+
+# It looks at the whole mask only to learn whether attention can do without one.
+_MASKS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
+# Its experts sort the tokens of the whole batch, and put each one's result back in its place.
+_EXPERTS = "transformers.integrations.moe"
+
+_LENGTH = 5
+# One bit for each token, and for each of an encoder's, and then one for each sequence's mask.
+_TOKENS, _ENCODED = (2 ** torch.arange(4 * _LENGTH, dtype=torch.int32)).view(2, 2, _LENGTH)
+_MASK = 2 ** torch.arange(4 * _LENGTH, 4 * _LENGTH + 2, dtype=torch.int32)[:, None]
+_IS_REAL = torch.arange(_LENGTH) >= torch.tensor([[0], [1]])
+
+
+class Obstacles(NamedTuple):
+    """Each is None where the proof holds, and otherwise a reason that can follow "because"."""
+
+    sequences: str | None = None
+    padding: str | None = None
+    prefixes: str | None = None
+
+
+def of_generator(model: Any, encoded: Tensor | None = None) -> Obstacles:
+    """``encoded`` is any output of its encoder, if it has one and that does not take tokens."""
+    try:
+        return _of_generator(*_prepared(model), encoded)
+    except Exception as error:
+        reason = str(error) if isinstance(error, Unproven) else f"a trial call raised {error!r}"
+        return Obstacles(*[f"its sequences are not proven independent ({reason})"] * 3)
+
+
+def are_texts_apart(model: nn.Module, call: Callable[..., Any], features: dict[str, Any]) -> bool:
+    """``sequences``, for ``call(model, features)`` on a sentence-transformers model."""
+
+    def run(rows: slice) -> Tensor:
+        inputs = {name: x[rows] if isinstance(x, Tensor) else x for name, x in given.items()}
+        return torch.cat([x.reshape(len(x), -1).float() for x in call(twin, inputs).values()], 1)
+
+    try:
+        (twin, dependence), given = _prepared(model), dict(features)
+        for name, tensor in features.items():
+            if isinstance(tensor, Tensor):
+                tensor = tensor[:1, torch.arange(_LENGTH) % tensor.shape[1]].repeat(2, 1)
+                given[name] = dependence.mark(tensor, _MASK)
+        with dependence.following():
+            found = run(slice(None))
+        with torch.no_grad():
+            is_alike = _is_alike(run(slice(1))[0], found[0])
+        return is_alike and not (dependence.marks(found) & ~_MASK).any()
+    except Exception:
+        return False
+
+
+def _prepared(model: nn.Module) -> tuple[Any, Dependence]:
+    twin, dependence = scratch_copy(model), Dependence(_MASKS)
+    for module in twin.modules():
+        vars(module).pop("forward", None)
+        home = getattr(type(module).forward, "__globals__", {}).get("__name__")
+        is_stock = type(module).__module__.startswith("transformers.")
+        if (
+            home == _EXPERTS
+            and is_stock
+            and all(type(w) is nn.Parameter for w in module.parameters())
+        ):
+            module.forward = dependence.by_row(module.forward)  # type: ignore[method-assign]
+    return twin, dependence
+
+
+def _of_generator(model: Any, dependence: Dependence, encoded: Tensor | None) -> Obstacles:
+    from .versions import CACHE
+
+    ids = torch.arange(2 * _LENGTH).view(2, -1) * 7 % model.get_input_embeddings().num_embeddings
+    mask = dependence.mark(_IS_REAL.long(), _MASK)
+    if model.config.is_encoder_decoder:
+        with torch.no_grad():
+            encoded = model.get_encoder()(input_ids=ids)[0] if encoded is None else encoded
+        encoded = (
+            torch.arange(ids.numel() * encoded.shape[-1]).sin().view(2, _LENGTH, -1).to(encoded)
+        )
+        dependence.mark(encoded, _ENCODED[..., None])
+    positions = dependence.mark((mask.cumsum(1) - 1).clamp(min=0), _TOKENS)
+    takes = inspect.signature(model.forward).parameters
+    dependence.mark(ids, _TOKENS)
+
+    def run(rows: slice, start: int) -> Tensor:
+        """A prefill and one step. The padding is the encoder's, if there is one."""
+        cache, logits = None, []
+        for span in (slice(0 if encoded is not None else start, -1), slice(-1, None)):
+            if encoded is None:
+                inputs = {"input_ids": ids[rows, span], "position_ids": positions[rows, span]}
+                inputs["attention_mask"] = mask[rows, start : span.stop]
+            else:
+                inputs = {
+                    "decoder_input_ids": ids[rows, span],
+                    "attention_mask": mask[rows, start:],
+                }
+                inputs["encoder_outputs"] = _as_output(encoded[rows, start:])
+            inputs = {name: given for name, given in inputs.items() if name in takes}
+            output = model(**inputs, **{CACHE: cache}, use_cache=True, return_dict=True)
+            cache = output[CACHE]
+            logits.append(output.logits)
+        return torch.cat(logits, 1)
+
+    with dependence.following():
+        logits = run(slice(None), 0)
+    reads = union(dependence.marks(logits), [-1])[..., 0]
+    if (reads & ~(union(_TOKENS | _ENCODED, [1]) | _MASK)).any():
+        raise Unproven("an op combines them")
+    with torch.no_grad():
+        if not _is_alike(run(slice(1), 0)[0, -1], logits[0, -1]):
+            raise Unproven("one gives another result when it is alone")
+        is_real = _IS_REAL if encoded is None else torch.ones_like(_IS_REAL)
+        pads = _TOKENS[1, 0] if encoded is None else _ENCODED[1, 0]
+        if (reads[is_real] & pads).any() or not _is_alike(
+            run(slice(1, 2), 1)[0, -1], logits[1, -1]
+        ):
+            return Obstacles(None, *["its results depend on the padding"] * 2)
+    later = union(_TOKENS, [1]) - _TOKENS.cumsum(1)
+    return Obstacles(
+        prefixes="its attention is not causal" if (reads & later)[is_real].any() else None
+    )
+
+
+def _as_output(hidden: Tensor) -> Any:
+    from transformers.modeling_outputs import BaseModelOutput
+
+    return BaseModelOutput(hidden)
+
+
+def _is_alike(found: Tensor, expected: Tensor) -> bool:
+    """Marks do not show a use of the batch's size or length. This test may catch one."""
+    tolerance = max(1e-2, 16 * torch.finfo(expected.dtype).eps)
+    found, expected = (x.float().nan_to_num(0, 0, 0).clamp(-1e4, 1e4) for x in (found, expected))
+    return bool((found - expected).norm() <= tolerance * expected.norm())
