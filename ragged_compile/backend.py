@@ -104,7 +104,7 @@ def compile_graph(
     behind = inner_outputs.outputs_behind(module)
     if options.precision != "full" or dropout_calls(module):
         frames.never_run_eagerly()
-    frames.drop_idle_hook_guards(has_backward=torch.is_grad_enabled())
+    frames.guard_hooks(has_backward=torch.is_grad_enabled())
     can_be_stored = frames.calls_only_known_ops(module)
     _progress.step("rewriting the graph")
 
@@ -134,6 +134,8 @@ def compile_graph(
     _interrupts.raise_if_interrupted()
     can_be_stored = can_be_stored and not (failed or rewrite.new_failures)
     frames.note_graph(compiled if can_be_stored and isinstance(compiled, Runner) else None)
+    if options.codegen == "aten" and not rewrite().steps:
+        return compiled  # eager's own ops, which autograd sees
     return inner_outputs.refusing_partial_gradients(compiled, behind) if behind else compiled
 
 

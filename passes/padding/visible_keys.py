@@ -55,6 +55,9 @@ def find_visibility(
         else:
             computed.append(term)
     mask = call.mask if call.mask is not None and hoisting.is_known(call.mask, node) else None
+    if mask is not None and call.fill <= STRONG.hidden:
+        # A position bias hides no key, and joined to the mask it would be as large as the scores.
+        known = [term for term in known if hoisting.varies_by_call(term) or may_hold_a_fill(term)]
     is_partly_unknown = mask is not call.mask or any(map(may_hold_a_fill, computed))
     if is_partly_unknown and (known or call.fill != -math.inf):
         raise Refusal("attention's mask is computed from the model's own results")

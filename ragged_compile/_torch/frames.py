@@ -28,7 +28,7 @@ from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.cache_size import exceeds_recompile_limit
 from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
-from torch._dynamo.source import GlobalSource, get_global_source_name
+from torch._dynamo.source import AttrSource, GlobalSource, get_global_source_name
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import (
     ConvertFrameReturn,
@@ -354,13 +354,23 @@ def _guard_settings() -> AbstractContextManager[Any]:
     )
 
 
-def drop_idle_hook_guards(has_backward: bool) -> None:
-    """For a backend to call. A table of flags is filled only together with its table of hooks."""
+def guard_hooks(has_backward: bool) -> None:
+    """For a backend to call. Dynamo has no guard on the hooks that serve every module.
+
+    It has idle ones too: a table of flags is filled only together with its table of hooks.
+    """
+    frame = InstructionTranslator.current_tx()
     idle = ("_with_kwargs", *(() if has_backward else ("_backward_hooks", "_backward_pre_hooks")))
-    guards = InstructionTranslator.current_tx().output.guards
-    for guard in list(guards):
-        if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT" and guard.name.endswith(idle):
+    guards = frame.output.guards
+    on_hooks = [guard for guard in guards if guard.create_fn_name() == "EMPTY_NN_MODULE_HOOKS_DICT"]
+    for guard in on_hooks:
+        if guard.name.endswith(idle):
             guards.inner.discard(guard)
+    for name in _GLOBAL_HOOKS if on_hooks else ():
+        source = AttrSource(
+            frame.import_source(torch.nn.modules.module.__name__), f"_global_{name}"
+        )
+        guards.add(source.make_guard(dynamo_guards.GuardBuilder.SEQUENCE_LENGTH))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.hooks import unserializable_hook
 
-from .graphs import storages_in
+from .graphs import storages_in, tensors_in
 
 _MESSAGE = (
     "ragged_compile: {} for a tensor that the compiled code returns and also uses to compute "
@@ -70,7 +70,8 @@ def _shares(first: Tensor, second: Tensor) -> bool:
 
 class _Watched(NamedTuple):
     tensor: weakref.ref[Tensor]
-    hooks: Mapping[int, Callable[..., Any]]  # which outlive the tensor
+    # They outlive the tensor. With None, only `torch.autograd.grad` is watched for.
+    hooks: Mapping[int, Callable[..., Any]] | None
 
 
 def refusing_partial_gradients(
@@ -79,12 +80,19 @@ def refusing_partial_gradients(
     """The error comes only if the other result does get a gradient."""
 
     def run(*inputs: Any) -> Any:
-        results = compiled(*inputs)
+        results = list(compiled(*inputs))
         watch = functools.cache(lambda at: _watch(results[at]))
         for at, sources in behind.items():
-            if results[at].requires_grad:
-                watched = [watch(n) for n in sources if results[n].requires_grad]
-                results[at].register_hook(unserializable_hook(functools.partial(_check, watched)))
+            later, earlier = results[at], [n for n in sources if results[n].requires_grad]
+            if later.requires_grad and earlier:
+                check = functools.partial(_check, list(map(watch, earlier)))
+                later.register_hook(unserializable_hook(check))
+                # Op by op, no edge may lead autograd from the one result to the other.
+                for apart in (
+                    results[n] for n in earlier if results[n].grad_fn is not later.grad_fn
+                ):
+                    check = functools.partial(_check, [_Watched(weakref.ref(apart), None)])
+                    apart.register_hook(unserializable_hook(check))
         return results
 
     return run
@@ -99,12 +107,12 @@ def _check(watched: Sequence[_Watched], gradient: Tensor | None) -> None:
     wanted = set(map(id, _inputs_of_backward()))
     for reference, hooks in watched if gradient is not None else ():
         tensor = reference()
-        if tensor is not None and tensor.retains_grad:
-            raise RuntimeError(_MESSAGE.format("retain_grad() was called"))
-        if any(map(_reads_gradient, hooks.values())):
-            raise RuntimeError(_MESSAGE.format("a hook was registered"))
         if tensor is not None and id(tensor) in wanted:
             raise RuntimeError(_MESSAGE.format("a gradient was asked"))
+        if hooks is not None and tensor is not None and tensor.retains_grad:
+            raise RuntimeError(_MESSAGE.format("retain_grad() was called"))
+        if hooks is not None and any(map(_reads_gradient, hooks.values())):
+            raise RuntimeError(_MESSAGE.format("a hook was registered"))
 
 
 def _reads_gradient(hook: Any) -> bool:
@@ -118,5 +126,5 @@ def _inputs_of_backward() -> Iterator[Any]:
     frame: Any = sys._getframe()
     while frame is not None:
         if frame.f_code is torch.autograd.grad.__code__:
-            yield from frame.f_locals["inputs"]
+            yield from tensors_in(frame.f_locals["inputs"])
         frame = frame.f_back

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 
 _WORD = torch.int32
 _PLAIN = (Tensor, torch.nn.Parameter)
-# A score this low, beside an ordinary one, gets no weight whatever the data are.
+# A score this low, beside an ordinary one, gets no weight and wins no maximum, whatever the data.
 _HIDDEN, _SEEN = -1e8, -1e7
 # Each element of the result is one of the first operand's, or a constant.
 _MOVES = frozenset(overloads("cat stack repeat flip roll tril triu"))
@@ -150,13 +150,19 @@ class Dependence(DispatchMode):
             return picked
         if op is aten.index_select.default and not self.is_marked(named["index"]):
             return op(marks[0], *given[1:])
+        if op is aten.gather.default:
+            free = [named["dim"]] if self.is_marked(named["index"]) else []
+            return op(union(marks[0], free).expand(marks[0].shape), *given[1:3]) | marks[1]
         if op in _PRODUCTS:
             return self._of_product(*tensors_in(given)[::-1])
-        if op in _SOFTMAXES:
+        if op in _SOFTMAXES or op is aten.max.dim:
             scores, dim = given[:2]
             is_hidden = (scores <= _HIDDEN) & (scores.amax(dim, keepdim=True) > _SEEN)
             is_hidden |= scores == -torch.inf
-            return union(marks[0].masked_fill(is_hidden, 0), [dim]).where(~is_hidden, 0)
+            seen = union(marks[0].masked_fill(is_hidden, 0), [dim])
+            if op in _SOFTMAXES:
+                return seen.where(~is_hidden, 0)
+            return seen if named["keepdim"] else seen.squeeze(dim)
         call = along(op, named, Tensor.dim)
         dims = [named["dim"]] if op in _ALONG_DIM or _out_of_place(op) in _ALONG_DIM else None
         rows = tensors_in(given if dims else [named[name] for name in call.rows] if call else ())

@@ -85,7 +85,7 @@ def _attend(
         causal=is_causal,
         dropout_p=dropout_p,
     )
-    return output.contiguous().view(*lead, *output.shape[2:])
+    return output.clone(memory_format=torch.contiguous_format).view(*lead, *output.shape[2:])
 
 
 def _multi_head_attention(*args: Any, autocast: torch.dtype | None = None, **keywords: Any) -> Any:

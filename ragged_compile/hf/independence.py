@@ -24,12 +24,14 @@ from torch import Tensor, nn
 from ragged_compile._torch.modules import scratch_copy
 from ragged_compile.aten.dependence import Dependence, Unproven, union
 
+from .libraries import with_first
+
 # It looks at the whole mask only to learn whether attention can do without one.
 _MASKS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 # Its experts sort the tokens of the whole batch, and put each one's result back in its place.
 _EXPERTS = "transformers.integrations.moe"
 
-_LENGTH = 5
+_LENGTH, _FEWEST_WORDS = 5, 11
 # One bit for each token, and for each of an encoder's, and then one for each sequence's mask.
 _TOKENS, _ENCODED = (2 ** torch.arange(4 * _LENGTH, dtype=torch.int32)).view(2, 2, _LENGTH)
 _MASK = 2 ** torch.arange(4 * _LENGTH, 4 * _LENGTH + 2, dtype=torch.int32)[:, None]
@@ -44,10 +46,10 @@ class Obstacles(NamedTuple):
     prefixes: str | None = None
 
 
-def of_generator(model: Any, encoded: Tensor | None = None) -> Obstacles:
-    """``encoded`` is any output of its encoder, if it has one and that does not take tokens."""
+def of_generator(model: Any, outputs: Any = None) -> Obstacles:
+    """``outputs`` are any of its encoder's, if it has one and that does not take tokens."""
     try:
-        return _of_generator(*_prepared(model), encoded)
+        return _of_generator(*_prepared(model), outputs)
     except Exception as error:
         reason = str(error) if isinstance(error, Unproven) else f"a trial call raised {error!r}"
         return Obstacles(*[f"its sequences are not proven independent ({reason})"] * 3)
@@ -69,7 +71,7 @@ def are_texts_apart(model: nn.Module, call: Callable[..., Any], features: dict[s
         with dependence.following():
             found = run(slice(None))
         with torch.no_grad():
-            is_alike = _is_alike(run(slice(1))[0], found[0])
+            is_alike = _is_alike(twin, run(slice(1))[0], found[0])
         return is_alike and not (dependence.marks(found) & ~_MASK).any()
     except Exception:
         return False
@@ -90,18 +92,17 @@ def _prepared(model: nn.Module) -> tuple[Any, Dependence]:
     return twin, dependence
 
 
-def _of_generator(model: Any, dependence: Dependence, encoded: Tensor | None) -> Obstacles:
+def _of_generator(model: Any, dependence: Dependence, outputs: Any) -> Obstacles:
     from .versions import CACHE
 
-    ids = torch.arange(2 * _LENGTH).view(2, -1) * 7 % model.get_input_embeddings().num_embeddings
+    ids = torch.arange(2 * _LENGTH).view(2, -1) * 7 % _FEWEST_WORDS
     mask = dependence.mark(_IS_REAL.long(), _MASK)
+    encoded = None
     if model.config.is_encoder_decoder:
         with torch.no_grad():
-            encoded = model.get_encoder()(input_ids=ids)[0] if encoded is None else encoded
-        encoded = (
-            torch.arange(ids.numel() * encoded.shape[-1]).sin().view(2, _LENGTH, -1).to(encoded)
-        )
-        dependence.mark(encoded, _ENCODED[..., None])
+            outputs = model.get_encoder()(input_ids=ids) if outputs is None else outputs
+        encoded = torch.arange(ids.numel() * outputs[0].shape[-1]).sin().view(2, _LENGTH, -1)
+        encoded = dependence.mark(encoded.to(outputs[0].dtype), _ENCODED[..., None])
     positions = dependence.mark((mask.cumsum(1) - 1).clamp(min=0), _TOKENS)
     takes = inspect.signature(model.forward).parameters
     dependence.mark(ids, _TOKENS)
@@ -118,7 +119,7 @@ def _of_generator(model: Any, dependence: Dependence, encoded: Tensor | None) ->
                     "decoder_input_ids": ids[rows, span],
                     "attention_mask": mask[rows, start:],
                 }
-                inputs["encoder_outputs"] = _as_output(encoded[rows, start:])
+                inputs["encoder_outputs"] = with_first(outputs, encoded[rows, start:])
             inputs = {name: given for name, given in inputs.items() if name in takes}
             output = model(**inputs, **{CACHE: cache}, use_cache=True, return_dict=True)
             cache = output[CACHE]
@@ -131,12 +132,12 @@ def _of_generator(model: Any, dependence: Dependence, encoded: Tensor | None) ->
     if (reads & ~(union(_TOKENS | _ENCODED, [1]) | _MASK)).any():
         raise Unproven("an op combines them")
     with torch.no_grad():
-        if not _is_alike(run(slice(1), 0)[0, -1], logits[0, -1]):
+        if not _is_alike(model, run(slice(1), 0)[0, -1], logits[0, -1]):
             raise Unproven("one gives another result when it is alone")
         is_real = _IS_REAL if encoded is None else torch.ones_like(_IS_REAL)
         pads = _TOKENS[1, 0] if encoded is None else _ENCODED[1, 0]
         if (reads[is_real] & pads).any() or not _is_alike(
-            run(slice(1, 2), 1)[0, -1], logits[1, -1]
+            model, run(slice(1, 2), 1)[0, -1], logits[1, -1]
         ):
             return Obstacles(None, *["its results depend on the padding"] * 2)
     later = union(_TOKENS, [1]) - _TOKENS.cumsum(1)
@@ -145,14 +146,10 @@ def _of_generator(model: Any, dependence: Dependence, encoded: Tensor | None) ->
     )
 
 
-def _as_output(hidden: Tensor) -> Any:
-    from transformers.modeling_outputs import BaseModelOutput
-
-    return BaseModelOutput(hidden)
-
-
-def _is_alike(found: Tensor, expected: Tensor) -> bool:
+def _is_alike(model: nn.Module, found: Tensor, expected: Tensor) -> bool:
     """Marks do not show a use of the batch's size or length. This test may catch one."""
-    tolerance = max(1e-2, 16 * torch.finfo(expected.dtype).eps)
+    # A model that is quantised, or in 16 bits, makes more of a difference in rounding.
+    is_fine = all(type(w) is nn.Parameter and w.itemsize > 2 for w in model.parameters())
+    tolerance = 0.01 if is_fine else 0.125
     found, expected = (x.float().nan_to_num(0, 0, 0).clamp(-1e4, 1e4) for x in (found, expected))
     return bool((found - expected).norm() <= tolerance * expected.norm())

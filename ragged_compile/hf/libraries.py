@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def _is_a(target: Any, module: str, name: str) -> bool:
@@ -59,6 +59,13 @@ def module_of(target: Any) -> nn.Module:
             f"got {type(module).__name__}."
         )
     return module
+
+
+def with_first(outputs: Any, hidden: Tensor) -> Any:
+    """An encoder's outputs, of the same class and with the same fields, but for the first."""
+    if isinstance(outputs, tuple):
+        return hidden, *outputs[1:]
+    return type(outputs)(**{**outputs, next(iter(outputs)): hidden})
 
 
 def length_limit(model: Any) -> int | None:

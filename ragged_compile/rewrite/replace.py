@@ -152,6 +152,8 @@ def align(editor: Editor, new: Any, old: Node, *, may_repeat: bool = False) -> A
     observed = effects.escapes(old) or not effects.is_stable(old)
     shared = effects.is_input(new) or effects.escapes(new) or _has_other_users(editor, new)
     must_copy = (observed and shared) or not effects.is_stable(new)
+    # The op that made it may have saved it for the backward pass, which refuses an edited value.
+    must_copy = must_copy or (needs_grad(old) and not effects.is_stable(old))
     if observed or not may_repeat:
         new = with_strides_of(editor, new, old, copy=must_copy and not effects.may_alias(new, old))
     effects.merge(old, new)

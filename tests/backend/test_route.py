@@ -77,7 +77,6 @@ PROGRAMS = [
 ]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize("codegen", ["aten", "inductor"])
 def test_effects_survive_a_rewrite(program, codegen):

@@ -58,23 +58,31 @@ def test_flags_that_would_store_nothing_are_refused(error_of, flags, words):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_is_stored_for_the_application_that_loads_it(cli, tmp_path):
+def test_a_checkpoint_is_stored_for_the_application_that_loads_it(cli, cache_folder):
     import transformers
     from sentence_transformers import SentenceTransformer
 
     from ragged_compile import cache, hf
 
     words = {word: at for at, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the"])}
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes)
     transformers.BertModel(config).save_pretrained("bare")
     transformers.BertTokenizer(vocab=words, model_max_length=32).save_pretrained("bare")
     SentenceTransformer("bare").save("encoder")
 
     status, out, _ = cli("warm --hf encoder --freeze")
-    assert status == 0 and "SentenceTransformer.encode" in out and "1 graph stored" in out
+    assert status == 0 and "SentenceTransformer.encode" in out and "2 graphs stored" in out
     model = SentenceTransformer("encoder", device="cpu")
     expected = model.encode("the the")
     with cache.outcomes() as found:
         torch.testing.assert_close(hf.accelerate(model, freeze=True).encode("the the"), expected)
     assert [outcome.what for outcome in found] == ["loaded"]
+
+    stored = set((cache_folder / "graphs").iterdir())
+    pool = model.start_multi_process_pool(["cpu"])
+    try:
+        torch.testing.assert_close(model.encode(["the the", "the"], pool=pool)[0], expected)
+    finally:
+        model.stop_multi_process_pool(pool)
+    assert set((cache_folder / "graphs").iterdir()) == stored

@@ -54,6 +54,20 @@ def test_a_lone_text_stays_alone_once_the_model_may_mix_sequences(encoder):
     assert_close(encoder.encode(TEXTS[0]), stock.encode(TEXTS[0]))
 
 
+def test_a_lone_text_stays_alone_under_scales_for_the_whole_tensor(encoder):
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, PerTensor, quantize_
+
+    quantize_(encoder, Int8DynamicActivationInt8WeightConfig(granularity=PerTensor()))
+    expected = encoder.encode(TEXTS[0])
+    assert_close(hf.accelerate(encoder, codegen="aten").encode(TEXTS[0]), expected)
+
+
+def test_a_model_that_torch_cannot_trace_is_ready_and_says_why(encoder):
+    model = hf.accelerate(torch.ao.quantization.quantize_dynamic(encoder, {torch.nn.Linear}))
+    assert not hf.status(model)
+    assert hf.status(hf.warm_up(model)) and "cannot trace its quantised" in str(hf.status(model))
+
+
 def test_one_pair_is_scored_by_the_graph_for_many(saved):
     model = CrossEncoder(saved("BertForSequenceClassification"), device="cpu")
     pairs = [(text, TEXTS[0]) for text in TEXTS]

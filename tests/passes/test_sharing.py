@@ -198,7 +198,6 @@ def by_open_prefix(q, k, v, mask):
     return attention(q, k, v, causal | (mask == 2)[:, None, None])
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("attend", [CAUSAL, ATTENTIONS["window"], by_documents, by_open_prefix])
 @torch.no_grad()
 def test_random_batches_of_near_misses(attend):
@@ -252,7 +251,6 @@ def test_what_rules_sharing_out_is_named(model, extra, reason):
     assert reason in "".join(report.refused("sharing")) and not report.fired("sharing")
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("reader", [zoo.mean_pool, READERS["everything"]])
 def test_dropout_rules_it_out(reader):
     report = ragged_compile.explain(Model(read=reader, between=nn.Dropout(0.5)), *batch())

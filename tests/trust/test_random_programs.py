@@ -142,7 +142,6 @@ def first_failure(pattern):
     pytest.fail(f"none of {len(seeds[:25])} programs noticed")
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", BREAKS)
 def test_a_broken_safety_check_gives_a_wrong_answer_that_is_caught(name, monkeypatch):
     damage, pattern = BREAKS[name]

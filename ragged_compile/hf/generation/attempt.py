@@ -56,7 +56,7 @@ class Attempt:
             if state == self.state:
                 return found
         is_text = self.model.main_input_name == "input_ids" or "encoder_outputs" not in inputs
-        found = of_generator(self.model, None if is_text else inputs["encoder_outputs"][0])
+        found = of_generator(self.model, None if is_text else inputs["encoder_outputs"])
         self.proofs[:] = [(self.state, found)]
         return found
 

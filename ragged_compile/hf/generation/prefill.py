@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..libraries import with_first
 from ..versions import CACHE
 from .checks import OTHER_MODALITIES, PER_TOKEN_INPUTS, Unsupported
 
@@ -76,13 +77,6 @@ def plain_prompts(tensors: Mapping[str, Tensor], paddings: Sequence[int]) -> lis
     if any(row[n:] != list(range(len(row) - n)) for row, n in zip(places, paddings)):
         return None
     return [row[n:] for row, n in zip(tensors["input_ids"].tolist(), paddings)]
-
-
-def with_first(outputs: Any, hidden: Tensor) -> Any:
-    """An encoder's outputs, of the same class and with the same fields, but for the first."""
-    if isinstance(outputs, tuple):
-        return hidden, *outputs[1:]
-    return type(outputs)(**{**outputs, next(iter(outputs)): hidden})
 
 
 def select(

@@ -101,6 +101,7 @@ def _inputs(model):
 def _call(model, **settings):
     torch.manual_seed(0)
     usual = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": END, "pad_token_id": 0}
+    usual |= {"decoder_start_token_id": 1} if model.config.is_encoder_decoder else {}
     return model.generate(**usual | settings)
 
 

@@ -169,7 +169,6 @@ NEAR_MISSES = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("kind", NEAR_MISSES)
 def test_padding_that_is_read_stays_exact(kind):
     make, reason = NEAR_MISSES[kind]

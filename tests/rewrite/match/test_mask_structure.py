@@ -70,7 +70,6 @@ MASKS = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", MASKS)
 def test_structure_is_proven_or_left_in_the_mask(name):
     make_mask, expected = MASKS[name]

@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial, reduce
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from torch.fx import Node
 from ragged_compile import ops
 from ragged_compile.aten import CASTS, COPIES, MASKED_FILLS, RESHAPES, WHERES, overloads
 from ragged_compile.ops.dropout import DROPOUT
-from ragged_compile.ops.support import ATTENTION, ATTENTION_KERNEL
+from ragged_compile.ops.support import ATTENTION
 from ragged_compile.rewrite import Editor, Refusal, Replacement, Size, apply, arguments, provably
 from ragged_compile.rewrite.match import (
     calls,
@@ -39,12 +39,11 @@ from ragged_compile.rewrite.match import (
     shape,
     without_copies,
 )
-from ragged_compile.rewrite.match.attention import SDPA, Attention, match_attention
 from ragged_compile.rewrite.match.fills import HIDING_FILL, may_hold_a_fill
 from ragged_compile.rewrite.match.index_map import match_gathered
 from ragged_compile.rewrite.match.later_mask import LaterMask, Weighing, match_later_mask
 from ragged_compile.rewrite.match.lazy_view import Step, View, run_steps, with_later_views
-from ragged_compile.rewrite.match.mask_structure import NEGATIONS, MaskProver, Term
+from ragged_compile.rewrite.match.mask_structure import NEGATIONS
 from ragged_compile.rewrite.match.products import (
     Product,
     Scale,
@@ -56,14 +55,14 @@ from ragged_compile.rewrite.match.products import (
 )
 from ragged_compile.rewrite.replace import is_lossless
 
+from .masks import split_mask_from_bias, state_structure
+
 aten = torch.ops.aten
 
 _SOFTMAXES = frozenset(overloads("softmax.int _softmax special_softmax"))
 _SIGNS = dict.fromkeys(overloads("add.Tensor add.Scalar"), 1) | dict.fromkeys(
     overloads("sub.Tensor sub.Scalar subtract.Tensor"), -1
 )
-# A key with this score has no weight beside any ordinary one, as in the kernel.
-_FAINT = -1e30
 
 
 class Bias(NamedTuple):
@@ -97,7 +96,8 @@ class UnfusedAttention:
 
 def fuse_attention(editor: Editor) -> None:
     apply(editor, _fuse)
-    apply(editor, partial(_state_structure, editor))
+    apply(editor, split_mask_from_bias)
+    apply(editor, partial(state_structure, editor))
 
 
 def _fuse(node: Node) -> Replacement | None:
@@ -430,45 +430,3 @@ def _dropout(path: list[Node], groups: Sequence[Size]) -> tuple[View | None, flo
     if isinstance(named["dropout_p"], Node):
         raise Refusal("the dropout probability is not a constant")
     return View(named["seeds"]).regroup(shape(steps[0])[:-2], groups), named["dropout_p"]
-
-
-def _state_structure(editor: Editor, node: Node) -> Replacement | None:
-    """attention(mask=band & rest) -> dense_attention(mask=rest, causal=..., window=...)"""
-    call = match_attention(node)
-    if call is None or call.mask is None or not _may_take_structure(call, node):
-        return None
-    queries, keys = shape(call.query)[-2], shape(call.key)[-2]
-    lowest, highest, rest = MaskProver(editor.effects.writes, queries, keys).structure(call.mask)
-    causal, window = highest == 0, None if lowest == -math.inf else int(-lowest)
-    if lowest > 0 or not (causal or highest == window):
-        return None
-    # Torch's kernels skip keys only under a plain triangle.
-    if not ATTENTION_KERNEL.runs_on(fake_value(node).device) and (rest or window is not None):
-        return None
-    # Torch's kernel is left alone unless there are keys before a window to skip.
-    if node.target is SDPA and (window is None or provably(window >= keys)):
-        return None
-    # A finite fill gives weight to the masked keys of a query that sees no other.
-    if call.fill > -math.inf and (call.fill > _FAINT or rest or not provably(queries <= keys)):
-        return None
-
-    def attend(operands: list[Tensor], seeds: Tensor | None, rest: Sequence[Term]) -> Tensor:
-        terms = [~mask if negated else mask for mask, negated in rest]
-        mask = reduce(torch.logical_and, terms) if terms else None
-        settings = replace(call, causal=causal, window=window).settings
-        return ops.dense_attention(*operands, mask=mask, seeds=seeds, **settings)
-
-    found = ["causal"] * causal + [f"a window of {window}"] * (window is not None)
-    message = f"proved the mask to be {' and '.join(found)}, so other keys are skipped"
-    return Replacement(attend, ([call.query, call.key, call.value], call.seeds, rest), message)
-
-
-def _may_take_structure(call: Attention, node: Node) -> bool:
-    result, operands = fake_value(node), (call.query, call.key, call.value)
-    return (
-        ATTENTION.is_tuned_for(result)
-        and not (call.bias or call.key_batch or call.causal or call.has_symbolic_settings)
-        and call.window is None
-        and all(rank(x) == 4 and fake_value(x).dtype == result.dtype for x in operands)
-        and same_sizes(shape(call.query)[:3], result.shape[:3])
-    )

@@ -1,0 +1,131 @@
+"""Hand an attention call its mask in the smallest form, so that no whole one is built."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ragged_compile import ops
+from ragged_compile.aten import WHERES
+from ragged_compile.ops.support import ATTENTION, ATTENTION_KERNEL
+from ragged_compile.rewrite import Editor, Replacement, arguments, provably
+from ragged_compile.rewrite.match import (
+    calls,
+    constant_scalar,
+    fake_value,
+    is_one,
+    is_tensor,
+    needs_grad,
+    rank,
+    same_sizes,
+    shape,
+    without_copies,
+)
+from ragged_compile.rewrite.match.attention import SDPA, Attention, match_attention
+from ragged_compile.rewrite.match.fills import may_hold_a_fill
+from ragged_compile.rewrite.match.mask_structure import MaskProver, Term
+
+aten = torch.ops.aten
+
+# A key with this score has no weight beside any ordinary one, as in the kernel.
+_FAINT = -1e30
+_WHERES = WHERES | {aten.where.Scalar}
+
+
+def split_mask_from_bias(node: Node) -> Replacement | None:
+    """attention(bias=where(mask, shared, fill)) -> dense_attention(mask=mask, bias=shared)
+
+    A position bias that all sequences share is otherwise copied for each of them.
+    """
+    call = match_attention(node)
+    if (
+        call is None
+        or call.bias is None
+        or call.mask is not None
+        or not _takes_settings(call, node)
+    ):
+        return None
+    found = _match_masked_bias(without_copies(call.bias))
+    if found is None or not ATTENTION_KERNEL.runs_on(fake_value(node).device):
+        return None
+    mask, shared, fill = found
+    is_shared = rank(shared) == rank(mask) == 4 and is_one(shape(shared)[0])
+    # A score plus such a fill is the fill, but a query that sees no key still gives it a gradient.
+    is_same = fill <= _FAINT and (fill == -math.inf or not needs_grad(node))
+    if not (is_shared and is_same) or is_one(shape(mask)[0]):
+        return None
+
+    def attend(operands: list[Tensor], mask: Tensor, bias: Tensor, seeds: Any) -> Tensor:
+        settings = replace(call, fill=fill).settings
+        return ops.dense_attention(*operands, mask=mask, bias=bias, seeds=seeds, **settings)
+
+    inputs = [call.query, call.key, call.value], mask, shared, call.seeds
+    return Replacement(attend, inputs, "took the mask out of a bias that all sequences share")
+
+
+def _match_masked_bias(bias: Node) -> tuple[Node, Node, float] | None:
+    """``where(mask, shared, fill)`` or ``shared + where(mask, 0, fill)``"""
+    is_sum = calls(bias, (aten.add.Tensor,)) and arguments(bias)["alpha"] == 1
+    pairs: Any = (bias.args, bias.args[::-1]) if is_sum else [(bias, None)]
+    for masked, addend in pairs:
+        if not calls(masked, _WHERES) or (fill := constant_scalar(masked.args[2])) is None:
+            continue
+        mask, shared, _ = masked.args
+        if is_sum:
+            is_plain = is_tensor(addend) and not may_hold_a_fill(addend)
+            shared = addend if is_plain and constant_scalar(shared) == 0 else None
+        dtype = fake_value(bias).dtype
+        if is_tensor(shared) and fake_value(shared).dtype == fake_value(masked).dtype == dtype:
+            return mask, shared, -math.inf if fill < torch.finfo(dtype).min else float(fill)
+    return None
+
+
+def state_structure(editor: Editor, node: Node) -> Replacement | None:
+    """attention(mask=band & rest) -> dense_attention(mask=rest, causal=..., window=...)"""
+    call = match_attention(node)
+    if call is None or call.mask is None or call.bias or not _takes_settings(call, node):
+        return None
+    queries, keys = shape(call.query)[-2], shape(call.key)[-2]
+    lowest, highest, rest = MaskProver(editor.effects.writes, queries, keys).structure(call.mask)
+    causal, window = highest == 0, None if lowest == -math.inf else int(-lowest)
+    if lowest > 0 or not (causal or highest == window):
+        return None
+    # Torch's kernels skip keys only under a plain triangle.
+    if not ATTENTION_KERNEL.runs_on(fake_value(node).device) and (rest or window is not None):
+        return None
+    # Torch's kernel is left alone unless there are keys before a window to skip, or a padding mask
+    # that then needs no entry for each query.
+    is_padded = bool(rest) and all(rank(m) == 4 and is_one(shape(m)[2]) for m, _ in rest)
+    if node.target is SDPA and not is_padded and (window is None or provably(window >= keys)):
+        return None
+    # A finite fill gives weight to the masked keys of a query that sees no other.
+    if call.fill > -math.inf and (call.fill > _FAINT or rest or not provably(queries <= keys)):
+        return None
+
+    def attend(operands: list[Tensor], seeds: Tensor | None, rest: Sequence[Term]) -> Tensor:
+        terms = [~mask if negated else mask for mask, negated in rest]
+        mask = reduce(torch.logical_and, terms) if terms else None
+        settings = replace(call, causal=causal, window=window).settings
+        return ops.dense_attention(*operands, mask=mask, seeds=seeds, **settings)
+
+    found = ["causal"] * causal + [f"a window of {window}"] * (window is not None)
+    message = f"proved the mask to be {' and '.join(found)}, so other keys are skipped"
+    return Replacement(attend, ([call.query, call.key, call.value], call.seeds, rest), message)
+
+
+def _takes_settings(call: Attention, node: Node) -> bool:
+    result, operands = fake_value(node), (call.query, call.key, call.value)
+    return (
+        ATTENTION.is_tuned_for(result)
+        and not (call.key_batch or call.causal or call.has_symbolic_settings)
+        and call.window is None
+        and all(rank(x) == 4 and fake_value(x).dtype == result.dtype for x in operands)
+        and same_sizes(shape(call.query)[:3], result.shape[:3])
+    )
