@@ -59,6 +59,11 @@ def _flags(masking: Masking, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     never = places.new_zeros((1, 1), dtype=torch.bool)
     if mask is None and bias is None:
         return ~never, never if causal else ~never, never
+    is_over_keys = mask is not None and is_one(mask.shape[2]) and fill <= STRONG.hidden
+    if is_over_keys and bias is not None and is_one(bias.shape[0]) and window is None:
+        # Joined, they would be as large as the scores. Each flag may be set where it need not be.
+        visible, sees_later, blind = _flags(masking._replace(bias=None), places)
+        return visible, sees_later, blind | ~(bias.detach() > STRONG.seen).all(3).all(1)
     sees, blind = mask, never
     if bias is not None or fill != -math.inf:
         offsets = (

@@ -70,5 +70,6 @@ def borrow(arguments: Mapping[str, Any], backend: Any) -> Any:
         if code is not None and guards.check(arguments["locals"]):
             compile_id = arguments["compile_id"]
             convert_frame.FRAME_COMPILE_COUNTER[compile_id.frame_id] -= 1
-            return wrap_guarded_code(GuardedCode(code, _Never(), compile_id))
+            never: Any = _Never()
+            return wrap_guarded_code(GuardedCode(code, never, compile_id))
     return None

@@ -99,8 +99,8 @@ def refusing_partial_gradients(
 
 
 def _watch(tensor: Tensor) -> _Watched:
-    tensor.register_hook(_check).remove()  # type: ignore[arg-type]
-    return _Watched(weakref.ref(tensor), tensor._backward_hooks)  # type: ignore[arg-type]
+    tensor.register_hook(_check).remove()
+    return _Watched(weakref.ref(tensor), tensor._backward_hooks)
 
 
 def _check(watched: Sequence[_Watched], gradient: Tensor | None) -> None:

@@ -207,7 +207,7 @@ def _simplified(editor: Editor, node: Node) -> Node | None:
         fake_value(node), fake_value(operand(node))
     ):
         return operand(node)
-    if node.target is aten.dropout.default and not arguments(node)["train"]:
+    if node.target is aten.dropout.default and not (node.args[2] and node.args[1] != 0):
         return operand(node)
     if node.target in (aten.cat.default, aten.stack.default) and (moved := decompose_join(node)):
         return with_strides_of(editor, editor.trace(*moved), node, copy=True)

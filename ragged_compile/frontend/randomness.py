@@ -60,7 +60,7 @@ def _attend(
             query, key, value, attn_mask, dropout_p, is_causal, **settings
         )
     # The kernel shares the heads of keys and values by itself.
-    shared = [x.shape[:-2] for x in (key, value)]
+    shared: list[Any] = [x.shape[:-2] for x in (key, value)]
     shared = [(*sizes[:-1], 1) for sizes in shared] if enable_gqa else shared
     lead = torch.broadcast_shapes(query.shape[:-2], *shared)
 

@@ -88,7 +88,7 @@ def _prepared(model: nn.Module) -> tuple[Any, Dependence]:
             and is_stock
             and all(type(w) is nn.Parameter for w in module.parameters())
         ):
-            module.forward = dependence.by_row(module.forward)  # type: ignore[method-assign]
+            module.forward = dependence.by_row(module.forward)
     return twin, dependence
 
 

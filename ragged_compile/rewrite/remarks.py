@@ -14,6 +14,7 @@ from .._interrupts import raise_if_interrupted
 from ..options import is_strict
 
 _FRAME = re.compile(r'File "(?P<file>.+)", line (?P<line>\d+), in .*\n(?: {4}(?P<code>.*))?')
+_FAILED = "failed and was left out"
 _warned: set[tuple[str, str]] = set()
 _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
 
@@ -41,7 +42,10 @@ class Remark:
     way_out: str = ""
     source: Source | None = None
     node: str = ""  # its name in the graph that the pass was given
-    is_failure: bool = False
+
+    @property
+    def is_failure(self) -> bool:
+        return self.message.startswith(_FAILED)
 
 
 def source_of(node: Node) -> Source | None:
@@ -66,4 +70,4 @@ def failure(pass_name: str, error: Exception, context: str = "") -> Remark:
             "unaffected. Set RAGGED_COMPILE_STRICT=1 to see the traceback.",
             stacklevel=2,
         )
-    return Remark(pass_name, False, f"failed and was left out: {cause}", is_failure=True)
+    return Remark(pass_name, False, f"{_FAILED}: {cause}")

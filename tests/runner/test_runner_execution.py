@@ -128,7 +128,7 @@ def test_a_constant_is_computed_once_unless_it_is_edited_or_returned(ops_run):
 
 def test_random_ops_draw_as_eager_does(programs):
     def noisy(x):
-        return x + torch.rand(3) + F.dropout(x)
+        return x + torch.rand(3) + torch.bernoulli(x / 2)
 
     compiled, found = ragged_compile.compile(noisy), []
     for run in (compiled, compiled, noisy):

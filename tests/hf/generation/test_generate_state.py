@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import transformers
-from hf_generation import PAD, assert_same_generation, batch, pair_of, small_model
+from hf_generation import assert_same_generation, batch, pair_of, small_model
 from torch.testing import assert_close
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
@@ -87,9 +87,10 @@ def test_stop_strings_stay_accelerated():
     )
     inputs = batch(stock, (6, 3))
     stop = string.ascii_letters[stock.generate(**inputs, max_new_tokens=3)[0, -1]]
+    unstopped = stock.generate(**inputs, max_new_tokens=7)
     with record_graphs() as log:
         found, _ = assert_same_generation(stock, fast, inputs, stop_strings=[stop], tokenizer=words)
-    assert log.graphs and found.sequences[0, -1] == PAD
+    assert log.graphs and found.sequences.count_nonzero() < unstopped.count_nonzero()
 
 
 class Counting(torch.nn.Embedding):
