@@ -210,8 +210,8 @@ def memory(arguments: argparse.Namespace) -> None:
     prompts = prompts_of(tokenizer, arguments, lengths)
     run = generating(hf.accelerate(model), tokenizer, prompts, beams)
     layers = run(return_dict_in_generate=True).cache.layers
-    held = {id(part): part for layer in layers for state in layer.states for part in state}
-    paged = sum(tensor.nbytes for tensor in held.values())
+    held = layers[0].held
+    paged = sum(tensor.nbytes for tensor in (*held.pool.planes, held.table))
     dense = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
     print(f"paged {paged / 1e6:.1f} MB, dense {dense / 1e6:.1f} MB: {paged / dense:.3f}x")
 
@@ -220,7 +220,7 @@ def reorder(arguments: argparse.Namespace) -> None:
     """One reorder of all of SmolLM2's keys and values, and of one `PagedCache` of two widths."""
     from transformers import DynamicCache
 
-    from ragged_compile.hf.generation.cache import PagedLayers
+    from ragged_compile.hf.generation.cache import PagedState
 
     beams, layers, heads, width, repeats = torch.tensor([1, 0, 0, 3]), 30, 3, 64, 100
 
@@ -231,7 +231,8 @@ def reorder(arguments: argparse.Namespace) -> None:
     for tokens in (500, 5000):
         past = torch.randn(1, heads, tokens, width).repeat(len(beams), 1, 1, 1)
         dense = DynamicCache([(past, past)] * layers)
-        paged = PagedLayers(dense, layers, past.device)
+        paged = DynamicCache([(past, past)] * layers)
+        PagedState(paged, layers, past.device, is_drafted=False).show()
         steps = {"generate, paged": partial(paged.reorder_cache, beams)}
         for times in (1, 16):
             cache = PagedCache.from_dense(past.repeat(1, times, 1, 1))

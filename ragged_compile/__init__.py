@@ -5,12 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import _torch
-from ._torch.patches import accelerate_enum as _accelerate_enum
-from ._torch.patches import encoder_compile as _encoder_compile
-from ._torch.patches import read_after_write as _read_after_write
-from ._torch.patches import safe_globals as _safe_globals
-from ._torch.patches.after_import import after_import as _after_import
+from ._torch import patches as _patches
 
 if TYPE_CHECKING:
     from . import hf, testing
@@ -56,14 +51,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-def _accelerate(model: Any, **options: Any) -> None:
-    __getattr__("hf").accelerate(model, **options)
-
-
-_after_import("torch", _torch.warn_if_untested)
-_after_import("torch", _safe_globals.allow_stored_tensors)
-_after_import("torch._inductor.scheduler", _read_after_write.keep_renames)
-_after_import("accelerate.utils.dataclasses", _accelerate_enum.allow_backend_name)
-_after_import(
-    "sentence_transformers", lambda library: _encoder_compile.exchange_compile(library, _accelerate)
-)
+_patches.install("import")

@@ -14,11 +14,11 @@ from torch.fx import GraphModule
 
 from . import ops
 from ._torch import compiler
-from ._torch.patches.captured_sizes import capture_sizes, refuse_doubtful_sizes
-from ._torch.patches.chunk_loops import count_chunks
-from ._torch.patches.mask_branches import decide_mask_branches
+from ._torch.patches import install
+from ._torch.patches.captured_sizes import refuse_doubtful_sizes
 from ._torch.settings import CallSettings
-from .backend import attend_frames, compile_graph
+from .cache import Shelf
+from .compiling import attend_frames, compile_graph
 from .frontend.dynamic_scalars import ScalarTracker
 from .options import OPTION_NAMES, Options
 from .report import Report, recording
@@ -33,9 +33,7 @@ class _Backend:
         self.__name__ = "ragged"
         self.backend_ctx_ctor = CallSettings
         self.avoids_breaks = True
-        capture_sizes()
-        count_chunks()
-        decide_mask_branches()
+        install("compile")
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         refuse_doubtful_sizes(module)
@@ -69,14 +67,7 @@ class _DryRun(_Backend):
         return stop
 
 
-class _Unstated(int):
-    """False, from a caller who did not say."""
-
-    def __repr__(self) -> str:
-        return "False"
-
-
-_UNSTATED: Any = _Unstated()
+_UNSTATED: Any = object()
 
 
 def compile_with(
@@ -86,6 +77,7 @@ def compile_with(
     fullgraph: bool = False,
     dynamic: bool | None = True,
     isolated: bool = False,
+    shelf: Shelf | None = None,
 ) -> Any:
     """An isolated model has a recompile limit of its own, and shares no graph with another."""
     if not callable(model):
@@ -94,7 +86,7 @@ def compile_with(
     fullgraph = fullgraph or options.padding == "ignore"
     backend = _Backend(options, isolated=isolated, adaptive=dynamic is not False)
     # With dynamic=None, Dynamo learns which sizes vary from the graphs that it traces.
-    attend_frames(backend, None if dynamic is None else options, backend.scalars)
+    attend_frames(backend, None if dynamic is None else options, backend.scalars, shelf)
     return compiler.optimize(
         model, backend, fullgraph=fullgraph, dynamic=dynamic, isolated=isolated
     )

@@ -148,6 +148,18 @@ def _automatic(
     return compiled
 
 
+def only_runner(
+    module: GraphModule, inputs: Sequence[Any], options: Options, rewrite: Rewrite
+) -> Callable[..., Any]:
+    """For a graph that is of use only as a program. Raises `Refusal`."""
+    _check_runnable(module, rewrite)
+    compiled, _ = _with_runner(rewrite, has_choice=False)
+    if not isinstance(compiled, Runner):
+        raise Refusal("the graph holds a tensor of its own")
+    rewrite.choices.append(Remark("runner", True, "runs the graph as one program"))
+    return compiled
+
+
 def _check_runnable(module: GraphModule, rewrite: Rewrite) -> None:
     """What shows without the passes, which a hit in Inductor's cache can then skip."""
     for given in tensors_in(list(rewrite.capture.inputs.values())):
@@ -175,7 +187,7 @@ def needs_gradients(module: GraphModule) -> bool:
     return torch.is_grad_enabled() and any(value.requires_grad for value in computed)
 
 
-def _with_runner(rewrite: Rewrite) -> tuple[Callable[..., Any], str]:
+def _with_runner(rewrite: Rewrite, has_choice: bool = True) -> tuple[Callable[..., Any], str]:
     ops.start_build()
     graph = rewrite().graph
     if graph is None:
@@ -184,7 +196,7 @@ def _with_runner(rewrite: Rewrite) -> tuple[Callable[..., Any], str]:
         prepared = lowering.prepare(graph)
         estimate = cost.estimate(prepared)
         reason = f"it is estimated at {estimate.runner / estimate.inductor:.2f}x Inductor's time"
-        if not (estimate.favours_runner and native.is_built()):
+        if has_choice and not (estimate.favours_runner and native.is_built()):
             if compiler.has_cpp_compiler():
                 raise Refusal("it is not built" if estimate.favours_runner else reason)
             reason = "there is no C++ compiler for Inductor"

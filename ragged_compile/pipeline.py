@@ -9,7 +9,8 @@ from torch.fx import Graph
 
 from ._torch.graphs import copy_graph
 from ._torch.patches.data_dependent_sizes import data_dependent_sizes
-from ._torch.shapes import forget_pending_sizes
+from ._torch.shapes import forget_pending_sizes, symbols_in
+from .aten import overloads
 from .options import Options
 from .passes.attention import fuse_attention
 from .passes.beams import read_through_gathers
@@ -22,9 +23,11 @@ from .passes.paging import read_pages_in_place
 from .passes.sharing import share_rows
 from .rewrite import Editor, Remark
 from .rewrite.cleanup import dce_and_cse
+from .rewrite.match import calls, fake_value
 from .rewrite.remarks import failure
 from .rewrite.verify import Verifier
 
+_LINEARS = overloads("linear addmm")
 # It cannot be skipped, and reports leave out its graph, since it saves no work.
 LOWERING = "cuda"
 
@@ -50,6 +53,13 @@ class Rewritten:
     @property
     def graph(self) -> Graph | None:
         return next(reversed(self.steps.values()), self.before)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether no linear layer is left whose rows are a batch times a length."""
+        nodes = self.steps["padding"].nodes if "padding" in self.steps else ()
+        rows = [fake_value(node).numel() for node in nodes if calls(node, _LINEARS)]
+        return bool(rows) and all(len(symbols_in(count)) < 2 for count in rows)
 
     @property
     def reported_steps(self) -> dict[str, Graph]:

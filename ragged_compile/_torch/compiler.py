@@ -20,6 +20,7 @@ from torch._inductor.exc import InductorError as InductorError
 from torch.fx import Graph, GraphModule
 
 from .graphs import current_autocast
+from .patches import install
 from .versions import ISOLATION, chained
 
 AnyRestart = RestartAnalysis
@@ -121,10 +122,8 @@ def compile_with_inductor(
     """
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    from .patches.damaged_libraries import rebuild_damaged_libraries
     from .patches.fusion import safe_fusion
     from .patches.lowering import safe_lowering
-    from .patches.unknown_layouts import allow_unknown_layouts
 
     failures: list[Exception] = []
 
@@ -138,8 +137,8 @@ def compile_with_inductor(
             failures.append(error)
             raise
 
-    rebuild_damaged_libraries()
-    allow_unknown_layouts()
+    install("Inductor")
+    install("scatters")
     own = settings.get("pre_grad_custom_pass", inductor_config.pre_grad_custom_pass)
     # With random numbers of its own, Inductor would not repeat what the runner drew.
     patches = {

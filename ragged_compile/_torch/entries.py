@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import _thread
 import dataclasses
+import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any
 
+import torch
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.guards import GuardManagerWrapper
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
@@ -17,6 +20,8 @@ from .versions import all_graphs, earlier_graphs_now
 # The newest graph's guards, with its backend and its code. Dynamo lists a graph only after it has
 # let the next thread in.
 _newest: weakref.WeakKeyDictionary[Any, tuple[Any, CodeType, Any]] = weakref.WeakKeyDictionary()
+# Called for each graph that is found without Dynamo's lookup.
+on_hits: list[Callable[[bool], None]] = []
 
 
 class _Never(GuardManagerWrapper):
@@ -33,8 +38,51 @@ def without_borrowed(entries: Iterable[Any]) -> list[Any]:
 
 
 def graphs_of(code: CodeType) -> int:
-    """Count the live graphs of a function that `with_own_graphs` made."""
+    """Count the live graphs of a function, over all backends."""
     return len(without_borrowed(all_graphs(code)))
+
+
+def add_check(guards: Any, check: Callable[[Mapping[str, Any]], bool], reason: str) -> None:
+    """``check`` gets the locals of each call that the other guards have passed."""
+    guards.root.add_epilogue_lambda_guard(check, [reason], None)
+
+
+def nested_check(guards: Any) -> Callable[[Any], bool]:
+    """These guards, for a check to call. Dynamo has turned ``__torch_function__`` off by then."""
+    root, switch = guards.root, torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+
+    def check(given: Any) -> bool:
+        with switch():
+            return root.check(given)
+
+    return check
+
+
+class keeping_interrupts:
+    """For a check. Dynamo takes any exception in one for a refusal, and forgets it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, *_: object) -> bool:
+        if kind is KeyboardInterrupt:
+            threading.Timer(0.01, _thread.interrupt_main).start()
+        return kind is KeyboardInterrupt
+
+
+def replace_guards(guards: Any, quicker: Any) -> None:
+    """Before Dynamo lists the graph. The old guards still say why a call is refused."""
+    guards.check_verbose = guards.root.check_verbose
+    guards.root = quicker.root
+
+
+def is_listed(guards: Any) -> bool:
+    """False after ``torch.compiler.reset``, and once an object that the graph needs has died."""
+    return guards.cache_entry is not None
+
+
+def may_run_graphs() -> bool:
+    return eval_frame._stance.stance == "default"
 
 
 def _own_entries(arguments: Mapping[str, Any], backend: Any) -> list[Any]:

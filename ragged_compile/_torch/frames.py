@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import json
 import marshal
 import sys
@@ -18,7 +19,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from types import CodeType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -92,21 +93,32 @@ class Trace(NamedTuple):
     size_conditions: list[str]
 
 
-class Traced(NamedTuple):
-    trace: Trace
-    compiled: Callable[..., Any]  # what the backend returned
-    inlined: list[CodeType]
+class Built(NamedTuple):
+    """What a graph's guards were built from, whether it was traced or loaded."""
+
+    guards: list[DynamoGuard]
+    ordered: list[Source]
+    layouts: dict[Source, Any]
+    size_conditions: list[str]
+    builtins: str  # the global that holds them
+    words: frozenset[str]  # the traced functions' names, and the names and strings in them
+    is_whole: bool = True  # whether no graph break follows
+    can_be_rebuilt: bool = True
 
 
 _current: ContextVar[Frame | None] = ContextVar("frame", default=None)
 _never_eager = ExactWeakKeyDictionary()  # by code
 
 
-def note_graph(compiled: Callable[..., Any] | None) -> None:
+def current() -> Frame | None:
+    return _current.get()
+
+
+def note_graph(storable: Callable[..., Any] | None, **notes: bool) -> None:
     """For a backend to call with its result, or with None if that is not fit to be stored."""
     if (frame := _current.get()) is not None:
-        output = InstructionTranslator.current_tx().output
-        frame.graph = None if compiled is None else (output, compiled)
+        frame.output, frame.storable = InstructionTranslator.current_tx().output, storable
+        frame.notes = notes
 
 
 def never_run_eagerly() -> None:
@@ -118,12 +130,6 @@ def never_run_eagerly() -> None:
         _never_eager[frame.code] = True
 
 
-def note_wrapper(wrapper: Callable[..., Any]) -> None:
-    """For a backend that returns this in place of the graph that was noted."""
-    if (frame := _current.get()) is not None and frame.graph is not None:
-        note_graph(wrapper)
-
-
 class Frame:
     """A call that none of Dynamo's graphs serves."""
 
@@ -132,7 +138,12 @@ class Frame:
         self.code: CodeType = arguments["code"]
         self.locals: dict[str, Any] = arguments["locals"]
         self.globals: dict[str, Any] = arguments["globals"]
-        self.graph: tuple[Any, Callable[..., Any]] | None = None
+        self.output: Any = None  # Dynamo's record of the trace
+        self.storable: Callable[..., Any] | None = None
+        self.notes: dict[str, bool] = {}  # what is known of the graph
+        self.inlined: list[CodeType] = []
+        self.built: Built | None = None
+        self._is_in_a_mode, self._state = _is_in_a_mode(), _global_state()
 
     @property
     def subject(self) -> str:
@@ -151,16 +162,15 @@ class Frame:
             self.code.co_name.startswith(TORCH_DYNAMO_RESUME_IN_PREFIX)
             or exceeds_recompile_limit(arguments["cache_size"], arguments["compile_id"])[0]
             or arguments.get("package") is not None
-            or torch._C._len_torch_function_stack()
-            or torch._C._functorch.get_dynamic_layer_stack_depth()
-            or torch.autograd.forward_ad._current_level >= 0
-            or torch.compiler.config.force_disable_caches
+            or not self.may_be_stored
         )
+
+    @property
+    def may_be_stored(self) -> bool:
+        return not (self._is_in_a_mode or torch.compiler.config.force_disable_caches)
 
     def settings(self) -> list[Any]:
         """The state of torch that a trace takes for granted, but for the number of threads."""
-        state = json.loads(str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__()))
-        del state["num_threads"]
         switches = [
             (name, getattr(config, name))
             for config in (_dynamo_config, shape_config)
@@ -168,25 +178,53 @@ class Frame:
             if entry.value_type is bool and not getattr(entry, "deprecated", False)
         ]
         return [
-            state,
+            self._state,
             switches,
             torch.compiler.config.cache_key_tag,
             # These choose kernels, and with them the strides of results.
             (torch._C._get_flash_sdp_enabled(), torch._C._get_mkldnn_enabled()),
             self.arguments["one_graph"],
-            torch._C._dispatch_tls_local_include_set().raw_repr(),
-            torch._C._dispatch_tls_local_exclude_set().raw_repr(),
             [len(getattr(torch.nn.modules.module, f"_global_{name}")) for name in _GLOBAL_HOOKS],
         ]
 
-    def trace(self, **changes: Any) -> Any:
+    def trace(self) -> Any:
         """Let Dynamo do its work."""
-        token = _current.set(self)
+        token, hooks = _current.set(self), self.arguments["hooks"]
+
+        # Dynamo calls this last, and then clears what it has recorded.
+        def keep(guards: DynamoGuards) -> None:
+            if self.output is not None:
+                self._keep(list(guards), self._is_in_a_mode or hooks.guard_filter_fn is not None)
+
         try:
             with _guard_settings(), _unseen_by_other_threads(), self._limit():
-                return self._trace(**{**self.arguments, **changes})
+                watched = dataclasses.replace(hooks, guard_export_fn=keep)
+                return self._trace(**{**self.arguments, "hooks": watched})
         finally:
             _current.reset(token)
+
+    def _keep(self, guards: list[DynamoGuard], is_unusual: bool) -> None:
+        output, concrete = self.output, dynamo_guards.convert_to_concrete_values
+        context = output.tracing_context
+        self.inlined = [*context.traced_code, *context.previously_inlined_functions]
+        words = (
+            w for code in self.inlined for w in (code.co_name, *code.co_consts, *code.co_names)
+        )
+        on_sizes = [guard for guard in guards if guard.create_fn_name() == "SHAPE_ENV"]
+        self.built = Built(
+            [DynamoGuard(guard.originating_source, guard.create_fn) for guard in guards],
+            list(output.guard_on_key_order),
+            {
+                source: {part: concrete(layout[part]) for part in ("size", "stride")}
+                for source, layout in output.input_source_to_sizes_strides.items()
+            },
+            [condition for guard in on_sizes for condition in guard.code_list or ()],
+            output.name_of_builtins_dict_key_in_fglobals,
+            frozenset(word for word in words if type(word) is str and word.isidentifier())
+            | {code.co_qualname for code in self.inlined},
+            not output.compile_subgraph_reason.graph_break,
+            not (is_unusual or output.aotautograd_guards),
+        )
 
     def _limit(self) -> AbstractContextManager[Any]:
         if self.code not in _never_eager:
@@ -203,48 +241,23 @@ class Frame:
         skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
         return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
 
-    def trace_and_keep(self) -> tuple[Any, Callable[[], Traced]]:
-        """Also returns a function that extracts the trace, or raises `NotStorable`."""
-        kept: list[Any] = []
-
-        # Dynamo calls this last, and then clears what it has recorded.
-        def keep(guards: DynamoGuards) -> None:
-            if self.graph is not None:
-                output = self.graph[0]
-                context = output.tracing_context
-                inlined = [*context.traced_code, *context.previously_inlined_functions]
-                kept.extend((list(guards), dict(output.input_source_to_sizes_strides), inlined))
-
-        hooks = dataclasses.replace(self.arguments["hooks"], guard_export_fn=keep)
-        result = self.trace(hooks=hooks)
-
-        def extract() -> Traced:
-            if not kept or self.graph is None or result.guarded_code is None:
-                raise NotStorable("the runner does not execute it")
-            (output, compiled), (guards, layouts, inlined) = self.graph, kept
-            trace = self._extract(output, result.guarded_code.code, guards, layouts)
-            return Traced(trace, compiled, inlined)
-
-        return result, extract
-
-    def _extract(
-        self, output: Any, code: CodeType, guards: list[DynamoGuard], layouts: Mapping[Source, Any]
-    ) -> Trace:
-        if output.compile_subgraph_reason.graph_break:
+    def extract(self, result: Any) -> Trace:
+        """From what `trace` returned. Raises `NotStorable`."""
+        built, code = self.built, result.guarded_code.code
+        if built is None or self.storable is None:
+            raise NotStorable("the runner does not execute it")
+        if not built.is_whole:
             raise NotStorable("a graph break follows it")
-        if output.aotautograd_guards:
-            raise NotStorable("it depends on which inputs share memory")
-        names, modules = self._name_globals(output)
+        if not built.can_be_rebuilt:
+            raise NotStorable("it depends on which inputs share memory, or its guards are filtered")
+        names, modules = self._name_globals(self.output)
         rename = functools.partial(_renamed, names=names)
         found: dict[Guard, None] = {}
-        conditions = []
-        for guard in guards:
+        for guard in built.guards:
             kind, keywords = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
             builder = getattr(dynamo_guards.GuardBuilder, kind, None)
             if guard.inner_create_fn() is not builder or getattr(guard.create_fn, "args", None):
                 raise NotStorable(f"it has a guard of the kind {kind}")
-            if kind == "SHAPE_ENV":
-                conditions = list(guard.code_list or ())
             # A tensor's value is that of its source.
             given = {
                 n: rename(x) for n, x in keywords.items() if n not in ("value", "recompile_hint")
@@ -253,9 +266,8 @@ class Frame:
             sources = [source, *(x for x in given.values() if isinstance(x, Source))]
             is_global = any(get_global_source_name(x) is not None for x in sources)
             found[Guard(kind, source, tuple(given.items()), is_global)] = None
-        if any(name in condition for name in names for condition in conditions):
+        if any(name in condition for name in names for condition in built.size_conditions):
             raise NotStorable("a condition on its sizes names an object by its address")
-        concrete = dynamo_guards.convert_to_concrete_values
         renamed = tuple(names.get(name, name) for name in code.co_names)
         written = set(map(id, self.code.co_consts))
         added = {at: x for at, x in enumerate(code.co_consts) if id(x) not in written}
@@ -265,12 +277,9 @@ class Frame:
             added,
             modules,
             list(found),
-            [rename(source) for source in output.guard_on_key_order],
-            {
-                rename(source): {part: concrete(layout[part]) for part in ("size", "stride")}
-                for source, layout in layouts.items()
-            },
-            conditions,
+            list(map(rename, built.ordered)),
+            {rename(source): layout for source, layout in built.layouts.items()},
+            built.size_conditions,
         )
 
     def _name_globals(self, output: Any) -> tuple[dict[str, str], dict[str, str]]:
@@ -291,11 +300,24 @@ class Frame:
                 raise NotStorable(f"importing {module.__name__} gives another module")
         return names, {alias: module.__name__ for alias, module in modules.items()}
 
-    def install(self, trace: Trace, compiled: Callable[..., Any]) -> Any:
+    def add_globals(self, trace: Trace) -> bool:
+        """Import what the trace did. False if one of the names stands for something else."""
+        added = {alias: importlib.import_module(name) for alias, name in trace.modules.items()}
+        added[_BUILTINS] = self.arguments["builtins"]
+        return all(self.globals.setdefault(name, x) is x for name, x in added.items())
+
+    def install(self, trace: Trace, words: frozenset[str], compiled: Callable[..., Any]) -> Any:
         """In place of `trace`. Returns None if the guards, once built, refuse this call."""
-        guards = self._build_guards(trace)
+        live = []
+        for kind, source, keywords, _ in trace.guards:
+            build = getattr(dynamo_guards.GuardBuilder, kind)
+            build = functools.partial(build, **dict(keywords)) if keywords else build
+            live.append(DynamoGuard(source, build))
+        built = Built(live, trace.ordered, trace.layouts, trace.size_conditions, _BUILTINS, words)
+        guards = self.build_guards(built, earlier_graphs(self.arguments))
         if not guards.check(self.locals):
             return None
+        self.built = built
         name = f"{_GRAPH}_{uuid.uuid4().hex}"
         code = marshal.loads(trace.bytecode)
         code = code.replace(
@@ -313,18 +335,16 @@ class Frame:
         label = f"Torch-Compiled Region: {compile_id}"
         return wrap_guarded_code(GuardedCode(code, guards, compile_id, label))
 
-    def _build_guards(self, trace: Trace) -> Any:
+    def build_guards(self, built: Built, entries: Any = None) -> Any:
         guards = DynamoGuards()
-        for kind, source, keywords, _ in trace.guards:
-            build = getattr(dynamo_guards.GuardBuilder, kind)
-            build = functools.partial(build, **dict(keywords)) if keywords else build
-            guards.inner.add(DynamoGuard(source, build))
+        for guard in built.guards:
+            guards.inner.add(DynamoGuard(guard.originating_source, guard.create_fn))
         state = OutputGraphGuardsState(
             local_scope=self.locals,
             global_scope=self.globals,
             torch_function_mode_stack=[],
-            guard_on_key_order=set(trace.ordered),
-            input_source_to_sizes_strides=trace.layouts,
+            guard_on_key_order=set(built.ordered),
+            input_source_to_sizes_strides=built.layouts,
             dual_level=-1,
             functorch_layers=[],
             current_device=None,
@@ -332,16 +352,30 @@ class Frame:
             _guards=guards,
             _aotautograd_guards=[],
             skip_guards_check=True,
-            name_of_builtins_dict_key_in_fglobals=_BUILTINS,
+            name_of_builtins_dict_key_in_fglobals=built.builtins,
         )
-        conditions = _ShapeGuardsHelper(trace.size_conditions)
+        conditions = _ShapeGuardsHelper(built.size_conditions)
         parts = dynamo_guards.ShapeCodeParts(conditions, conditions, None, True, [])
-        output, entries = OutputGraphCommon(state), earlier_graphs(self.arguments)
         with _guard_settings():
-            built = dynamo_guards.CheckFunctionManager(
-                self.code, output, entries, shape_code_parts=parts
-            )
-        return built.guard_manager
+            return dynamo_guards.CheckFunctionManager(
+                self.code, OutputGraphCommon(state), entries, shape_code_parts=parts
+            ).guard_manager
+
+
+def _global_state() -> object:
+    """Dynamo changes some of it while it traces."""
+    state = json.loads(str(torch._C._dynamo.guards.GlobalStateGuard().__getstate__()))
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return state | {"num_threads": None}, [each.raw_repr() for each in keys]
+
+
+def _is_in_a_mode() -> bool:
+    return bool(
+        torch._C._len_torch_function_stack()
+        or not torch._C._is_torch_function_enabled()
+        or torch._C._functorch.get_dynamic_layer_stack_depth()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def _guard_settings() -> AbstractContextManager[Any]:
@@ -399,17 +433,15 @@ def _renamed(source: Any, names: Mapping[str, str]) -> Any:
 class Scope:
     """Reads, in this process, the places that a trace's guards name."""
 
-    def __init__(self, frame: Frame) -> None:
-        self._frame = frame
-        self._names = {"L": frame.locals, "G": frame.globals}
+    def __init__(self, given: Mapping[str, Any], names: dict[str, Any]) -> None:
+        self._names: dict[str, Any] = {"L": given, "G": names}
         self._helpers = {**SYMPY_INTERP, **dynamo_guards._get_closure_vars()}
         self._values: dict[Source, Any] = {}
 
-    def add_globals(self, trace: Trace) -> bool:
-        """Import what the trace did. False if one of the names stands for something else."""
-        added = {alias: importlib.import_module(name) for alias, name in trace.modules.items()}
-        added[_BUILTINS] = self._frame.arguments["builtins"]
-        return all(self._frame.globals.setdefault(name, x) is x for name, x in added.items())
+    def reader(self, sources: list[Source]) -> Callable[[Mapping[str, Any]], list[Any]]:
+        """A quick function that reads these for another call's locals."""
+        text = f"lambda L: [{', '.join(source.name for source in sources)}]"
+        return eval(text, {**self._helpers, "G": self._names["G"]})
 
     def read(self, source: Source) -> Any:
         return source.get_value(self._names, self._helpers, self._values)
@@ -428,14 +460,14 @@ def hook_counts(module: torch.nn.Module) -> list[int]:
     return [*counts, state.get("_compiled_call_impl") is not None]
 
 
-def attribute_tables(owner: object) -> list[Mapping[str, Any]]:
-    """The dicts in which an object's own attributes are looked up."""
-    try:
-        state = object.__getattribute__(owner, "__dict__")
-    except AttributeError:
-        return []
-    inner = ("_parameters", "_buffers", "_modules") if isinstance(owner, torch.nn.Module) else ()
-    return [state, *(state.get(name, {}) for name in inner)]
+def graph_name(code: CodeType) -> str:
+    """The global through which a whole function's new bytecode calls its graph."""
+    return next(name for name in code.co_names if name.startswith(("__compiled_fn", _GRAPH)))
+
+
+def graph_of(function: FunctionType) -> Any:
+    """What the backend returned."""
+    return inspect.unwrap(function.__globals__[graph_name(function.__code__)])
 
 
 def is_folded(function: object) -> bool:

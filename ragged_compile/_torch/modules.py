@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch._dynamo
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 # A buffer with more elements is taken for a weight, which a forward pass does not change.
 LARGEST_STATE = 1 << 16
+# The attributes that a call in inference does not read, or reads only to find hooks.
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
+REPLICATE = "_replicate_for_data_parallel"
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -25,6 +29,13 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def shallow_copy(module: nn.Module) -> Any:
+    """Of the same class and with the same attributes, but with its own table of children."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
+    return twin
 
 
 def scratch_copy(module: nn.Module) -> Any:
@@ -52,40 +63,16 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     ]
 
 
-class _Proxy:
-    __slots__ = ()
-
-    def __init_subclass__(cls) -> None:
-        """Keeps the proxy's class out of any registry that the module's class has."""
-
-    def __getattr__(self: Any, name: str) -> Any:
-        if name in self._modules:
-            return self._modules[name]
-        return super().__getattr__(name)  # type: ignore[misc]
+def attribute_tables(owner: object) -> list[dict[str, Any]]:
+    """The dicts in which an object's own attributes are looked up."""
+    if isinstance(owner, type) or not type(owner).__dictoffset__:
+        return []
+    state = object.__getattribute__(owner, "__dict__")
+    inner = ("_parameters", "_buffers", "_modules") if isinstance(owner, nn.Module) else ()
+    return [state, *(state[name] for name in inner if name in state)]
 
 
-def _call_forward(proxy: Any, /, *args: Any, **keywords: Any) -> Any:
-    return proxy.forward(*args, **keywords)
-
-
-@functools.lru_cache(maxsize=256)
-def _proxy_class(kind: type, bases: tuple[type, ...], direct: bool) -> type:
-    # A slot hides the entry of the same name in the instance's dict.
-    slots = ("forward", "_modules", "_compiled_call_impl")
-    names: dict[str, Any] = {"__module__": kind.__module__, "__class__": property(lambda _: kind)}
-    names |= {"__call__": _call_forward} if direct else {}
-    return type(kind.__name__, (_Proxy, kind, *bases), {"__slots__": slots, **names})
-
-
-def proxy_of(module: nn.Module, *bases: type, direct: bool = False) -> Any:
-    """A second object with the module's own ``__dict__``, so each sees what is set on the other.
-
-    Only its ``forward``, which starts as the class's, and its table of children are its own.
-    """
-    kind: Any = type(module)
-    proxy: Any = object.__new__(_proxy_class(kind, bases, direct))
-    object.__setattr__(proxy, "__dict__", vars(module))
-    object.__setattr__(proxy, "_modules", dict(module._modules))
-    proxy._compiled_call_impl = None
-    proxy.forward = kind.forward.__get__(proxy)
-    return proxy
+def tensor_check(*tensors: Tensor) -> Callable[..., bool]:
+    """A native test that tensors have the types, dtypes, devices and layouts that these have."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

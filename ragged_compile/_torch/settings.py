@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import re
 import threading
 import types
@@ -16,6 +15,7 @@ import torch.fx.experimental._config as shape_config
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationNew
 
+from .. import _quirks
 from ..options import is_strict
 from .versions import SETTINGS_ARE_PER_THREAD, read_source
 
@@ -43,9 +43,8 @@ class _ThreadSettings:
     def __enter__(self) -> None:
         self.outer = getattr(_scope, "reverts", None)
         _scope.reverts = [patch() for patch in _PATCHERS]
-        # transformers adds this method. A notice in the middle of a model would split its graph.
-        if notice := getattr(logging.Logger, "warning_once", None):
-            ignoring = _ignoring(notice, *_dynamo_config.ignore_logging_functions)
+        if _quirks.notices:
+            ignoring = _ignoring(*_quirks.notices, *_dynamo_config.ignore_logging_functions)
             _scope.reverts.append(ignoring())
 
     def __exit__(self, *exception: object) -> None:

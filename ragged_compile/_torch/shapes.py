@@ -159,3 +159,7 @@ def is_data_dependent(size: sympy.Expr) -> bool:
 def forget_pending_sizes(fake_mode: Any) -> None:
     """After a failure, drop the data-dependent sizes that no node came to hold."""
     fake_mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
+def symbols_in(size: Size) -> set[sympy.Symbol]:
+    return expression(size).free_symbols

@@ -1,5 +1,7 @@
-"""The warm start: graphs that an earlier process traced. See docs/deployment.md."""
+"""What a trace leaves: a `Captured` that can be stored, and a `Bound` that runs."""
 
-from .warm_start import Outcome, load_or_trace, outcomes
+from .bound import Bound, Shelf
+from .captured import Outcome, capture, outcomes
+from .programs import load_or_generate
 
-__all__ = ["Outcome", "load_or_trace", "outcomes"]
+__all__ = ["Bound", "Outcome", "Shelf", "capture", "load_or_generate", "outcomes"]

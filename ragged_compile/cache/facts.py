@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch import frames
-from .._torch.frames import Frame, Guard, NotStorable, Scope, Trace, Traced
+from .._torch.frames import Frame, Guard, NotStorable, Scope, Trace
+from .._torch.modules import attribute_tables
 from .fingerprints import Fingerprints, digest, is_plain
 
 # These have no source. `Frame.settings` and `Trace.size_conditions` stand in for them.
@@ -35,7 +36,7 @@ _STANDARD_LIBRARY = os.path.join(os.path.dirname(inspect.__file__), "")
 
 
 class Evidence(NamedTuple):
-    words: frozenset[str]  # the names and strings in the traced code: attributes, perhaps
+    words: frozenset[str]
     functions: list[tuple[str, str]]  # traced, but out of every guard's reach: module and name
     facts: list[Any]
 
@@ -44,27 +45,21 @@ class Reader:
     """Works out the facts of one frame, for any number of traces."""
 
     def __init__(self, frame: Frame) -> None:
-        self.frame, self.scope = frame, Scope(frame)
+        self.frame, self.scope = frame, Scope(frame.locals, frame.globals)
         self.fingerprints = Fingerprints(frame.globals)
         self.addresses: set[int] = set()  # of the objects whose identity is guarded
 
-    def gather(self, traced: Traced) -> Evidence:
+    def gather(self, trace: Trace, words: frozenset[str]) -> Evidence:
         """Raises `NotStorable` if something that the trace relied on has no fact."""
-        trace = traced.trace
+        inlined = self.frame.inlined
         for constant in trace.constants.values():
             if not is_plain(constant):
                 raise NotStorable(f"its bytecode holds a {type(constant).__name__} of this process")
-        words = frozenset(
-            word
-            for code in traced.inlined
-            for word in (*code.co_consts, *code.co_names)
-            if type(word) is str and word.isidentifier()
-        )
         self.fingerprints.of(self.frame.code)
         facts = list(_Facts(self, trace, words))
-        unseen = [code for code in traced.inlined if id(code) not in self.fingerprints.code_seen]
+        unseen = [code for code in inlined if id(code) not in self.fingerprints.code_seen]
         functions = sorted({found for code in unseen if (found := self._find(code))})
-        for code in traced.inlined:
+        for code in inlined:
             if id(code) in self.fingerprints.stray_code:
                 raise NotStorable(f"{code.co_qualname} reads the globals of no imported module")
             if (module := _standard_module(code)) and not _is_stateless(module, code):
@@ -86,7 +81,7 @@ class Reader:
         return self.fingerprints.of(_look_up(*name))
 
     def _find(self, code: CodeType) -> tuple[str, str] | None:
-        """The versions of Python and torch vouch for the library's and the tracer's own code."""
+        """Skip standard-library and Dynamo code: the cache key includes their versions."""
         if _standard_module(code) or code.co_filename.startswith(_TORCH_TRACER):
             return None
         module = inspect.getmodule(code)
@@ -122,7 +117,7 @@ class _Facts:
 
     def __init__(self, reader: Reader, trace: Trace, words: frozenset[str]) -> None:
         self.scope, self.fingerprints = reader.scope, reader.fingerprints
-        self.addresses = reader.addresses
+        self.frame, self.addresses = reader.frame, reader.addresses
         self.trace, self.words = trace, words
         self.numbers: dict[int, int] = {}
 
@@ -131,7 +126,7 @@ class _Facts:
         yield all(scope.holds(test) for test in trace.size_conditions if "G[" not in test)
         yield from self._of_guards([guard for guard in trace.guards if not guard.is_global])
         # Only now, so that the entry of another model imports nothing.
-        if not scope.add_globals(trace):
+        if not self.frame.add_globals(trace):
             raise NotStorable("one of its modules was replaced")
         yield from self._of_guards([guard for guard in trace.guards if guard.is_global])
         yield [self.keys(scope.read(source)) for source in trace.ordered]
@@ -172,7 +167,7 @@ class _Facts:
         """Of those that the code names. A trace may import submodules, so they are left out."""
         return sorted(
             name
-            for table in frames.attribute_tables(owner)
+            for table in attribute_tables(owner)
             for name in self.words & table.keys()
             if not isinstance(table[name], ModuleType)
         )

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from .. import _quirks
 from .._torch.frames import NotStorable, is_assumed_constant
 from .._torch.retrace import OPS
 
@@ -41,9 +42,7 @@ _NATIVE = (
 _WRAPPED = ("__func__", "fget", "fset", "func", "__wrapped__")
 # Python adds these to a class on first use, or they change with no effect on what it does.
 _INCIDENTAL = frozenset({"__annotations__", "__doc__", "__firstlineno__", "__slotnames__"})
-# transformers adds this to nn.Module when it first initialises a model's weights.
-_INCIDENTAL |= {"smart_apply"}
-_IMMUTABLE_TYPE = 1 << 8
+IMMUTABLE_TYPE = 1 << 8
 
 
 def digest(*parts: object) -> str:
@@ -163,8 +162,8 @@ class Fingerprints:
     def _own_part(self, kind: type) -> str:
         key = -id(kind)
         if key not in self._known:
-            members = {} if kind.__flags__ & _IMMUTABLE_TYPE else vars(kind)
-            names = sorted(members.keys() - _INCIDENTAL)
+            members = {} if kind.__flags__ & IMMUTABLE_TYPE else vars(kind)
+            names = sorted(members.keys() - _INCIDENTAL - _quirks.idle_members)
             if any(is_assumed_constant(getattr(m, "__func__", m)) for m in _methods(members)):
                 raise NotStorable(f"a method of {kind.__name__} is assumed to give a constant")
             outlines = [(name, self.outline(members[name])) for name in names]

@@ -70,14 +70,16 @@ def write(key: str, name: str, payload: bytes) -> None:
             remove(path)
 
 
-def mark_used(path: Path) -> None:
+def mark_used(path: Path | None) -> None:
     with contextlib.suppress(OSError):
-        os.utime(path)
+        if path is not None:
+            os.utime(path)
 
 
-def remove(path: Path) -> None:
+def remove(path: Path | None) -> None:
     with contextlib.suppress(OSError):
-        path.unlink()
+        if path is not None:
+            path.unlink()
 
 
 def _folder() -> Path:

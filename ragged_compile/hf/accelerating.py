@@ -45,7 +45,13 @@ def _check_prefix_cache(target: Any, tokens: Any, options: Options) -> None:
 def restore(target: Target, /) -> Target:
     """Undo ``accelerate``. Returns ``target``."""
     module = libraries.module_of(target)
-    for owner in (target, module, libraries.generator_of(module)):
+    generator = libraries.generator_of(module)
+    for owner in (
+        target,
+        module,
+        generator,
+        None if generator is None else libraries.encoder_of(generator),
+    ):
         if owner is not None:
             remove_overrides(owner)
     return target

@@ -16,16 +16,7 @@ from .outputs_used import Features
 # The library's own steps that treat each sequence by itself, and of which only Pooling and
 # Transformer can read the prompt's length.
 _STEPS = frozenset({"Transformer", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"})
-# Encoders whose padding is all removed.
-_ENCODERS = (
-    "albert bert camembert deberta deberta_v2 distilbert electra ernie megatron_bert modernbert "
-    "mpnet roberta roformer xlm_roberta"
-)
-_INNER_HOMES = (
-    *(f"transformers.models.{name}." for name in _ENCODERS.split()),
-    "transformers.activations",
-    "torch.nn.modules.",
-)
+_LIBRARIES = ("sentence_transformers.", "transformers.", "torch.nn.modules.")
 _PER_TOKEN = frozenset({"input_ids", "attention_mask", "token_type_ids"})
 
 
@@ -34,9 +25,7 @@ def _is_stock(module: nn.Module, homes: tuple[str, ...]) -> bool:
     forward = type(module).forward
     # A wrapper may copy the function's __module__, but not its globals.
     home = getattr(forward, "__globals__", {}).get("__name__", "")
-    is_own = type(module).__module__.startswith(homes) and home.startswith(
-        (*homes, "transformers.")
-    )
+    is_own = type(module).__module__.startswith(homes) and home.startswith(homes)
     return is_own and "forward" not in vars(module) and not forward_hooks_of(module)
 
 
@@ -67,32 +56,34 @@ def _reads_prompt_length(step: Any) -> bool:
     return declared is None or "prompt_length" in declared or "prompt_length" not in kept_back
 
 
-def is_lone_sequence(features: Features) -> bool:
+def _sequences(features: Features) -> int:
+    """How many there are, or 0 unless the features are those of plain text."""
     mask = features.get("attention_mask")
-    if type(mask) is not Tensor or mask.dim() != 2 or len(mask) != 1 or not mask.is_cpu:
-        return False
-    return all(
+    if type(mask) is not Tensor or mask.dim() != 2 or not mask.is_cpu:
+        return 0
+    return len(mask) * all(
         given.shape == mask.shape if name in _PER_TOKEN else type(given) is str
         for name, given in features.items()
     )
 
 
-def takes_a_neighbour(model: nn.Module) -> bool:
-    """Whether one more sequence, of one token, is cheap, and unseen by the user's code."""
-    if not _has_stock_steps(model):
-        return False
-    for step in children_of(model).values():
-        pooling = getattr(step, "pooling_mode", "mean")
-        inner = [module for module in step.modules() if module is not step]
-        if pooling not in ("mean", "cls") or any(module.training for module in step.modules()):
-            return False
-        if not all(_is_stock(module, _INNER_HOMES) for module in inner):
-            return False
-    return True
+def is_lone_sequence(features: Features) -> bool:
+    return _sequences(features) == 1
 
 
-def with_neighbour(features: Features) -> Features:
-    """Torch gives a batch of one a graph of its own, which a batch of two does not need."""
+def is_batch(features: Features) -> bool:
+    return _sequences(features) > 1
+
+
+def runs_only_library_code(model: nn.Module) -> bool:
+    """So that no code of the user's sees a trial call, and no random number is drawn."""
+    inner = [module for module in model.modules() if module is not model]
+    is_stock = all(_is_stock(module, _LIBRARIES) and not module.training for module in inner)
+    return is_stock and libraries.takes_features(model)
+
+
+def with_dummy(features: Features) -> Features:
+    """A second sequence, of one token. Torch gives a batch of one a graph of its own."""
     found = dict(features)
     for name in _PER_TOKEN & features.keys():
         found[name] = torch.cat((features[name], features[name]))

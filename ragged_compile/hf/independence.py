@@ -25,6 +25,7 @@ from ragged_compile._torch.modules import scratch_copy
 from ragged_compile.aten.dependence import Dependence, Unproven, union
 
 from .libraries import with_first
+from .overrides import Override
 
 # It looks at the whole mask only to learn whether attention can do without one.
 _MASKS = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
@@ -55,14 +56,17 @@ def of_generator(model: Any, outputs: Any = None) -> Obstacles:
         return Obstacles(*[f"its sequences are not proven independent ({reason})"] * 3)
 
 
-def are_texts_apart(model: nn.Module, call: Callable[..., Any], features: dict[str, Any]) -> bool:
-    """``sequences``, for ``call(model, features)`` on a sentence-transformers model."""
+def are_texts_apart(model: Any, call: Callable[..., Any], features: Any, settings: Any) -> bool:
+    """``sequences``, for ``call(model, features, settings)`` on a sentence-transformers model."""
 
     def run(rows: slice) -> Tensor:
         inputs = {name: x[rows] if isinstance(x, Tensor) else x for name, x in given.items()}
-        return torch.cat([x.reshape(len(x), -1).float() for x in call(twin, inputs).values()], 1)
+        found = call(twin, inputs, settings).values()
+        return torch.cat([x.reshape(len(x), -1).float() for x in found], 1)
 
     try:
+        if any(module.training for module in model.modules()):
+            return False
         (twin, dependence), given = _prepared(model), dict(features)
         for name, tensor in features.items():
             if isinstance(tensor, Tensor):
@@ -80,7 +84,10 @@ def are_texts_apart(model: nn.Module, call: Callable[..., Any], features: dict[s
 def _prepared(model: nn.Module) -> tuple[Any, Dependence]:
     twin, dependence = scratch_copy(model), Dependence(_MASKS)
     for module in twin.modules():
-        vars(module).pop("forward", None)
+        if isinstance(forward := vars(module).pop("forward", None), Override):
+            forward = forward.replaced
+        if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
+            raise Unproven("a module's forward has been replaced")
         home = getattr(type(module).forward, "__globals__", {}).get("__name__")
         is_stock = type(module).__module__.startswith("transformers.")
         if (

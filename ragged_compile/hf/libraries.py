@@ -45,6 +45,10 @@ def generator_of(module: Any) -> Any:
     return None
 
 
+def encoder_of(generator: Any) -> nn.Module | None:
+    return generator.get_encoder() if generator.config.is_encoder_decoder else None
+
+
 def usual_method(target: Any) -> str:
     if is_text_encoder(target):
         return "predict" if is_cross_encoder(target) else "encode"

@@ -6,19 +6,20 @@ Pickles of accelerated models name this module and its classes.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from ragged_compile._torch import layers, recompiles
+from ragged_compile._torch.frames import Frame
 from ragged_compile._torch.modules import forward_hooks_of
 from ragged_compile.api import compile_with
 from ragged_compile.frontend.quantised import untraceable_layer
 from ragged_compile.options import Options
 
 from . import features, independence, libraries, outputs_used
+from .graphs import Graphs
 from .outputs_used import Selection
 from .overrides import Override
 
@@ -31,64 +32,88 @@ class _Use(NamedTuple):
 
 
 _use: ContextVar[_Use | None] = ContextVar("use", default=None)
-# The modules of the model whose ``generate`` is running. It compiles their layers by itself.
-generating: ContextVar[frozenset[nn.Module]] = ContextVar("generating", default=frozenset())
 
 
-class CompiledForward(Override):
-    # Whether a lone text runs beside another, and how many graphs there were when that was decided.
-    _pairs, _graphs_seen = True, -1
+class Compiling(Override):
+    """One with graphs. A pickle or a deep copy carries those that can be stored."""
+
+    saved = (*Override.saved, "options", "programs")
+
+    def __init__(self, owner: Any, name: str, options: Options) -> None:
+        super().__init__(owner, name)
+        self.options = options
+        self.programs: dict[str, dict[str, Any]] = {}  # `Shelf.captured`, by the function's name
+        self.shelves: dict[str, Any] = {}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        super().__setstate__(state)
+        self.shelves = {}
+
+    def shelve(self, name: str, graphs: Graphs) -> Any:
+        graphs.captured = self.programs.setdefault(name, {})
+        return self.shelves.setdefault(name, graphs)
+
+
+class _Selected(Graphs):
+    # Batch 1 or more, times length 1 or more, times each autograd mode and set of arguments.
+    most = 32
+
+    def __init__(self, selection: Selection, options: Options, fullgraph: bool) -> None:
+        padding = options.padding if selection is outputs_used.unknown else "exact"
+        super().__init__(selection, dataclasses.replace(options, padding=padding))
+        self.selection, self.fullgraph = selection, fullgraph
+
+    def compile(self) -> Callable[..., Any]:
+        settings = {"fullgraph": self.fullgraph, "isolated": True}
+        return compile_with(self.function, self.options, **settings, shelf=self)
+
+    def examine(self, frame: Frame) -> None:
+        forward, given = frame.locals["forward"], frame.locals.get("features")
+        is_due = given is not None and frame.notes["is_pure"] and features.is_batch(given)
+        frame.notes["is_independent"] = is_due and independence.are_texts_apart(
+            getattr(forward, "__self__", None), self.selection, given, frame.locals["settings"]
+        )
+
+
+class CompiledForward(Compiling):
+    saved = (*Compiling.saved, "fullgraph")
     has_run = False
     notice: str | None = None  # why the first call left no graph
+    _may_try_a_dummy = True  # until a call shows that the model does not trace whole
 
     def __init__(self, module: nn.Module, options: Options, fullgraph: bool) -> None:
-        super().__init__(module, "forward")
-        self.options, self.fullgraph = options, fullgraph
-        self.compiled: dict[Selection, Callable[..., Any]] = {}
+        super().__init__(module, "forward", options)
+        self.fullgraph = fullgraph
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled": {}, "_graphs_seen": -1, "has_run": False, "notice": None}
-
-    def __call__(self, *args: Any, **inputs: Any) -> Any:
-        if not self.is_active or layers.is_being_traced() or self.owner in generating.get():
-            return self.call_stock(*args, **inputs)
-        selection = self._selection()
-        if selection not in outputs_used.DROP_FEATURES:
-            return self._run(selection, *args, **inputs)
-        # A plain dict, whatever kind of mapping the tokenizer returned.
-        given, rest = dict(args[0]), args[1:]
-        features.drop_unused(self.owner, given, inputs)
-        if not inputs and features.is_lone_sequence(given) and self._may_pair(selection, given):
-            paired = self._run(selection, features.with_neighbour(given), *rest)
-            # That call may have compiled, because the model has changed.
-            if self._may_pair(selection, given):
-                return {name: found[:1] for name, found in paired.items()}
-        result = self._run(selection, given, *rest, **inputs)
-        self._may_pair(selection, given)
-        return result
-
-    def _run(self, selection: Selection, /, *args: Any, **inputs: Any) -> Any:
-        if selection not in self.compiled:
-            self.compiled.setdefault(selection, self._compile(selection))
-        result = layers.call_with_room(self.compiled[selection], self.stock(), *args, **inputs)
+    def run(self, /, *args: Any, **inputs: Any) -> Any:
+        selection, forward = self._selection(), self.stock()
+        graphs = self.shelves.get(name := selection.__name__) or self.shelve(
+            name, _Selected(selection, self.options, self.fullgraph)
+        )
+        if selection in outputs_used.DROP_FEATURES:
+            # A plain dict, whatever kind of mapping the tokenizer returned.
+            given = dict(*args)
+            features.drop_unused(self.owner, given, inputs)
+            is_lone = not inputs and features.is_lone_sequence(given)
+            result = self._run_lone(graphs, given) if is_lone else graphs(forward, given, inputs)
+        else:
+            result = graphs(forward, args, inputs)
         if not self.has_run:
-            self.has_run = True
-            if not layers.graphs_held(self.compiled[selection]):
-                self.notice = _why_uncompiled(self.owner)
+            self.has_run, self.notice = True, None if graphs.count else _why_uncompiled(self.owner)
         return result
 
-    def _may_pair(self, selection: Selection, given: outputs_used.Features) -> bool:
-        """Looking through the model takes too long for each call, but a change brings a new graph.
-
-        Undoing an edit does not recompile, so pairing then stays off.
-        """
-        graphs = recompiles.graphs_compiled()
-        if self._pairs and self._graphs_seen != graphs:
-            is_free = "padding" not in self.options.skip_passes and self.replaced is None
-            self._pairs = is_free and features.takes_a_neighbour(self.owner)
-            self._pairs = self._pairs and independence.are_texts_apart(self.owner, selection, given)
-            self._graphs_seen = graphs
-        return self._pairs
+    def _run_lone(self, graphs: Graphs, given: outputs_used.Features) -> Any:
+        """Beside a dummy sequence, where that is proven unseen and cheap, to save a graph."""
+        lone, paired = ((self.stock(), x, {}) for x in (given, features.with_dummy(given)))
+        bound = graphs.bind(*paired)
+        is_new = bound is None and self._may_try_a_dummy and graphs.bind(*lone) is None
+        if is_new and self.replaced is None and features.runs_only_library_code(self.owner):
+            graphs.trace(*paired)
+            bound = graphs.bind(*paired)
+            self._may_try_a_dummy = bound is not None
+        if bound is None or not (bound.notes["is_independent"] and bound.notes["is_packed"]):
+            return graphs(*lone)
+        return {name: found[:1] for name, found in bound.run(*paired).items()}
 
     def _selection(self) -> Selection:
         use = _use.get()
@@ -99,13 +124,6 @@ class CompiledForward(Override):
         if self.options.padding == "ignore" and libraries.takes_features(self.owner):
             return outputs_used.unpadded_features
         return outputs_used.unknown
-
-    def _compile(self, selection: Selection) -> Callable[..., Any]:
-        options = self.options
-        if selection is not outputs_used.unknown:
-            options = dataclasses.replace(options, padding="exact")
-        function = layers.with_own_graphs(selection)
-        return compile_with(function, options, fullgraph=self.fullgraph, isolated=True)
 
 
 def _why_uncompiled(model: nn.Module) -> str:
@@ -121,7 +139,7 @@ class Entry(Override):
         """None if the outputs go to the caller as they are."""
         return outputs_used.everything
 
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
+    def run(self, /, *args: Any, **keywords: Any) -> Any:
         selection = self.selection(args, keywords)
         token = _use.set(selection and _Use(libraries.module_of(self.owner), selection))
         try:

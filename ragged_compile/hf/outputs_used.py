@@ -5,52 +5,53 @@ Padding can be removed only from values that nobody uses, and a graph's outputs 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 Forward = Callable[..., Any]
 Selection = Callable[..., Any]
+Keywords = dict[str, Any]
 Features = dict[str, Any]  # the input and the output of a sentence-transformers model
 
 # The features that have a row for each token.
 _PER_TOKEN = ("token_embeddings", "all_layer_embeddings", "causal_logits")
 
 
-def unknown(forward: Forward, /, *args: Any, **inputs: Any) -> Any:
+def unknown(forward: Forward, args: Sequence[Any], inputs: Keywords) -> Any:
     """The only selection to which the option ``padding`` applies. The others stay exact."""
     return forward(*args, **inputs)
 
 
-def everything(forward: Forward, /, *args: Any, **inputs: Any) -> Any:
+def everything(forward: Forward, args: Sequence[Any], inputs: Keywords) -> Any:
     return forward(*args, **inputs)
 
 
 # The model stores every intermediate in the dict that it is given, which would make each an output.
 # Hence the copies.
-def sentence_embedding(forward: Forward, features: Features, /, **settings: Any) -> Features:
+def sentence_embedding(forward: Forward, features: Features, settings: Keywords) -> Features:
     return {"sentence_embedding": forward(dict(features), **settings)["sentence_embedding"]}
 
 
-def scores(forward: Forward, features: Features, /, **settings: Any) -> Features:
+def scores(forward: Forward, features: Features, settings: Keywords) -> Features:
     return {"scores": forward(dict(features), **settings)["scores"]}
 
 
-def token_embeddings(forward: Forward, features: Features, /, **settings: Any) -> Features:
+def token_embeddings(forward: Forward, features: Features, settings: Keywords) -> Features:
     found = forward(dict(features), **settings)
     used = {name: found[name] for name in ("attention_mask", "sentence_embedding") if name in found}
     tokens = _zero_padding(found["token_embeddings"], found["attention_mask"])
     return {**used, "token_embeddings": tokens}
 
 
-def unpadded_features(forward: Forward, /, input: Features, **settings: Any) -> Features:
+def unpadded_features(forward: Forward, args: Sequence[Any], inputs: Keywords) -> Features:
     """``padding="ignore"`` for a sentence-transformers model, which says itself what is padding.
 
     The mask that it returns may hold tokens that attention does not see, as in query expansion.
     """
-    given = input.get("attention_mask")
-    found = forward(input, **settings)
+    given = (args[0] if args else inputs["input"]).get("attention_mask")
+    found = forward(*args, **inputs)
     mask = found.get("attention_mask")
     if mask is None:
         return found
@@ -62,13 +63,13 @@ def unpadded_features(forward: Forward, /, input: Features, **settings: Any) -> 
     return found
 
 
-def logits(forward: Forward, /, **inputs: Any) -> Any:
-    output = forward(**inputs)
+def logits(forward: Forward, args: Sequence[Any], inputs: Keywords) -> Any:
+    output = forward(*args, **inputs)
     return {"logits": output["logits"]} if isinstance(output, dict) else output
 
 
-def token_logits(forward: Forward, /, **inputs: Any) -> Any:
-    output = forward(**inputs)
+def token_logits(forward: Forward, args: Sequence[Any], inputs: Keywords) -> Any:
+    output = forward(*args, **inputs)
     mask = inputs.get("attention_mask")
     if mask is None or not isinstance(output, dict):
         return output

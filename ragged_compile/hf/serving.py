@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ragged_compile._torch import layers
 from ragged_compile.options import Options
 from ragged_compile.report import Report, recording
 from ragged_compile.report.record import GraphBreak
@@ -88,12 +87,12 @@ def status(target: Any, /) -> Status:
     forward = forward_of(target)
     if forward is None:
         return Status(accelerated=False, warm=False, graphs=0)
-    compiled = list(forward.compiled.values())
+    compiled = list(forward.shelves.values())
     fallbacks = (forward.notice,) if forward.notice else ()
     if (generate := _generate_of(target)) is not None:
-        compiled += vars(generate).get("compiled", ())
+        compiled += list(generate.shelves.values())
         fallbacks += generate.latest_notices
-    graphs = sum(map(layers.graphs_held, compiled))
+    graphs = sum(shelf.count for shelf in compiled)
     is_warm = bool(graphs or fallbacks) and forward not in _warming
     return Status(accelerated=True, warm=is_warm, graphs=graphs, fallbacks=fallbacks)
 

@@ -35,6 +35,7 @@ class _Library:
         self.recipe = recipe
         self.loaded: ctypes.PyDLL | None = None
         self.failure: Exception | None = None
+        self.is_looked_for = False
         self.forget_threads()
 
     def forget_threads(self) -> None:
@@ -124,6 +125,16 @@ def kernels_available() -> bool:
     if not _loader.is_done:
         _loader.load()
     return _loader.core.loaded is not None
+
+
+def ready_core() -> ctypes.PyDLL | None:
+    """The core, if it needs no build and no wait."""
+    core = _loader.core
+    if core.loaded is None and not core.is_looked_for:
+        core.is_looked_for = True
+        with contextlib.suppress(OSError):
+            return core.load() if _find_prebuilt(core.recipe()) else None
+    return core.loaded
 
 
 def start_build() -> None:

@@ -16,8 +16,8 @@ from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
 
+from .._torch.patches import install
 from .._torch.patches.captured_sizes import avoids_breaks
-from .._torch.patches.graph_breaks import listen_for_breaks
 from .._torch.reporting import ending_break, traced_backend, traced_function
 from ..options import Options, is_strict
 from ..rewrite.remarks import Source
@@ -81,7 +81,7 @@ def is_wanted() -> bool:
 def recording(report: Report | None = None) -> Iterator[Report]:
     """Collect the graph breaks in this thread, and each graph that it compiles, cached or not."""
     report = Report() if report is None else report
-    listen_for_breaks(_note_break)
+    install("report", _note_break)
     token = _open_reports.set((*_open_reports.get(), report))
     try:
         yield report
@@ -134,7 +134,7 @@ def publish(
     if graph.before is not None and is_recorded():
         graph.measured = measure([graph.before, *graph.steps.values()], constants, inputs)
         graph.is_unpadded = is_unpadded(graph.before, constants, inputs)
-    listen_for_breaks(_note_break)
+    install("report", _note_break)
     _blame_breaks(graph, module)
     for report in _open_reports.get():
         report.graphs.append(graph)

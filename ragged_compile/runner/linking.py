@@ -1,50 +1,90 @@
-"""Join programs into one, which computes only once what they have in common."""
+"""Write out the layers that a program only marks, and compute once what they have in common."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Graph, Node
 
-from .program import Instruction, Program, Slot, with_frees
+from ..ops import layer_marks
+from ..rewrite import Refusal
+from ..rewrite.effects import viewed_by, written_by
+from .program import GETITEM, Instruction, Program, Slot, slots_in, with_frees
 
-# For each input of a program, the number of an input of the whole, or else ``~n`` for the nth of
-# all the outputs before it.
-Wiring = tuple[int, ...]
+_MARKS = layer_marks.ENTER, layer_marks.LEAVE, layer_marks.REPEAT
+_ENTER, _LEAVE, _REPEAT = (op.name() for op in _MARKS)
+# For a layer and the first of its kind: by the number of each input that is the first's own, what
+# the layer takes in its place.
+Swaps = Callable[[int, int], Mapping[int, Slot | Tensor]]
 
 
-def link(takes_tensor: Sequence[bool], calls: Sequence[tuple[Program, Wiring]]) -> Program:
-    """The result gives the outputs of all the programs, in order.
+def check_marks(graph: Graph, repeats: int) -> None:
+    """The passes take a mark's results for new memory, which is right only if none is edited."""
+    marks = [node for node in graph.nodes if node.target in _MARKS]
+    if sum(mark.target is layer_marks.REPEAT for mark in marks) != repeats:
+        raise Refusal("a layer's result is not used")
+    marked = _bases(n for mark in marks for n in (*mark.all_input_nodes, *mark.users))
+    if marked & _bases(target for node in graph.nodes for target in written_by(node)):
+        raise Refusal("a layer's argument or result is edited in place")
 
-    An input that is edited must share no memory with another input.
-    """
-    uses = Counter(source for _, wiring in calls for source in wiring)
-    slots = len(takes_tensor)
-    instructions: list[Instruction] = []
-    outputs: list[Any] = []
-    computed: dict[Hashable, tuple[int, ...]] = {}
-    for program, wiring in calls:
-        renamed = {at: Slot(n) if n >= 0 else outputs[~n] for at, n in enumerate(wiring)}
-        if any(uses[wiring[at]] > 1 for at in program.written):
-            computed.clear()
-        for instruction in program.instructions:
-            arguments = tuple(_renamed(instruction.arguments, renamed))
-            key = (instruction.op, _described(arguments))
-            results = computed.get(key) if instruction.is_shareable else None
+
+def _bases(nodes: Iterable[Node]) -> set[Node]:
+    return {base for node in nodes for base in _bases(viewed_by(node)) or {node}}
+
+
+def link(program: Program, more_inputs: int, swaps: Swaps) -> Program:
+    """The result takes the program's inputs, and then that many more tensors."""
+    takes_tensor = (*program.takes_tensor, *[True] * more_inputs)
+    linker, steps = _Linker(len(takes_tensor)), program.instructions
+    names: dict[int, Any] = {at: Slot(at) for at in range(len(program.takes_tensor))}
+    marks = {(s.op, s.arguments[1]): at for at, s in enumerate(steps) if s.op in (_ENTER, _LEAVE)}
+    reads = [slots_in(step.arguments) for step in steps]
+    for step in steps:
+        if step.op != _REPEAT:
+            linker.add(step, names)
+            continue
+        _, given, layer, first = step.arguments
+        start, end = marks[_ENTER, first], marks[_LEAVE, first]
+        own = {**swaps(layer, first), steps[start].results[0]: _renamed(given, names)}
+        # The layer is what depends on its arguments or its weights, and what it has written.
+        for at, inner in enumerate(steps[:end]):
+            is_inside = at > start and not inner.is_shareable
+            if at != start and (is_inside or not own.keys().isdisjoint(reads[at])):
+                linker.add(inner, ChainMap(own, names))
+        names[step.results[0]] = _renamed(steps[end].arguments[0], ChainMap(own, names))
+    outputs = tuple(_renamed(program.outputs, names))
+    return Program(takes_tensor, with_frees(linker.instructions, outputs), outputs, linker.slots)
+
+
+class _Linker:
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.instructions: list[Instruction] = []
+        self._computed: dict[Hashable, tuple[int, ...]] = {}
+
+    def add(self, step: Instruction, names: MutableMapping[int, Any]) -> None:
+        """``names`` says what has become of each of the program's slots, and gains the results."""
+        arguments = tuple(_renamed(step.arguments, names))
+        if step.op in (_ENTER, _LEAVE):
+            names[step.results[0]] = arguments[0]
+        elif step.op == GETITEM and isinstance(arguments[0], list):
+            names[step.results[0]] = arguments[0][arguments[1]]
+        else:
+            key = (step.op, _described(arguments))
+            results = self._computed.get(key) if step.is_shareable else None
             if results is None:
-                results = tuple(range(slots, slots + len(instruction.results)))
-                slots += len(results)
-                instructions.append(instruction._replace(arguments=arguments, results=results))
-                if instruction.is_shareable:
-                    computed[key] = results
-            renamed.update(zip(instruction.results, map(Slot, results)))
-        outputs += _renamed(program.outputs, renamed)
-    return Program(tuple(takes_tensor), with_frees(instructions, outputs), tuple(outputs), slots)
+                results = tuple(range(self.slots, self.slots + len(step.results)))
+                self.slots += len(results)
+                self.instructions.append(step._replace(arguments=arguments, results=results))
+                if step.is_shareable:
+                    self._computed[key] = results
+            names.update(zip(step.results, map(Slot, results)))
 
 
-def _renamed(operand: Any, names: dict[int, Any]) -> Any:
+def _renamed(operand: Any, names: Mapping[int, Any]) -> Any:
     if isinstance(operand, list | tuple):
         return [_renamed(item, names) for item in operand]
     return names[operand.index] if isinstance(operand, Slot) else operand

@@ -66,23 +66,12 @@ def encode(graph: Graph, constants: torch.nn.Module) -> Program:
             encoder.add(node)
     returned: Any = graph.output_node().args[0]
     outputs = tuple(encoder.operand(output) for output in returned)
-    inputs, written = graph.find_nodes(op="placeholder"), _written_values(graph)
     return Program(
-        takes_tensor=tuple(map(is_tensor, inputs)),
+        takes_tensor=tuple(map(is_tensor, graph.find_nodes(op="placeholder"))),
         instructions=with_frees(encoder.instructions, outputs),
         outputs=outputs,
         slots=encoder.slots,
-        written=tuple(at for at, node in enumerate(inputs) if node in written),
     )
-
-
-def _written_values(graph: Graph) -> set[Node]:
-    """With all that they are views of."""
-    found = {target for node in graph.nodes for target in written_by(node)}
-    for node in reversed(graph.nodes):
-        if node in found:
-            found.update(viewed_by(node))
-    return found
 
 
 class _Encoder:

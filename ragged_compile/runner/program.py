@@ -50,7 +50,6 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]  # slots and constants
     slots: int
-    written: tuple[int, ...] = ()  # the inputs that it edits
 
 
 def slots_in(operands: Any) -> list[int]:

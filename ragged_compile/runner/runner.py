@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..ops import chain, equal_rows, gather_op, paged  # noqa: F401  (a program may name their ops)
+# A program may name their ops.
+from ..ops import chain, equal_rows, gather_op, layer_marks, paged  # noqa: F401
 from . import native, reference
 from .program import Program
 

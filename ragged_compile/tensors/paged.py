@@ -12,7 +12,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ragged_compile._torch.inlining import constant_name, mark_fixed
 from ragged_compile._torch.kernels import may_have_tangents
-from ragged_compile._torch.patches.cat_tuples import find_in_tuples
+from ragged_compile._torch.patches import install
 from ragged_compile.ops.page_pool import PagePool, first_copies
 from ragged_compile.ops.paged import KEEP, READ, WRITE
 from ragged_compile.tensors.checks import reading_saved
@@ -300,7 +300,8 @@ def _check_saved(pages: Tensor, entries: Tensor, layout: str) -> None:
 
 
 def _in_new_pool(pages: Tensor, entries: Tensor, layout: str, max_pages: int | None) -> PagedCache:
-    find_in_tuples(PagedCache)
+    install("PagedCache", PagedCache)
+    install("scatters")
     pool = PagePool(pages.device, max_pages)
     pool.add_plane(pages)
     written = WRITE(pool.handle, pages)

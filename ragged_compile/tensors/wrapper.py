@@ -17,9 +17,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile._digest import source_digest
-from ragged_compile._torch.patches.collate import collate_by_stacking
-from ragged_compile._torch.patches.inner_sizes import hide_inner_sizes
-from ragged_compile._torch.patches.null_storage import refuse_as_data
+from ragged_compile._torch.patches import install
 from ragged_compile._torch.patches.outer_sizes import hidden_from_calling_convention
 from ragged_compile._torch.subclasses import (
     break_graph,
@@ -77,7 +75,7 @@ class WrapperTensor(Tensor):
         cls._handlers = dict(getattr(cls, "_handlers", {}))
         cls._resolved = {}
         _STORED_CLASSES.setdefault(cls.__name__, cls)
-        collate_by_stacking(cls)
+        install("each tensor class", cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """``__new__`` does the work, since its result may come from an autograd function."""
@@ -256,8 +254,8 @@ def _empty_storage(func: Any, x: WrapperTensor) -> Any:
 # These read or replace the wrapper's own memory, of which there is none.
 WrapperTensor._handlers = dict.fromkeys(("data=", "data_ptr", "const_data_ptr", "apply_"), _refuse)
 WrapperTensor._handlers |= {Tensor.__dlpack__: _refuse, "untyped_storage": _empty_storage}
-hide_inner_sizes(WrapperTensor)
-refuse_as_data(WrapperTensor)
+install("the tensor classes", WrapperTensor)
+install("scatters")
 
 
 def _in_own_storage(inner: Tensor) -> Tensor:

@@ -197,7 +197,7 @@ def test_another_dtype_cpu_option_mode_or_version_is_noticed(load):
         (torch.backends.cpu, "get_cpu_capability", lambda: "another"),
         (torch, "__version__", type(torch.__version__)(f"{torch.__version__}.1")),
         (module, "__version__", "2"),
-        (cache.warm_start, "source_digest", lambda: "another"),
+        (cache.captured, "source_digest", lambda: "another"),
     ]
     for patch in patches:
         with pytest.MonkeyPatch.context() as patcher:

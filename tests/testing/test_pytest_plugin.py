@@ -31,7 +31,7 @@ def test_fixture_starts_afresh(assert_max_graphs):
 
 def test_marker_and_fixture_in_a_users_project(tmp_path):
     (tmp_path / "test_user.py").write_text(USER_TESTS)
-    command = ["-m", "pytest", "--strict-markers", "-p", "ragged_compile.testing.plugin"]
+    command = ["-m", "pytest", "--strict-markers", "-p", "pytest_ragged_compile"]
     result = subprocess.run(
         [sys.executable, *command],
         cwd=tmp_path,

@@ -98,7 +98,6 @@ def _made_unknown_sizes(error: Exception) -> bool:
     return not shape_env or any(map(free_unbacked_symbols, shape_env.var_to_range))
 
 
-@functools.cache
 def capture_sizes() -> None:
     trace = convert_frame.compile_frame
     signature = inspect.signature(trace)

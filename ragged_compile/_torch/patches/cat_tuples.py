@@ -6,11 +6,9 @@ Dynamo looks for objects that are not tensors in lists but not in tuples, so it 
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 
-@functools.cache
 def find_in_tuples(kind: type) -> None:
     """Apply the patch for objects of this type. Nothing changes for any other."""
     from torch._dynamo.variables import TupleVariable, torch_function

@@ -35,7 +35,6 @@ def _fixed_range(start: Any, stop: Any, step: Any) -> tuple[int, int, int] | Non
     return start, start + guard_int((stop - start + step - 1) // step) * step, step
 
 
-@functools.cache
 def count_chunks() -> None:
     call_range = BuiltinVariable.call_range
 

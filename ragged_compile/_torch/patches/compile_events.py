@@ -19,11 +19,9 @@ from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.cache_size import exceeds_recompile_limit
 from torch._dynamo.guards import get_guard_fail_reason
 
-from ..entries import counting_own_graphs, without_borrowed
+from ..entries import counting_own_graphs, on_hits, without_borrowed
 from ..versions import graphs_tried
-
-# Its wrapper must lie under ours, which then sees a stored graph as well, and can be taken off.
-from . import frame_hook
+from . import frame_hook, install
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,8 @@ def watch(
     around_attempt: Callable[[Attempt], contextlib.AbstractContextManager[None]],
 ) -> Iterator[None]:
     """Report whether each cache lookup hit, and enter a context around each trace."""
+    # That wrapper must lie under ours, which then sees a stored graph too, and can be taken off.
+    install("backend")
     trace = convert_frame._compile
     signature = inspect.signature(trace)
 
@@ -87,8 +87,10 @@ def watch(
     watched_trace.__signature__ = signature  # type: ignore[attr-defined]
     outer_hook = set_guard_complete_hook(watched_lookup)  # type: ignore[arg-type]
     convert_frame._compile = watched_trace
+    on_hits.append(on_lookup)
     try:
         yield
     finally:
+        on_hits.remove(on_lookup)
         convert_frame._compile = trace
         set_guard_complete_hook(outer_hook)

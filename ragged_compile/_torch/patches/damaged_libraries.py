@@ -27,7 +27,6 @@ def is_whole(library: Path) -> bool:
     return magic == b"\x7fELF" and offset + size * count <= library.stat().st_size
 
 
-@functools.cache
 def rebuild_damaged_libraries() -> None:
     build = codecache._worker_compile_cpp
 

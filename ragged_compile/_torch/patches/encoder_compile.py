@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import pkgutil
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -30,7 +31,7 @@ def _options_of(compiled: Callable[..., Any]) -> dict[str, Any] | None:
     return {"mode": given.get("mode"), **given.get("options", {}), "fullgraph": context.fullgraph}
 
 
-def _exchanging(inference: Callable[..., Any], accelerate: Callable[..., Any]) -> Any:
+def _exchanging(inference: Callable[..., Any]) -> Any:
     @functools.wraps(inference)
     def run(model: Any, *args: Any, **keywords: Any) -> Any:
         compiled = model._compiled_call_impl
@@ -38,7 +39,7 @@ def _exchanging(inference: Callable[..., Any], accelerate: Callable[..., Any]) -
             return inference(model, *args, **keywords)
         model._compiled_call_impl = None
         try:
-            accelerate(model, **options)
+            pkgutil.resolve_name("ragged_compile.hf:accelerate")(model, **options)
         except Exception:
             model._compiled_call_impl = compiled
             raise
@@ -49,7 +50,7 @@ def _exchanging(inference: Callable[..., Any], accelerate: Callable[..., Any]) -
     return run
 
 
-def exchange_compile(library: ModuleType, accelerate: Callable[..., Any]) -> None:
+def exchange_compile(library: ModuleType) -> None:
     for kind in (getattr(library, name, None) for name in _MODELS):
         if kind is not None and "_inference" in vars(kind):
-            kind._inference = _exchanging(kind._inference, accelerate)
+            kind._inference = _exchanging(kind._inference)

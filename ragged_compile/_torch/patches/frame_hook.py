@@ -44,4 +44,5 @@ def _compile(*args: Any, **keywords: Any) -> Any:
     return result
 
 
-convert_frame._compile = _compile
+def wrap_compile() -> None:
+    convert_frame._compile = _compile

@@ -20,7 +20,6 @@ from ..reporting import frames_of
 BreakListener = Callable[[str, Sequence[FrameSummary], bool], None]
 
 
-@functools.cache
 def listen_for_breaks(listener: BreakListener) -> None:
     """Call ``listener`` at each graph break from here on, and with those that Dynamo remembers."""
     for earlier in graph_break_reasons:

@@ -12,7 +12,6 @@ as before for any backend that does not ask for this. No upstream issue was foun
 from __future__ import annotations
 
 import dis
-import functools
 import operator
 import weakref
 from collections.abc import Callable, MutableMapping
@@ -106,7 +105,6 @@ def _with_subclasses(kind: Any) -> list[Any]:
     return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
 
 
-@functools.cache
 def decide_mask_branches() -> None:
     for translator in _with_subclasses(symbolic_convert.InstructionTranslatorBase):
         for name, opcode in dis.opmap.items():

@@ -27,7 +27,6 @@ def _boundaries(sizes: Sequence[Any]) -> set[Any]:
     return set(filter(free_unbacked_symbols, products))
 
 
-@functools.cache
 def allow_unknown_layouts() -> None:
     same_ordered, reshape = ir.FlexibleLayout.same_ordered, ir.View.dynamic_reshape_indexer
 

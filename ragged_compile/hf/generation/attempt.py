@@ -4,61 +4,91 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ragged_compile.hf.independence import Obstacles, of_generator
 from ragged_compile.options import Options, is_strict
 
 from . import checks
 from .checks import Unsupported
-from .decoder import Compiled
 from .failures import Failures, reason_for
-from .prefix_cache import PrefixCache, state_of
-from .proxy import path_of
+from .graphs import Compiled
+from .prefix_cache import PrefixCache
 from .saved_state import SavedState
+from .state import Known, ModelState
+
+_MOST_KNOWN = 8
+# A model that changes more often in one call changes itself, and is not recorded at each step.
+_MOST_CHANGES = 2
 
 
-@dataclass
+class Engine:
+    """What the calls of one model share."""
+
+    def __init__(self, options: Options, compiled: Compiled, prefix_cache_tokens: int) -> None:
+        self.options, self.compiled, self.failures = options, compiled, Failures()
+        self.prefix_cache = PrefixCache(prefix_cache_tokens) if prefix_cache_tokens else None
+        self.unlinked: dict[Hashable, str] = {}  # the kinds of step that are not one program
+        self.known: list[Known] = []
+        self._latest: ModelState | None = None
+
+    def state_of(self, model: Any) -> ModelState:
+        state = self._latest
+        if state is None or state.model is not model or not state.holds():
+            state = self._latest = ModelState(model, self.options, self.known)
+            others = [known for known in self.known if known is not state.known]
+            self.known = [state.known, *others][:_MOST_KNOWN]
+        return state
+
+
 class Attempt:
-    model: Any
-    modules: Mapping[str, nn.Module]
-    options: Options
-    compiled: Compiled
-    failures: Failures
-    prefix_cache: PrefixCache | None
-    proofs: list[tuple[object, Obstacles]]  # the latest, for the model in that state
-    notices: list[str] = field(default_factory=list)
-    # Whisper encodes its audio again after it has told the language, and at each temperature.
-    _last_audio: tuple[Tensor, Any] | None = None
+    def __init__(self, model: Any, engine: Engine) -> None:
+        self.model, self.engine, self.state = model, engine, engine.state_of(model)
+        self.options, self.compiled = engine.options, engine.compiled
+        self.notices: list[str] = []
+        self._changes = 0
+        # Whisper encodes its audio again after it has told the language, and at each temperature.
+        self._last_audio: tuple[Tensor, Any] | None = None
 
-    @property
-    def is_training(self) -> bool:
-        return any(module.training for module in self.modules.values())
+    def routes(self) -> dict[tuple[int, str], Callable[..., Any]]:
+        """A module that was accelerated by itself runs its stock code meanwhile."""
+        modules = self.state.modules.values()
+        return {(id(module), "forward"): _call for module in modules if "forward" in vars(module)}
 
-    @property
-    def forwards(self) -> dict[str, Callable[..., Any]]:
-        """For a proxy of the model, so that it runs the compiled encoder."""
-        encoder = self.model.get_encoder() if self.model.config.is_encoder_decoder else None
-        return {path: self._encode} if (path := path_of(self.modules, encoder)) else {}
+    def follow_changes(self) -> bool:
+        """Whether the model is not what it was. Raises `Unsupported` if it now has to run stock."""
+        before = self.state
+        if not before.holds():
+            self._changes += 1
+            if self._changes <= _MOST_CHANGES:
+                self.state = self.engine.state_of(self.model)
+            else:
+                self.state = ModelState(self.model, self.options, None)
+        if self.state.refusal is not None:
+            raise Unsupported(*self.state.refusal.args)
+        if self.state.known is not before.known:
+            self._last_audio = None
+        return self.state.known is not before.known
 
     @functools.cached_property
-    def state(self) -> object:
-        return state_of(self.modules.values(), self.model.device)
+    def takes_a_mask(self) -> bool:
+        """Whether ``attention_mask`` is the decoder's."""
+        takes = inspect.signature(self.model.forward).parameters
+        return "attention_mask" in takes and not self.model.config.is_encoder_decoder
 
     def obstacles(self, inputs: Mapping[str, Any]) -> Obstacles:
         """To what may be done with a batch."""
-        for state, found in self.proofs:
-            if state == self.state:
-                return found
-        is_text = self.model.main_input_name == "input_ids" or "encoder_outputs" not in inputs
-        found = of_generator(self.model, None if is_text else inputs["encoder_outputs"])
-        self.proofs[:] = [(self.state, found)]
-        return found
+        if (known := self.state.known).obstacles is None:
+            is_text = self.model.main_input_name == "input_ids" or "encoder_outputs" not in inputs
+            known.obstacles = of_generator(
+                self.model, None if is_text else inputs["encoder_outputs"]
+            )
+        return known.obstacles
 
     def note(self, what: str, failure: Exception) -> None:
         self.notices.append(f"{what}, because {reason_for(failure)}")
@@ -70,7 +100,7 @@ class Attempt:
         output = run_stock()
         if is_strict() and not isinstance(failure, Unsupported):
             raise failure
-        self.failures.add(kind, failure)
+        self.engine.failures.add(kind, failure)
         self.note(f"{part} runs the stock way", failure)
         return output
 
@@ -81,31 +111,35 @@ class Attempt:
             for name, given in inputs.items()
             if isinstance(given, Tensor)
         )
-        classes = tuple(map(type, self.modules.values()))
         autocast = torch.is_autocast_enabled(self.model.device.type)
-        return tensors, classes, self.model.dtype, autocast, self.is_training
+        return tensors, self.state.classes, self.model.dtype, autocast, self.state.is_training
 
-    def _encode(self, *args: Any, **inputs: Any) -> Any:
+    def encode(self, stock: Callable[..., Any], /, *args: Any, **inputs: Any) -> Any:
         encoder, kind = self.model.get_encoder(), self.kind_of(inputs)
         saved = SavedState(encoder.modules())
         try:
+            self.follow_changes()
             name = self.model.main_input_name
             given, mask = _encoder_inputs(name, args, inputs)
             # The search edits the outputs that it is given.
             if mask is None and self._last_audio and torch.equal(self._last_audio[0], given):
                 return copy.copy(self._last_audio[1])
-            self.failures.check(kind)
+            self.engine.failures.check(kind)
             is_padded = name == "input_ids" and mask is not None
             pads_are_unread = is_padded and self.obstacles({}).padding is None
-            with checks.refusing_randomness(self.is_training):
+            with checks.refusing_randomness(self.state.is_training):
                 outputs = self.compiled.encoder(encoder, name, given, mask, pads_are_unread)
-            self.failures.forget(kind)
+            self.engine.failures.forget(kind)
             self._last_audio = (given.clone(), copy.copy(outputs)) if mask is None else None
             return outputs
         except Exception as error:
             failure = error
         saved.restore()
-        return self.fall_back("the encoder", kind, failure, lambda: encoder(*args, **inputs))
+        return self.fall_back("the encoder", kind, failure, lambda: stock(*args, **inputs))
+
+
+def _call(stock: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    return stock(*args, **keywords)
 
 
 def _encoder_inputs(

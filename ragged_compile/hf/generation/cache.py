@@ -1,4 +1,4 @@
-"""A transformers KV cache in which all layers share one page table."""
+"""The KV cache of one search, in pages. The layers that keep the same tokens share a page table."""
 
 from __future__ import annotations
 
@@ -7,17 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import (
-    Cache,
-    DynamicCache,
-    DynamicLayer,
-    EncoderDecoderCache,
-)
+from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from ragged_compile.ops.page_pool import PagePool, first_copies
 
 from .checks import Unsupported
-from .lazy_layers import LAZY_FORMS, LazyLayer, show_pages
+from .layer import Layout, Reach
+from .shown import LAZY_FORMS, Held, LazyLayer, show
 
 
 class SharedTable:
@@ -39,18 +35,18 @@ class SharedTable:
             self.visible = self.pool.hold(torch.cat([self.table, self.new], 1))
         return self.new
 
+    @property
+    def reach(self) -> Reach | None:
+        if self.table is None:
+            return None
+        dropped = None if self.window is None else self.seen - self.table.shape[1]
+        return Reach(self.table if self.visible is None else self.visible, self.new, dropped)
+
     def end_step(self) -> None:
         if self.new is not None and self.visible is not None:
             self.set(self.visible, self.seen + self.new.shape[1])
             self.last_visible = self.visible
         self.new = self.visible = None
-
-    def drop_last(self, tokens: int) -> None:
-        """Forget some tokens of the last step, such as a rejected draft."""
-        if tokens and self.table is not None:
-            assert self.window is None or self.last_visible is not None
-            whole = self.table if self.last_visible is None else self.last_visible
-            self.set(whole[:, :-tokens].contiguous(), self.seen - tokens)
 
     def set(self, table: Tensor | None, seen: int) -> None:
         if table is not None and self.window is not None:
@@ -70,14 +66,9 @@ class SharedTable:
         return page
 
 
-class PagedLayer(DynamicLayer):
-    """Answers the model's questions about sizes. The compiled layer reads and writes the pages."""
-
-    def __init__(self, shared: SharedTable) -> None:
-        super().__init__()
-        self.shared = shared
-        self.is_sliding = shared.window is not None
-        self.is_initialized = True
+class PagedLayer:
+    def __init__(self, shared: SharedTable, stock: Any) -> None:
+        self.shared, self.stock = shared, stock
         self.planes: list[int] = []
 
     @property
@@ -91,151 +82,106 @@ class PagedLayer(DynamicLayer):
         for plane, given in zip(self.pages, states):
             plane.index_copy_(0, pages.flatten(), given.flatten(0, -3))
 
-    def update(self, *args: Any, **kwargs: Any) -> Any:
-        raise Unsupported("the model writes to its cache from outside its layers")
-
-    def get_seq_length(self) -> int:
-        return self.shared.seen
-
-    def get_max_length(self) -> int:
-        return self.shared.window or -1
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        kept = 0 if self.shared.table is None else self.shared.table.shape[1]
-        return kept + query_length, self.shared.seen - kept
-
-
-class PagedLayers(Cache):
-    """Stands in for a `DynamicCache` during one call of ``generate``."""
-
-    def __init__(
-        self, stock: Any, count: int, device: torch.device, is_drafted: bool = False
-    ) -> None:
-        """Under ``is_drafted``, no more than the tokens of the last step are ever cropped."""
-        if type(stock) is not DynamicCache or stock.offloading:
-            raise Unsupported(f"the cache is a {type(stock).__name__}, or is offloaded")
-        given = stock.layers or [DynamicLayer() for _ in range(count)]
-        for layer in given:
-            known = type(layer) in (*LAZY_FORMS, *LAZY_FORMS.values())
-            if not known or (getattr(layer, "record_past", False) and not is_drafted):
-                raise Unsupported(f"the cache has a {type(layer).__name__}")
-        if len(given) < count or any(layer.get_seq_length() for layer in given[count:]):
-            raise Unsupported(f"the decoder has {count} layers, but its cache {len(given)}")
-        windows = [getattr(layer, "sliding_window", None) for layer in given[:count]]
-        tables = {window: SharedTable(window, device) for window in dict.fromkeys(windows)}
-        super().__init__(layers=[PagedLayer(tables[window]) for window in windows])
-        self.stock, self.tables = stock, list(tables.values())
-        self._shown: list[Any] = []  # the states that `write_back` gave the stock cache's layers
-        for shared in self.tables:
-            pairs = [pair for pair in zip(self.layers, given) if pair[0].shared is shared]
-            if not _take_over(shared, pairs):
-                _page_in(shared, pairs)
-
-    @property
-    def was_touched(self) -> bool:
-        """Whether anything has had the chance to change the stock cache since `write_back`."""
-        layers = self.stock.layers
-        return len(layers) < len(self._shown) or not all(
-            getattr(layer, "states", None) is states and layer.is_paged
-            for layer, states in zip(layers, self._shown)
-        )
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if self.was_touched:
-            return self.stock.crop(tokens_to_remove)
-        for shared in self.tables:
-            shared.drop_last(-int(tokens_to_remove))
-        if self._shown:
-            self.write_back()
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self.was_touched:
-            return self.stock.reorder_cache(beam_idx)
-        for shared in self.tables:
-            shared.reorder(beam_idx)
-        if self._shown:
-            self.write_back()
-
-    def write_back(self, is_last: bool = False) -> None:
-        """Show what these layers hold in the stock cache that they stand in for."""
-        if self.was_touched or any(shared.table is None for shared in self.tables):
-            return
-        layers = self.stock.layers
-        layers += [DynamicLayer() for _ in range(len(self.layers) - len(layers))]
-        for own, layer in zip(self.layers, layers):
-            shared = own.shared
-            has_past = getattr(layer, "record_past", False) and shared.last_visible is not None
-            table = shared.last_visible if has_past else shared.table
-            show_pages(layer, own.pages, table, shared.seen, shared.pool if is_last else None)
-        self._shown = [layer.states for layer in layers[: len(self.layers)]]
-
 
 class PagedState:
-    """The self-attention layers and, for an encoder-decoder model, the cross-attention ones."""
+    """The search and its callbacks see only the stock cache, whose layers show these pages."""
 
     def __init__(self, stock: Any, count: int, device: torch.device, is_drafted: bool) -> None:
-        self.stock = stock
-        self.cross: PagedLayers | None = None
+        """Under ``is_drafted``, no more than the tokens of the last step are ever cropped."""
+        self.stock, self._halves = stock, [stock]
         if type(stock) is EncoderDecoderCache:
-            self.own = PagedLayers(stock.self_attention_cache, count, device, is_drafted)
-            self.cross = PagedLayers(stock.cross_attention_cache, count, device)
-            self.cache = EncoderDecoderCache(self.own, self.cross)
-        else:
-            self.cache = self.own = PagedLayers(stock, count, device, is_drafted)
-        self.tables = self.own.tables + (self.cross.tables if self.cross is not None else [])
+            self._halves = [stock.self_attention_cache, stock.cross_attention_cache]
+        # The self-attention layers and, for an encoder-decoder model, the cross-attention ones.
+        self.sides = [_paged_layers(half, count, device, is_drafted) for half in self._halves]
+        self._layers: dict[SharedTable, list[PagedLayer]] = {}
+        for layer in (layer for side in self.sides for layer in side):
+            self._layers.setdefault(layer.shared, []).append(layer)
+        self.tables = list(self._layers)
+        self.own_tables = list(dict.fromkeys(layer.shared for layer in self.sides[0]))
+        places = [tuple(self.tables.index(layer.shared) for layer in side) for side in self.sides]
+        self.layout = Layout(tuple(places), tuple(shared.window for shared in self.tables))
+        for shared, layers in self._layers.items():
+            if (held := _common(layers)) is None:
+                _page_in(shared, layers)
+            else:
+                shared.pool = held.pool
+                shared.set(held.table, held.seen)
+                for layer in layers:
+                    layer.planes = layer.stock.planes
 
-    @property
-    def was_touched(self) -> bool:
-        return self.own.was_touched or (self.cross is not None and self.cross.was_touched)
+    def follow(self) -> bool:
+        """Take on any reordering or cropping of the stock cache. False after any other use."""
+        for half, side in zip(self._halves, self.sides):
+            if half.layers[: len(side)] != [layer.stock for layer in side]:
+                return False
+        for shared, layers in self._layers.items():
+            if (held := _common(layers)) is None or held.pool is not shared.pool:
+                return False
+            if held.table is not shared.table:
+                shared.set(held.table, held.seen)
+        return True
 
-    def write_back(self, is_last: bool = False) -> None:
-        self.own.write_back(is_last)
-        if self.cross is not None:
-            self.cross.write_back(is_last)
-            for index, layer in enumerate(self.cross.layers):
-                self.stock.is_updated[index] = layer.get_seq_length() > 0
+    def show(self) -> None:
+        """Bring the stock cache up to date."""
+        for half, side in zip(self._halves, self.sides):
+            half.layers += [layer.stock for layer in side[len(half.layers) :]]
+        for shared, layers in self._layers.items():
+            has_past = getattr(layers[0].stock, "record_past", False)
+            table = shared.last_visible if has_past else None
+            table = shared.table if table is None else table
+            assert table is not None
+            held = Held(shared.pool, table, shared.seen)
+            for layer in layers:
+                show(layer.stock, held, layer.planes)
+        if len(self.sides) > 1:
+            self.stock.is_updated.update(dict.fromkeys(range(len(self.sides[1])), True))
+
+
+def _paged_layers(
+    stock: Any, count: int, device: torch.device, is_drafted: bool
+) -> list[PagedLayer]:
+    if type(stock) is not DynamicCache or stock.offloading:
+        raise Unsupported(f"the cache is a {type(stock).__name__}, or is offloaded")
+    given = stock.layers or [DynamicLayer() for _ in range(count)]
+    for layer in given:
+        known = type(layer) in (*LAZY_FORMS, *LAZY_FORMS.values())
+        if not known or (getattr(layer, "record_past", False) and not is_drafted):
+            raise Unsupported(f"the cache has a {type(layer).__name__}")
+    if len(given) < count or any(layer.get_seq_length() for layer in given[count:]):
+        raise Unsupported(f"the decoder has {count} layers, but its cache {len(given)}")
+    windows = [getattr(layer, "sliding_window", None) for layer in given[:count]]
+    tables = {window: SharedTable(window, device) for window in dict.fromkeys(windows)}
+    return [PagedLayer(tables[window], layer) for window, layer in zip(windows, given)]
 
 
 def held_dtype(cache: Any) -> torch.dtype | None:
     """The dtype of the keys that a stock cache already holds."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
-    if layers and isinstance(layers[0], LazyLayer) and layers[0].is_paged:
-        return layers[0].states[0][0].dtype
+    if layers and isinstance(layers[0], LazyLayer) and layers[0].held and layers[0].is_paged:
+        return layers[0].held.pool.planes[layers[0].planes[0]].dtype
     return getattr(getattr(layers[0], "keys", None), "dtype", None) if layers else None
 
 
-def _take_over(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) -> bool:
-    """Go on in the pool of an earlier call, if its pages are still all that the cache holds.
-
-    Only one call gets a pool, since growing it would lose what another thread is writing.
-    """
-    if not all(isinstance(stock, LazyLayer) and stock.is_paged for _, stock in layers):
-        return False
-    states = [state for _, stock in layers for state in stock.states]
-    if len({(table.data_ptr(), table.shape, table.stride()) for _, table in states}) > 1:
-        return False
-    pool = vars(layers[0][1]).pop("pool", None)
-    places = {id(plane): at for at, plane in enumerate(pool.planes if pool else ())}
-    table = states[0][1]
-    if not table.numel() or not all(id(plane) in places for plane, _ in states):
-        return False
-    shared.pool = pool
-    for layer, stock in layers:
-        layer.planes = [places[id(plane)] for plane, _ in stock.states]
-    shared.set(table.clone(memory_format=torch.contiguous_format), layers[0][1].get_seq_length())
-    return True
+def _common(layers: Sequence[PagedLayer]) -> Held | None:
+    """What these stock layers hold, if it is all in pages and under one table."""
+    held = getattr(layers[0].stock, "held", None)
+    is_common = held is not None and all(
+        getattr(layer.stock, "held", None) is held and layer.stock.is_paged for layer in layers
+    )
+    return held if is_common else None
 
 
-def _page_in(shared: SharedTable, layers: Sequence[tuple[PagedLayer, Any]]) -> None:
+def _page_in(shared: SharedTable, layers: Sequence[PagedLayer]) -> None:
     """Take over a cache that the caller supplied, and store what its beams share once."""
-    lengths = {stock.get_seq_length() for _, stock in layers}
+    given = [layer.stock for layer in layers]
+    lengths = {stock.get_seq_length() for stock in given}
     if lengths == {0}:
         return
-    if len(lengths) > 1 or any(stock.keys.dim() != 4 for _, stock in layers):
+    if len(lengths) > 1 or any(stock.keys.dim() != 4 for stock in given):
         raise Unsupported("the layers of the cache differ in length, or are not 4-D")
-    states = [[s.transpose(1, 2) for s in (stock.keys, stock.values)] for _, stock in layers]
+    states = [[s.transpose(1, 2) for s in (stock.keys, stock.values)] for stock in given]
     index, entries = first_copies([state for pair in states for state in pair], length_dim=1)
     pages = shared.pool.allocate(index[0].shape)
-    for (layer, _), pair in zip(layers, states):
+    for layer, pair in zip(layers, states):
         layer.store(pages, *(state[index] for state in pair))
     shared.set(pages[entries], lengths.pop())

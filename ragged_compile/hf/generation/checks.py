@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationMixin
 
 from ragged_compile._torch.modules import forward_hooks_of
 from ragged_compile.frontend.quantised import untraceable_layer
-from ragged_compile.hf.methods import CompiledForward
+from ragged_compile.hf.overrides import Override
 from ragged_compile.ops import support
 
 
@@ -69,25 +67,13 @@ _SAFE_VALUES: dict[str, Sequence[Any]] = {
 }
 # transformers leaves these in place after it has recorded outputs, or trained with checkpoints.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")
-_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 
 
-def settings_of(model: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Whatever is set for one call of ``generate``, by its arguments or by a config."""
-    given = {**dict(zip(_POSITIONAL, args)), **keywords}
+def settings_of(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Whatever is set for one search, among these or by the model's config."""
     outputs = ("output_attentions", "output_hidden_states")
-    weakest_first = [
-        vars(model.generation_config),
-        getattr(given.get("generation_config"), "__dict__", {}),
-        given,
-        {name: True for name in outputs if getattr(model.config, name, False)},
-    ]
-    return {
-        name: setting
-        for source in weakest_first
-        for name, setting in source.items()
-        if setting is not None and not name.startswith("_")
-    }
+    found = {**given, **{name: True for name in outputs if getattr(model.config, name, False)}}
+    return {name: x for name, x in found.items() if x is not None and not name.startswith("_")}
 
 
 def check_settings(model: Any, settings: Mapping[str, Any]) -> None:
@@ -108,30 +94,31 @@ def check_step(inputs: Mapping[str, Any]) -> None:
             raise Unsupported(f"the search asks the model for {name}")
 
 
-def check_model(model: Any, modules: Mapping[str, nn.Module]) -> None:
-    """Refuse a model that does more than its classes say, or that expects to see every call."""
+def refusal_of(model: Any, modules: Mapping[str, nn.Module]) -> Unsupported | None:
+    """For a model that does more than its classes say, or that expects to see every call."""
     if not support.ATTENTION_KERNEL.runs_on(model.device):
-        raise Unsupported(f"there are no kernels for {model.device.type}")
+        return Unsupported(f"there are no kernels for {model.device.type}")
     if layer := untraceable_layer([model]):
-        raise Unsupported(f"the model has a quantised {layer}, which torch cannot trace")
+        return Unsupported(f"the model has a quantised {layer}, which torch cannot trace")
     if hasattr(model, "_reorder_cache"):
-        raise Unsupported("the model reorders its cache in its own way")
+        return Unsupported("the model reorders its cache in its own way")
     for path, module in modules.items():
         name = path or "the model"
         if module.training and isinstance(module, nn.Dropout) and module.p > 0:
-            raise Unsupported(f"{name} is in training mode, with dropout")
+            return Unsupported(f"{name} is in training mode, with dropout")
         forward = vars(module).get("forward")
         if forward is not None and not _is_own_forward(forward, module):
-            raise Unsupported(f"the forward of {name} has been replaced")
+            return Unsupported(f"the forward of {name} has been replaced")
         for hook in forward_hooks_of(module):
             hook = getattr(hook, "func", hook)
             hook_name = getattr(hook, "__name__", type(hook).__name__)
             if hook_name not in _IDLE_HOOKS or not hook.__module__.startswith("transformers."):
-                raise Unsupported(f"{name} has a forward hook ({hook_name})")
+                return Unsupported(f"{name} has a forward hook ({hook_name})")
+    return None
 
 
 def _is_own_forward(forward: Callable[..., Any], module: nn.Module) -> bool:
-    if isinstance(forward, CompiledForward):
+    if isinstance(forward, Override):
         return forward.replaced is None or _is_own_forward(forward.replaced, module)
     # A library that has undone its wrapper leaves the bound method behind.
     return forward == type(module).forward.__get__(module)

@@ -1,151 +1,135 @@
-"""The forward passes of one ``generate`` call, over paged layers."""
+"""The forward passes of one search: each is one program, or else runs layer by layer."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ragged_compile import ops
-from ragged_compile._torch.modules import children_of
-from ragged_compile._torch.promises import fulfilled
-from ragged_compile.options import Options
+from ragged_compile import report
+from ragged_compile._torch.tracing import CompileError
+from ragged_compile.ops.layer_marks import NotLinked
+from ragged_compile.options import is_strict
+from ragged_compile.report.record import GraphBreak
+from ragged_compile.rewrite import Refusal
 
 from ..versions import CACHE
 from . import prefill
+from .attempt import Attempt
 from .cache import PagedLayer, PagedState
 from .checks import Unsupported
-from .layer import Pages
-from .proxy import path_of, with_forwards
-from .stack import LayerRunner
-
-
-class Compiled(NamedTuple):
-    """Apart, so that each has a recompile limit of its own."""
-
-    prefill_layer: Callable[..., Any]
-    decode_layer: Callable[..., Any]
-    encoder: Callable[..., Any]
+from .failures import cause_of
+from .passing import LayerStub, Pass
+from .step import MOST_TRACED
 
 
 class PagedDecoder:
-    def __init__(
-        self,
-        model: Any,
-        modules: Mapping[str, nn.Module],
-        stock_cache: Any,
-        compiled: Compiled,
-        options: Options,
-        is_drafted: bool,
-    ) -> None:
-        self.modules, self.options, self.is_drafted = modules, options, is_drafted
-        paths = _find_layers(modules, model.get_decoder())
-        self.state = PagedState(stock_cache, len(paths), model.device, is_drafted)
-        held = [cache.layers for cache in (self.state.own, self.state.cross) if cache is not None]
-        self.caches = list(zip(*held))  # for each layer
-        self.compiled, self.run_decode = compiled, LayerRunner(compiled.decode_layer)
+    def __init__(self, attempt: Attempt, stock_cache: Any, is_drafted: bool) -> None:
+        self.attempt, self.options, self.is_drafted = attempt, attempt.options, is_drafted
+        count = len(attempt.state.stack.stubs)
+        self.state = PagedState(stock_cache, count, attempt.model.device, is_drafted)
         self.padding_is_dropped = self.counts_positions = False
-        self.layers_run: list[int] = []
-        forwards: dict[str, Any] = {
-            path: functools.partial(self._run_layer, index, modules[path])
-            for index, path in enumerate(paths)
-        }
-        head = model.get_output_embeddings()
-        if _is_plain_linear(head) and "linear" not in options.skip_passes:
-            forwards[path_of(modules, head) or ""] = lambda x: ops.linear(
-                x, [head.weight], [head.bias], frozen=options.freeze, precision=options.precision
-            )
-        self.model = with_forwards(model, forwards, direct=paths)
 
     def step(self, inputs: Mapping[str, Any]) -> Any:
         """The tables move on only once every layer has run, so a failure leaves them whole."""
-        for shared in self.state.own.tables:
-            if shared.table is not None:
-                shared.begin_step(*prefill.new_tokens(inputs).shape[:2])
-        self.layers_run.clear()
+        state, (sequences, tokens) = self.state, prefill.new_tokens(inputs).shape[:2]
+        inputs = {name: given for name, given in inputs.items() if name != CACHE}
         # In inference mode, nothing would show that a tensor has been edited.
         with torch.inference_mode(False), torch.no_grad():
-            output = self.model(**{**inputs, CACHE: self.state.cache})
-            self.run_decode.end_step()
-        if self.layers_run != list(range(len(self.state.own))):
-            raise Unsupported("the model does not run each of its layers once, in order")
-        for shared in self.state.tables:
+            for shared in state.own_tables:
+                if shared.table is not None:
+                    shared.begin_step(sequences, tokens)
+            reaches = [shared.reach for shared in state.tables]
+            pages = [[layer.pages for layer in side] for side in state.sides]
+            output = self._run(inputs, reaches, pages, tokens)
+        for shared in state.tables:
             shared.end_step()
         return output
 
-    def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **keywords: Any) -> Any:
-        state, caches = self.state, self.caches[index]
-        self.layers_run.append(index)
-        varying, shared = [], [*args[1:], *keywords, *keywords.values()]
-        if args and isinstance(args[0], Tensor) and all(c.shared.table is not None for c in caches):
-            varying.append(args[0])
-            for cache in caches:
-                varying += cache.pages
-                shared.append(cache.shared)
-            if (result := self.run_decode.replay(layer, varying, shared)) is not None:
-                return result
+    def _run(self, inputs: dict[str, Any], reaches: Any, pages: Any, tokens: int) -> Any:
+        attempt, failure = self.attempt, None
+        model, kind = attempt.state, (tokens == 1, attempt.state.classes)
+        unlinked = attempt.engine.unlinked
+        if all(reaches) and self._may_link() and not (unlinked and kind in unlinked):
+            try:
+                if (output := self._run_program(inputs, reaches, pages, tokens)) is not None:
+                    return output
+            except CompileError as error:
+                inner = getattr(error, "inner_exception", None)
+                if is_strict() and inner is not None and not isinstance(inner, Refusal):
+                    raise
+                failure = f"a step runs layer by layer, because {cause_of(error)}"
+        try:
+            output = _LayerByLayer(self, reaches, pages).run(model.stack.twin.model, inputs)
+        except BaseException:
+            model.forget()  # its twin may have changed
+            raise
+        model.stack.twin.pass_on_changes()
+        # Only now, since bad input fails both ways.
+        if failure is not None:
+            unlinked[kind] = failure
+            report.note_break(GraphBreak(failure, way_out="", source=None, skips_function=False))
+        return output
 
-        name = next((name for name, given in keywords.items() if given is state.cache), None)
-        before, after = args, args[:0]
-        if name is not None:
-            del keywords[name]
-        elif places := [at for at, given in enumerate(args) if given is state.cache]:
-            before, after = args[: places[0]], args[places[0] + 1 :]
-        else:
-            raise Unsupported("a layer is not given the cache")
+    def _may_link(self) -> bool:
+        model, options = self.attempt.state, self.options
+        is_runner = options.codegen == "auto" and options.mode is None and not options.inductor
+        return (
+            is_runner
+            and model.is_recorded
+            and model.stack.kinds <= MOST_TRACED
+            and model.stack.is_plain
+        )
 
-        pages = [_pages_of(cache) for cache in caches]
-        arguments = before, after, keywords, name, pages
-        if varying:
-            results = self.run_decode.run_guarded(layer, arguments, varying, shared)
-        else:
-            run = self.compiled.prefill_layer if pages[0] is None else self.compiled.decode_layer
-            results = run(layer, *fulfilled(arguments))
-        result, updates, length_reads = results
+    def _run_program(self, inputs: dict[str, Any], reaches: Any, pages: Any, tokens: int) -> Any:
+        graphs, step = self.attempt.compiled.step, self.attempt.state.step(self.state.layout)
+        arguments = self._in_one_form(inputs, tokens), reaches, pages
+        if (bound := graphs.bind(step, *arguments)) is None:
+            with contextlib.suppress(NotLinked):
+                return graphs.trace(step, *arguments)
+            bound = graphs.bind(step, *arguments)
+        return bound and step.run(bound, *arguments)
+
+    def _in_one_form(self, inputs: dict[str, Any], tokens: int) -> dict[str, Any]:
+        """With a mask always, which gives each sequence's length, so that one graph serves."""
+        found = dict(inputs)
+        if tokens == 1 and type(found.get("logits_to_keep")) is int:
+            del found["logits_to_keep"]
+        if found.get("attention_mask") is None and self.attempt.takes_a_mask:
+            new = prefill.new_tokens(inputs)
+            length = self.state.tables[0].seen + tokens
+            found["attention_mask"] = new.new_ones(len(new), length, dtype=torch.int64)
+        # Dynamo's guards see the order of the keys, and whether a tensor is a view.
+        return {
+            name: found[name].clone() if isinstance(found[name], Tensor) else found[name]
+            for name in sorted(found)
+        }
+
+
+class _LayerByLayer(Pass):
+    """The model's own code runs as it is, and calls a compiled layer."""
+
+    def __init__(self, decoder: PagedDecoder, reaches: Any, pages: Any) -> None:
+        super().__init__(decoder.state.layout, reaches, pages)
+        self.decoder = decoder
+
+    def call_layer(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
+        decoder, compiled = self.decoder, self.decoder.attempt.compiled
+        pages = self.pages_of(stub.index)
+        graphs = compiled.prefill_layer if pages[0] is None else compiled.decode_layer
+        result, updates, length_reads = graphs(stub.layer, *call, pages)
         if len(updates[0]) != 1:
             raise Unsupported(f"a layer updates the cache {len(updates[0])} times in one step")
-        self.counts_positions |= bool(length_reads)
-        if length_reads and self.padding_is_dropped:
+        decoder.counts_positions |= bool(length_reads)
+        if length_reads and decoder.padding_is_dropped:
             raise Unsupported("a layer counts positions itself, so the padding cannot be dropped")
-        for cache, given in zip(caches, updates):
-            if cache.shared.table is None:
-                _store_first_tokens(cache, given)
+        for side, given, own in zip(decoder.state.sides, updates, pages):
+            if own is None:
+                _store_first_tokens(side[stub.index], given)
         return result
-
-
-def _find_layers(modules: Mapping[str, nn.Module], decoder: nn.Module) -> list[str]:
-    """The paths of the decoder's layers, of which the ith uses the ith layer of the cache."""
-    for stack in decoder.modules():
-        if isinstance(stack, nn.ModuleList) and len(stack) > 0 and _is_numbered(stack):
-            return [f"{path_of(modules, stack)}.{name}" for name in children_of(stack)]
-    raise Unsupported("the decoder has no list of layers that each own one layer of the cache")
-
-
-def _is_numbered(stack: nn.ModuleList) -> bool:
-    """Whether each entry holds its own index, under a name that holds no other number."""
-    entries = [[vars(module) for module in entry.modules()] for entry in stack]
-    last = len(entries) - 1
-    names = {n for held in entries[last] for n, x in held.items() if type(x) is int and x == last}
-    # Where there is a layer_idx, that is the number that the cache is given.
-    if any(held.get("layer_idx") is not None for held in entries[last]):
-        names &= {"layer_idx"}
-    return any(
-        all({held.get(name) for held in entry} - {None} == {at} for at, entry in enumerate(entries))
-        for name in names
-    )
-
-
-def _pages_of(layer: PagedLayer) -> Pages | None:
-    shared = layer.shared
-    if shared.table is None:
-        return None
-    keys, values = layer.pages
-    dropped = None if shared.window is None else shared.seen - shared.table.shape[1]
-    table = shared.table if shared.visible is None else shared.visible
-    return Pages(keys, values, table, shared.new, dropped)
 
 
 def _store_first_tokens(layer: PagedLayer, updates: Sequence[Sequence[Tensor]]) -> None:
@@ -156,10 +140,3 @@ def _store_first_tokens(layer: PagedLayer, updates: Sequence[Sequence[Tensor]]) 
         raise Unsupported("a layer's keys and values are not [batch, heads, length, width]")
     pages = shared.begin_step(*keys.shape[:2]) if shared.new is None else shared.new
     layer.store(pages, keys, values)
-
-
-def _is_plain_linear(head: Any) -> bool:
-    """Whether our kernel may stand in for the output layer, which no graph holds."""
-    if type(head) is not nn.Linear or torch.is_autocast_enabled(head.weight.device.type):
-        return False
-    return type(head.weight) is nn.Parameter and head.weight.is_floating_point()

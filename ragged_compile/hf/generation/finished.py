@@ -70,11 +70,13 @@ class LiveSequences:
             return logits
         return logits.new_zeros(self.count, *logits.shape[1:]).index_copy_(0, self.live, logits)
 
-    def restore(self) -> None:
-        """Give the tables a row for every sequence again. Those that have ended get row 0."""
-        if self.live is not None:
-            rows = self.live.new_zeros(self.count)
-            rows[self.live] = torch.arange(len(self.live))
-            for shared in self.tables:
-                shared.reorder(rows)
-            self.live = None
+    def restore(self) -> bool:
+        """Give the tables a row for every sequence, if they lack any. Ended ones get row 0."""
+        if self.live is None:
+            return False
+        rows = self.live.new_zeros(self.count)
+        rows[self.live] = torch.arange(len(self.live))
+        for shared in self.tables:
+            shared.reorder(rows)
+        self.live = None
+        return True

@@ -14,15 +14,28 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 
 from ragged_compile.ops.paged import READ
 
+from .checks import Unsupported
 
-class Pages(NamedTuple):
-    """One layer's KV cache during a step."""
 
-    keys: Tensor  # [pages, heads, width]
-    values: Tensor
+class Layout(NamedTuple):
+    places: tuple[tuple[int, ...], ...]  # each layer's table: in self-attention, and in any cross
+    windows: tuple[int | None, ...]  # of each table
+
+
+class Reach(NamedTuple):
+    """A page table during a step."""
+
     table: Tensor  # [sequences, tokens]: the pages to attend to, the new ones included
     new: Any  # [sequences, new tokens]: the pages to write. None for cross-attention.
     dropped: int | None  # how many tokens have left the sliding window, if there is one
+
+    @property
+    def kept(self) -> int:
+        return self.table.shape[1] - (0 if self.new is None else self.new.shape[1])
+
+
+# One layer's KV cache during a step: its keys and its values, each [pages, heads, width].
+Pages = tuple[Tensor, Tensor, Reach]
 
 
 class _LayerCache(Cache):
@@ -56,7 +69,7 @@ class _PagedCache(_LayerCache):
     """Writes to pages that were reserved for this step. The paging pass removes the reads."""
 
     def __init__(self, pages: Pages) -> None:
-        self.pages = pages
+        self.key_pages, self.value_pages, self.reach = pages
         self.updates: list[tuple[Tensor, ...]] = []
 
     @property
@@ -68,21 +81,23 @@ class _PagedCache(_LayerCache):
 
     @property
     def keys(self) -> Tensor:
-        return READ(self.pages.keys, None, self.pages.table).transpose(1, 2)
+        return READ(self.key_pages, None, self.reach.table).transpose(1, 2)
 
     @property
     def values(self) -> Tensor:
-        return READ(self.pages.values, None, self.pages.table).transpose(1, 2)
+        return READ(self.value_pages, None, self.reach.table).transpose(1, 2)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        torch.index_put_(self.pages.keys, (self.pages.new,), keys.transpose(1, 2))
-        torch.index_put_(self.pages.values, (self.pages.new,), values.transpose(1, 2))
+        if (keys.shape[0], keys.shape[2]) != tuple(self.reach.new.shape):
+            raise Unsupported("a layer stores another number of tokens than the model is given")
+        torch.index_put_(self.key_pages, (self.reach.new,), keys.transpose(1, 2))
+        torch.index_put_(self.value_pages, (self.reach.new,), values.transpose(1, 2))
         self.updates.append(())
         return self.keys, self.values
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        kept = self.pages.table.shape[1] - self.pages.new.shape[1]
-        return kept if self.pages.dropped is None else kept + self.pages.dropped
+        kept, dropped = self.reach.kept, self.reach.dropped
+        return kept if dropped is None else kept + dropped
 
 
 class _SameForEveryLayer:
@@ -99,7 +114,7 @@ class _SameForEveryLayer:
         self.answer = answer
 
 
-class _WithCrossAttention(EncoderDecoderCache):
+class WithCrossAttention(EncoderDecoderCache):
     def __init__(self, own: Cache, cross: Cache) -> None:
         self.self_attention_cache, self.cross_attention_cache = own, cross
         self.is_updated = _SameForEveryLayer(isinstance(cross, _PagedCache))
@@ -120,11 +135,11 @@ def run_layer(
     that the layer asked an empty cache for its length.
     """
     caches = [_EmptyCache() if given is None else _PagedCache(given) for given in pages]
-    cache = caches[0] if len(caches) == 1 else _WithCrossAttention(*caches)
+    cache = caches[0] if len(caches) == 1 else WithCrossAttention(*caches)
     if name is None:
-        result = layer(*before, cache, *after, **keywords)
+        result = layer.forward(*before, cache, *after, **keywords)
     else:
-        result = layer(*before, **keywords, **{name: cache})
+        result = layer.forward(*before, **keywords, **{name: cache})
     length_reads = caches[0].length_reads if isinstance(caches[0], _EmptyCache) else None
     return result, [each.updates for each in caches], length_reads
 
@@ -133,7 +148,7 @@ def run_encoder(
     encoder: nn.Module, name: str, given: Tensor, mask: Tensor | None, pads_are_unread: bool
 ) -> Any:
     """With zeros at the padded positions, if nothing reads them, so that they are not computed."""
-    outputs = encoder(**{name: given}, attention_mask=mask, return_dict=True)
+    outputs = type(encoder).forward(encoder, **{name: given}, attention_mask=mask, return_dict=True)
     if pads_are_unread and mask is not None:
         outputs.last_hidden_state = outputs[0] * mask[..., None].to(outputs[0].dtype)
     return outputs

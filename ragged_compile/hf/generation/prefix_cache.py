@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.utils.weak import WeakIdRef
-from transformers import PreTrainedConfig
+from torch import Tensor
 
-from ragged_compile._torch.kernels import version_of
-from ragged_compile.ops.linear_op import refreshes
 from ragged_compile.ops.page_pool import PagePool
 
 from .schedule import common_length
-
-_PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
 class _Entry(NamedTuple):
@@ -88,33 +82,3 @@ class PrefixCache:
             for plane in planes:
                 self._pool.add_plane(plane)
         return self._pool
-
-
-def state_of(modules: Iterable[nn.Module], device: torch.device) -> object:
-    """All that decides a page, apart from the tokens: weights, adapters, settings and modes."""
-    seen: set[int] = set()
-    described = [(type(m), type(m).forward, _described(vars(m), seen)) for m in modules]
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return refreshes(), autocast, tuple(described)
-
-
-def _described(held: Any, seen: set[int]) -> object:
-    if isinstance(held, _PLAIN):
-        return held
-    if isinstance(held, Tensor):
-        return WeakIdRef(held), version_of(held), held.dtype
-    if isinstance(held, dict):
-        return tuple(
-            [(name, _described(item, seen)) for name, item in held.items() if _is_set(item)]
-        )
-    if isinstance(held, list | tuple | set | frozenset):
-        return tuple([_described(item, seen) for item in held])
-    if isinstance(held, PreTrainedConfig) and id(held) not in seen:
-        seen.add(id(held))
-        return _described(vars(held), seen)
-    return type(held), id(held)
-
-
-def _is_set(held: Any) -> bool:
-    """Most of a module's attributes are empty tables of hooks."""
-    return not isinstance(held, dict) or bool(held)

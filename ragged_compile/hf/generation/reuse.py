@@ -25,7 +25,7 @@ class Reuse:
         """Copy the known beginning into this call's pool."""
         found = self.store.find(self._state, tokens) if self.store is not None else []
         pages = self.tables[0].pool.allocate((len(found[0]) if found else 0,))
-        for layer, keys, values in zip(self.decoder.state.own.layers, found[::2], found[1::2]):
+        for layer, keys, values in zip(self.decoder.state.sides[0], found[::2], found[1::2]):
             layer.store(pages, keys, values)
         return pages
 
@@ -60,7 +60,7 @@ class Reuse:
         shared = self.tables[0]
         if self._labels is None or self.store is None or shared.table is None:
             return
-        planes = [plane for layer in self.decoder.state.own.layers for plane in layer.pages]
+        planes = [plane for layer in self.decoder.state.sides[0] for plane in layer.pages]
         for row in shared.table[sequences]:
             tokens, places = shared.pool.planes[self._labels][row, 0].unbind(1)
             real = places >= 0

@@ -1,15 +1,16 @@
-"""Takes over the forward passes of one run of transformers' search loop."""
+"""Takes over the forward passes of transformers' search, which a call may run several times."""
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from transformers import DynamicCache, GenerationMixin
 
 from ..independence import Obstacles
+from ..libraries import encoder_of
 from ..versions import CACHE
 from . import checks, finished, prefill
 from .attempt import Attempt
@@ -18,120 +19,130 @@ from .checks import Unsupported
 from .decoder import PagedDecoder
 from .processors import quicker
 from .prompts import Prompts
-from .proxy import with_forwards
 from .reuse import Reuse
 from .saved_state import SavedState
 
-# The prefill and the first step. Later steps run the same code as the first.
-_PASSES_TO_WATCH = 2
+# The methods that a search calls once each, in this order, before its first forward pass.
+HOOKS = ("_extract_generation_mode_kwargs", "_get_logits_processor", "_get_stopping_criteria")
 # The search hands these on to the model, for which they are not meant.
 _STRAY_INPUTS = ("tokenizer", "assistant_tokenizer")
-
-
-class _Hooks(GenerationMixin):
-    """The last base of the proxy that searches."""
-
-    __slots__ = ("paged_search",)
-
-    def _get_logits_processor(self, *args: Any, **keywords: Any) -> Any:
-        found = super()._get_logits_processor(*args, **keywords)
-        return type(found)(map(quicker, found))
-
-    def _get_stopping_criteria(self, *args: Any, **keywords: Any) -> Any:
-        return self.paged_search.watch(super()._get_stopping_criteria(*args, **keywords))
+_BETWEEN = ("ragged_compile.hf.", "torch.nn.modules.module")
 
 
 class Search:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt, self.model = attempt, attempt.model
-        self.settings: Mapping[str, Any] = {}
+        self.has_begun = False
+        self.settings: dict[str, Any] = {}
+        self.is_paged = False  # from the last hook until a fallback
         self.prompts: Prompts | None = None  # once the prefill has run
         self.sequences: finished.LiveSequences | None = None
         self.criteria: finished.Watching | None = None
         self.kind: Hashable = None  # of the decoder's first inputs
-        self.has_fallen_back = False
-        # How many more passes to save the model's state for, unless one of them changes it.
-        self.passes_to_watch = _PASSES_TO_WATCH
+        self.stray: set[str] = set()
+        # Whether to save the model's state before a pass: until a step has left it as it was.
+        self.may_change = True
 
-    def run(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-        self.settings = checks.settings_of(self.model, args, keywords)
+    def routes(self) -> dict[tuple[int, str], Callable[..., Any]]:
+        own = self._forward, self._begin, self._choose_processors, self._choose_criteria
+        found = {(id(self.model), name): route for name, route in zip(("forward", *HOOKS), own)}
+        if (encoder := encoder_of(self.model)) is not None:
+            found[id(encoder), "forward"] = self.attempt.encode
+        return found
+
+    def end(self) -> None:
+        if self.prompts is not None:
+            self.attempt.engine.failures.forget(self.kind)
+            self.prompts.reuse.keep()
+        self.prompts = self.sequences = self.criteria = None
+        self.is_paged = False
+
+    def _begin(self, stock: Any, custom_generate: Any, given: Any, *others: Any) -> Any:
+        self.end()
+        self.has_begun = True
+        self.settings = {"custom_generate": custom_generate, **given}
+        found = stock(custom_generate, given, *others)
+        self.settings |= found
+        self._check(checks.settings_of(self.model, self.settings))
+        return found
+
+    def _choose_processors(self, stock: Any, /, **given: Any) -> Any:
+        self.settings = vars(given["generation_config"]) | self.settings
+        self.settings["logits_processor"] = given["logits_processor"]
+        found = stock(**given)
+        return type(found)(map(quicker, found))
+
+    def _choose_criteria(self, stock: Any, /, **given: Any) -> Any:
+        self.settings["stopping_criteria"] = given["stopping_criteria"]
+        self.settings = settings = checks.settings_of(self.model, self.settings)
+        self.is_paged, criteria = self._check(settings), stock(**given)
+        if stray := settings.keys() & _STRAY_INPUTS:
+            self.stray = stray - inspect.signature(self.model.forward).parameters.keys()
+        # The search pads an ended sequence only if some criterion has an end token.
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        if (
+            self.is_paged
+            and pads
+            and not self._is_drafted
+            and finished.are_results_unread(settings)
+        ):
+            criteria = self.criteria = finished.Watching(criteria)
+        return criteria
+
+    def _check(self, settings: Mapping[str, Any]) -> bool:
         try:
-            checks.check_settings(self.model, self.settings)
+            checks.check_settings(self.model, settings)
         except Unsupported as reason:
             self.attempt.note("generate runs the stock way", reason)
-            return GenerationMixin.generate(self.model, *args, **keywords)
-
-        proxy = with_forwards(self.model, {"": self._forward, **self.attempt.forwards}, _Hooks)
-        proxy.paged_search = self
-        try:
-            result = GenerationMixin.generate(proxy, *args, **keywords)
-            if self.prompts is not None:
-                self.attempt.failures.forget(self.kind)
-                self.prompts.reuse.keep()
-                state = self.prompts.decoder.state
-                if getattr(result, CACHE, None) is state.cache:
-                    setattr(result, CACHE, state.stock)
-            return result
-        finally:
-            self._write_back()
-
-    def watch(self, criteria: Any) -> Any:
-        """The search pads an ended sequence only if some criterion has an end token."""
-        pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        if not pads or self._is_drafted or not finished.are_results_unread(self.settings):
-            return criteria
-        self.criteria = finished.Watching(criteria)
-        return self.criteria
+            return False
+        return True
 
     @property
     def _is_drafted(self) -> bool:
         return bool(self.settings.keys() & {"assistant_model", "prompt_lookup_num_tokens"})
 
-    @functools.cached_property
-    def _stray(self) -> set[str]:
-        given = self.settings.keys() & _STRAY_INPUTS
-        return given and given - inspect.signature(self.model.forward).parameters.keys()
-
-    def _write_back(self) -> None:
-        if self.sequences is not None:
-            self.sequences.restore()
-        if self.prompts is not None:
-            self.prompts.decoder.state.write_back(is_last=True)
-        self.prompts = self.sequences = None
-
-    def _forward(self, *args: Any, **inputs: Any) -> Any:
-        if self.has_fallen_back:
-            return self.model(*args, **inputs)
-        state = self.prompts.decoder.state if self.prompts is not None else None
-        is_step = state is not None and inputs.get(CACHE) is state.cache
-        if state is not None and not is_step and self.settings.get("guidance_scale", 1) != 1:
-            reason = Unsupported("it has a cache of its own")
-            self.attempt.note("the second pass of guidance_scale runs the stock way", reason)
-            return self.model(*args, **inputs)
-        if state is not None and is_step and state.was_touched:
-            # A callback has got at the keys and values, so they are taken in again.
-            inputs[CACHE], is_step = state.stock, False
-        saved = SavedState(self.attempt.modules.values()) if self.passes_to_watch else None
+    def _forward(self, stock: Any, /, *args: Any, **inputs: Any) -> Any:
+        if not self.is_paged:
+            return stock(*args, **inputs)
+        if not _is_called_by_the_search():
+            if self.settings.get("guidance_scale", 1) != 1:
+                reason = Unsupported("it has a cache of its own")
+                self.attempt.note("the second pass of guidance_scale runs the stock way", reason)
+            return stock(*args, **inputs)
+        state, saved = self.prompts.decoder.state if self.prompts is not None else None, None
+        # If a callback has got at the keys and values, they are taken in again.
+        is_step = state is not None and inputs.get(CACHE) is state.stock and state.follow()
         try:
+            if self.attempt.follow_changes() and self.prompts is not None:
+                self._forget_proofs()
+            saved = SavedState(self.attempt.state.modules.values()) if self.may_change else None
             checks.check_step(inputs)
-            used = {name: given for name, given in inputs.items() if name not in self._stray}
+            used = {name: given for name, given in inputs.items() if name not in self.stray}
             output = self._step(used) if is_step else self._prefill(args, used)
-            if saved is not None and not saved.has_changed:
-                self.passes_to_watch -= 1
-            if self.prompts is not None and self.settings.keys() & {"cache", "past_key_values"}:
-                self.prompts.decoder.state.write_back()
+            if is_step and saved is not None:
+                self.may_change = saved.has_changed
+            assert self.prompts is not None
+            state = self.prompts.decoder.state
+            state.show()
+            output[CACHE] = state.stock
             return output
         except Exception as error:
             failure = error
         if saved is not None:
             saved.restore()
-        if state is not None and is_step:
-            inputs[CACHE] = state.stock
-        self._write_back()
-        self.has_fallen_back = True
+        self._forget_proofs()
+        self.prompts, self.is_paged = None, False
         return self.attempt.fall_back(
-            "generate", self.kind, failure, lambda: self.model(*args, **inputs)
+            "generate", self.kind, failure, lambda: stock(*args, **inputs)
         )
+
+    def _forget_proofs(self) -> None:
+        """Run every sequence again, and keep nothing for later calls."""
+        if self.prompts is not None:
+            self.prompts.reuse.store = None
+            if self.sequences is not None and self.sequences.restore():
+                self.prompts.decoder.state.show()
+        self.sequences = None
 
     def _step(self, inputs: Mapping[str, Any]) -> Any:
         assert self.prompts is not None
@@ -145,18 +156,16 @@ class Search:
 
     def _prefill(self, args: Sequence[Any], inputs: Mapping[str, Any]) -> Any:
         """It can come twice: Phi-3 drops its cache when the text outgrows its short RoPE."""
-        self._write_back()
+        self._forget_proofs()
         attempt, model, cache = self.attempt, self.model, inputs.get(CACHE)
+        self.prompts = None
         if cache is None and inputs.get("use_cache") and _makes_dynamic_cache(model):
             cache = DynamicCache(config=model.config.get_text_config(decoder=True))
         if args or cache is None:
             raise Unsupported("the model is called without a cache")
         self.kind = (attempt.kind_of(inputs), held_dtype(cache))
-        attempt.failures.check(self.kind)
-        decoder = PagedDecoder(
-            model, attempt.modules, cache, attempt.compiled, attempt.options, self._is_drafted
-        )
-        store = attempt.prefix_cache
+        attempt.engine.failures.check(self.kind)
+        decoder, store = PagedDecoder(attempt, cache, self._is_drafted), attempt.engine.prefix_cache
         if prefill.has_other_modalities(inputs, model.config):
             # Such a model may also keep state of its own for each sequence.
             obstacles = Obstacles(*["the model reads more than text"] * 3)
@@ -164,15 +173,25 @@ class Search:
             obstacles = Obstacles(*["there is nothing to save"] * 3)
         else:
             obstacles = attempt.obstacles(inputs)
-        prompts = Prompts(decoder, Reuse(decoder, store, store and attempt.state), obstacles)
-        with checks.refusing_randomness(attempt.is_training):
+        prompts = Prompts(
+            decoder, Reuse(decoder, store, store and attempt.state.identity), obstacles
+        )
+        with checks.refusing_randomness(attempt.state.is_training):
             output = prompts.run(inputs)
-        if attempt.prefix_cache is not None and prompts.why_not_stored is not None:
+        if store is not None and prompts.why_not_stored is not None:
             attempt.note("the prefix cache is not used", prompts.why_not_stored)
         self.prompts = prompts
         if not obstacles.sequences:
             self.sequences = finished.LiveSequences(decoder.state.tables, prompts.reuse.keep)
         return output
+
+
+def _is_called_by_the_search() -> bool:
+    """A logits processor may call the model too, and gets the stock result."""
+    frame: Any = sys._getframe()
+    while (home := frame.f_globals.get("__name__", "")).startswith(_BETWEEN):
+        frame = frame.f_back
+    return home == GenerationMixin.__module__
 
 
 def _is_padded(inputs: Mapping[str, Any]) -> bool:

@@ -5,6 +5,7 @@
 #include "fused/rows.h"
 #include "linear/linear.h"
 #include "ops.h"
+#include "snapshot.h"
 
 namespace ragged {
 
@@ -22,5 +23,10 @@ EXPORTED void ragged_forget_prepacked(int64_t storage) {
 }
 
 EXPORTED int64_t ragged_count_prepacked() { return PrepackedWeights::instance().count(); }
+
+EXPORTED int ragged_snapshot_holds(const snapshot::Python* python, const snapshot::Record* records,
+                                   intptr_t count, const snapshot::Object* contents) {
+  return snapshot::holds(*python, records, count, contents);
+}
 
 }  // namespace ragged

@@ -174,8 +174,9 @@ def check(kind):
             torch.testing.assert_close(
                 call(ours), expected, rtol=2e-3, atol=2e-3, equal_nan=True, msg=message
             )
-    proofs = [reason for _, found in ours.generate.proofs for reason in found if reason]
-    return [*ours.generate.notices, *proofs[:1]]
+    engine = ours.generate.engine
+    proofs = [reason for known in engine.known for reason in known.obstacles or () if reason]
+    return [*ours.generate.notices, *proofs[:1], *list(engine.unlinked.values())[:1]]
 
 
 if __name__ == "__main__":

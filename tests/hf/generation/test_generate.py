@@ -25,7 +25,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCac
 import ragged_compile
 from ragged_compile import hf
 from ragged_compile.hf.generation.decoder import PagedDecoder
-from ragged_compile.hf.generation.stack import LayerRunner
 from ragged_compile.hf.versions import CACHE
 from ragged_compile.report import recording
 from ragged_compile.testing import assert_max_graphs
@@ -74,7 +73,7 @@ def test_one_graph_serves_every_layer_and_step_and_any_new_size():
     with assert_max_graphs(2):
         assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3)
         assert_same_generation(stock, fast, batch(stock, (4, 30, 17)), max_new_tokens=50)
-    with assert_max_graphs(1):  # for steps with no mask
+    with assert_max_graphs(0):
         assert_same_generation(stock, fast, batch(stock, (12,)), num_beams=2)
 
 
@@ -83,20 +82,6 @@ def test_with_inductor_and_frozen_weights():
     stock, fast = pair_of(small_model("llama"), codegen="inductor", freeze=True)
     with assert_max_graphs(2):
         assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3, max_new_tokens=30)
-
-
-@pytest.mark.parametrize(("kind", "graphs"), [("llama", 1), slow("t5", 2)])
-def test_after_the_first_step_most_layers_skip_their_guards(kind, graphs, llamas, monkeypatch):
-    stock, fast = llamas if kind == "llama" else pair_of(small_model(kind))
-    run_guarded, calls = LayerRunner.run_guarded, []
-
-    def counting(*arguments):
-        calls.append(None)
-        return run_guarded(*arguments)
-
-    monkeypatch.setattr(LayerRunner, "run_guarded", counting)
-    assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3, min_new_tokens=7)
-    assert len(calls) == 3 + 5 * graphs
 
 
 class Collector:
@@ -154,7 +139,7 @@ def test_long_prompts_take_a_fraction_of_the_dense_memory(llamas):
     lengths = {"min_new_tokens": 32, "max_new_tokens": 32}
     results = assert_same_generation(stock, fast, batch(stock, (550,)), num_beams=4, **lengths)
     dense, paged = (result[CACHE].layers[0] for result in results)
-    pages, _ = paged.states[0]
+    pages = paged.held.pool.planes[0]
     assert pages.nbytes < 0.35 * dense.keys.nbytes
     torch.testing.assert_close(paged.keys, dense.keys, rtol=1e-3, atol=1e-3)
 
@@ -182,7 +167,7 @@ def test_the_encoder_is_packed_and_beams_share_its_keys():
     with recording() as report:
         _, found = assert_same_generation(stock, fast, batch(stock, (9, 3)), num_beams=3)
     assert any(r.fired for r in report.graphs[0].remarks if r.pass_name == "padding")
-    _, table = found[CACHE].cross_attention_cache.layers[0].states[0]
+    table = found[CACHE].cross_attention_cache.layers[0].held.table
     assert table.shape == (6, 9) and len(table.unique()) == 2 * 9
 
 

@@ -14,7 +14,6 @@ import ragged_compile
 from ragged_compile import hf
 from ragged_compile.hf.generation.decoder import PagedDecoder
 from ragged_compile.hf.versions import CACHE
-from ragged_compile.runner import Runner
 from ragged_compile.testing import assert_max_graphs
 
 pytestmark = pytest.mark.filterwarnings("error:ragged_compile")
@@ -61,23 +60,6 @@ def prompts(*rows):
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_step_runs_all_but_its_first_layer_in_one_call(mode, monkeypatch):
-    stock, fast = pair_of(small_model("llama", LLAMA | {"num_hidden_layers": 6}))
-    call, sizes = Runner.__call__, []
-
-    def counting(runner, *inputs):
-        sizes.append(len(runner.program.instructions))
-        return call(runner, *inputs)
-
-    monkeypatch.setattr(Runner, "__call__", counting)
-    with mode():
-        assert_same(stock, fast, batch(stock, (5,)), min_new_tokens=7)
-    assert len(sizes) == 6 + 6 + 5 * 2
-    assert 3 * sizes[-2] < sizes[-1] < 5 * sizes[-2], "what the layers have in common runs once"
-
-
 @pytest.mark.parametrize("kind", ["llama", slow("mistral"), slow("t5")])
 def test_prompt_lookup_runs_over_the_pages(kind, llamas, steps):
     stock, fast = llamas if kind == "llama" else pair_of(small_model(kind))
@@ -111,7 +93,7 @@ def test_a_cache_that_goes_from_turn_to_turn_needs_no_graph_and_no_copy(llamas):
             settings = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 4}
             found = fast.generate(ids, **{CACHE: cache}, **settings)
             assert torch.equal(found, stock.generate(ids, **settings))
-            pools.add(cache.layers[0].pool)
+            pools.add(cache.layers[0].held.pool)
             ids = torch.cat([found, tokens(length, turn)], 1)
     assert len(pools) == 1
 
@@ -136,7 +118,7 @@ def test_the_prefix_cache_drops_what_was_used_longest_ago(llamas, steps):
     first, second, third, long = (tokens(n, seed) for seed, n in enumerate((40, 40, 40, 150), 10))
     for ids in (first, second, first, third, first, second, long, long):
         assert_same(stock, fast, prompts([ids]), max_new_tokens=1)
-        assert fast.generate.prefix_cache.count_tokens() <= 100
+        assert fast.generate.engine.prefix_cache.count_tokens() <= 100
     assert [length for _, length in steps] == [40, 40, 1, 40, 1, 40, 150, 50]
 
 
@@ -191,7 +173,7 @@ def test_the_prefix_cache_is_checked_and_a_copy_starts_empty(llamas):
             hf.accelerate(llamas[0], **{"prefix_cache_tokens": 5} | options)
     with pytest.raises(ValueError, match="is for generate"):
         hf.accelerate(torch.nn.Linear(2, 2), freeze=True, prefix_cache_tokens=5)
-    store = pickle.loads(pickle.dumps(llamas[1])).generate.prefix_cache
+    store = pickle.loads(pickle.dumps(llamas[1])).generate.engine.prefix_cache
     assert (store.limit, store.count_tokens()) == (100, 0)
 
 
@@ -203,7 +185,7 @@ def test_prompts_of_one_call_share_their_beginnings_and_their_pages(llamas, step
     _, found = assert_same(stock, fast, inputs, max_new_tokens=1)
     distinct = 20 + 18 + 3 + 7 + 4 + 5 + 4
     assert sum(count * length for count, length in steps) == distinct
-    assert len(found[CACHE].layers[0].states[0][1].unique()) == distinct + 1  # one is for padding
+    assert len(found[CACHE].layers[0].held.table.unique()) == distinct + 1  # one is for padding
 
 
 @pytest.mark.parametrize("kind", ["llama", slow("t5")])

@@ -10,9 +10,9 @@ import transformers
 from hf_generation import LLAMA, TOKENS, assert_same_generation, batch, pair_of, small_model
 
 from ragged_compile import hf
-from ragged_compile.hf.generation import call
+from ragged_compile.hf.generation import graphs
+from ragged_compile.hf.generation.decoder import PagedDecoder
 from ragged_compile.hf.generation.failures import BACKOFF
-from ragged_compile.hf.generation.stack import LayerRunner
 from ragged_compile.hf.versions import CACHE
 from ragged_compile.testing import record_graphs
 
@@ -61,12 +61,19 @@ def test_a_layer_that_fails_to_compile_in_mid_call_is_finished_the_stock_way(mon
     def fail(*arguments):
         raise RuntimeError("no such kernel")
 
-    monkeypatch.setattr(LayerRunner, "run_guarded", fail)
+    monkeypatch.setattr(PagedDecoder, "_run_program", fail)
     with pytest.raises(RuntimeError, match="no such kernel"):
         fast.generate(**batch(stock, (6, 3)), min_new_tokens=2, max_new_tokens=2)
     monkeypatch.delenv("RAGGED_COMPILE_STRICT")
     with pytest.warns(UserWarning, match="could not be compiled .*no such kernel"):
         assert_same_generation(stock, fast, batch(stock, (6, 3)), num_beams=3)
+
+
+def test_a_model_that_cuts_its_own_input_is_not_given_pages_for_all_of_it(lenient):
+    config = transformers.XLMConfig(vocab_size=48, emb_dim=16, n_layers=2, n_heads=2)
+    stock, fast = pair_of(transformers.XLMWithLMHeadModel(config).eval())
+    with pytest.warns(UserWarning, match="stores another number of tokens"):
+        assert_same_generation(stock, fast, batch(stock, (6, 6)), max_new_tokens=3)
 
 
 def test_a_hook_on_every_module_sees_the_stock_calls():
@@ -105,7 +112,7 @@ def test_a_compile_that_keeps_failing_is_tried_again_but_seldom(lenient, monkeyp
         raise RuntimeError("no such kernel")
 
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="no such kernel"):
-        patch.setattr(call, "compile_graph", fail)
+        patch.setattr(graphs, "compile_graph", fail)
         for _ in range(1 + BACKOFF):
             assert torch.equal(fast.generate(**inputs), stock.generate(**inputs))
     assert len(attempts) == 2

@@ -111,7 +111,7 @@ def test_a_fallback_starts_from_untouched_state(failing_pass, monkeypatch):
 
     def fail_late(self, inputs):
         if len(outputs) == failing_pass:
-            self.model.model._modules["norm"] = None  # for this call alone
+            self.attempt.state.stack.twin.model.model._modules["norm"] = None
         outputs.append(step(self, inputs))
         return outputs[-1]
 
@@ -168,7 +168,7 @@ def test_generate_works_after_an_interrupt_whose_traceback_is_held():
             sys.setprofile(None)
         held.append(caught)
         assert_same_generation(stock, fast, {"input_ids": next(prompts)})
-        assert fast.generate.prefix_cache.count_tokens() <= 32
+        assert fast.generate.engine.prefix_cache.count_tokens() <= 32
 
 
 @pytest.mark.parametrize("setting", [{"use_cache": False}, {"cache_implementation": "static"}])

@@ -1,8 +1,5 @@
 """Models that do more around the search: adapters, a dropped cache, a `generate` of their own."""
 
-import copy
-import pickle
-
 import peft
 import pytest
 import torch
@@ -142,10 +139,3 @@ def test_a_generate_of_the_models_own_keeps_its_attributes_and_sees_a_stock_cach
     assert len(steps) == 2 * 7
     assert (fast.calls, fast.last_length, fast.model.length) == (1, 12, 12)
     torch.testing.assert_close(fast.first_keys, stock.first_keys, rtol=1e-3, atol=1e-3)
-
-
-def test_a_pickle_whose_generate_is_not_listed_can_be_restored():
-    _, fast = pair_of(small_model("llama"))
-    fast._ragged_methods = (fast.forward,)
-    loaded = pickle.loads(pickle.dumps(fast))
-    assert not {"forward", "generate"} & set(vars(hf.restore(copy.deepcopy(loaded))))

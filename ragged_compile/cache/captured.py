@@ -1,8 +1,9 @@
-"""Give Dynamo a stored graph for a frame, or else let it trace the frame and store the result."""
+"""Give Dynamo a graph that was captured earlier, or else let it trace the frame and keep that."""
 
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import logging
 import os
 import pickle
@@ -18,11 +19,12 @@ import torch
 from torch import nn
 
 from .._digest import source_digest
-from .._torch.frames import Frame, NotStorable, Trace, Traced
+from .._torch.frames import Frame, NotStorable, Trace
 from .._torch.settings import Constant
 from ..frontend.dynamic_scalars import ScalarTracker
 from ..options import Options, is_strict
 from . import store
+from .bound import Shelf, watch
 from .facts import Evidence, Reader
 from .fingerprints import digest
 
@@ -39,11 +41,14 @@ class Outcome(NamedTuple):
         return f"the graph of {self.function} was {self.what}{reason}"
 
 
-class _Entry(NamedTuple):
-    trace: Trace
-    evidence: Evidence
+class Captured(NamedTuple):
+    """All that a trace leaves, with no object of its process."""
+
+    trace: Trace  # where the program's inputs come from, and the conditions on their sizes
+    evidence: Evidence  # the facts that it relied on
     constants: list[Constant]  # the numbers that are compiled in, and might have been symbols
-    compiled: bytes  # unpickled only for the entry that fits
+    notes: dict[str, bool]  # what is proven of it, such as that its sequences are independent
+    program: bytes  # unpickled only if all else fits
 
 
 _outcomes: ContextVar[list[Outcome] | None] = ContextVar("outcomes", default=None)
@@ -60,50 +65,59 @@ def outcomes() -> Iterator[list[Outcome]]:
         _outcomes.reset(token)
 
 
-def load_or_trace(
-    frame: Frame, options: Options, scalars: ScalarTracker | None, *, may_load: bool
+def capture(
+    frame: Frame,
+    options: Options | None,
+    scalars: ScalarTracker | None,
+    shelf: Shelf | None,
+    *,
+    may_load: bool,
 ) -> Any:
-    """A fault in the cache costs a trace, and nothing else."""
-    if not frame.is_ordinary or not store.size_limit():
-        return frame.trace()
-    key = None
-    with _tolerating(frame):
-        key = _key(frame, options)
-        if may_load and (result := _load(frame, key, scalars)) is not None:
-            _tell(frame, "loaded")
-            return result
-    result, extract = frame.trace_and_keep()
-    if key is not None and result.guarded_code is not None:
-        with _tolerating(frame):
-            _save(frame, key, extract(), scalars.latest if scalars else [])
-            _tell(frame, "stored")
+    """Without ``options`` nothing is stored or loaded. A fault in the cache costs only a trace."""
+    key = result = None
+    if options is not None and frame.is_ordinary and (store.size_limit() or shelf is not None):
+        with tolerating(frame):
+            key = _key(frame, options)
+            result = _load(frame, key, scalars, shelf) if may_load else None
+    if result is None:
+        result = frame.trace()
+        if shelf is not None and frame.built is not None and frame.built.is_whole:
+            shelf.examine(frame)
+        if key is not None and result.guarded_code is not None:
+            with tolerating(frame):
+                _save(frame, key, frame.extract(result), scalars, shelf)
+    if frame.built is not None and (made := result.guarded_code) is not None:
+        watch(frame, frame.built, made.guard_manager)
+        if shelf is not None and frame.built.is_whole:
+            shelf.add(frame, made)
     return result
 
 
 @contextmanager
-def _tolerating(frame: Frame) -> Iterator[None]:
+def tolerating(frame: Frame) -> Iterator[None]:
     try:
         yield
     except (NotStorable, OSError) as error:
-        _tell(frame, "not stored", str(error))
+        tell(frame, "not stored", str(error))
     except Exception as error:
         if is_strict():
             raise
-        _tell(frame, "not stored", f"the cache failed with {error!r}")
+        tell(frame, "not stored", f"the cache failed with {error!r}")
 
 
-def _tell(frame: Frame, what: Any, reason: str = "") -> None:
+def tell(frame: Frame, what: Any, reason: str = "") -> None:
     outcome = Outcome(frame.subject, what, reason)
     logger.log(logging.INFO if what == "loaded" else logging.DEBUG, "%s", outcome)
     if (found := _outcomes.get()) is not None:
         found.append(outcome)
 
 
-def _load(frame: Frame, key: str, scalars: ScalarTracker | None) -> Any:
+def _load(frame: Frame, key: str, scalars: ScalarTracker | None, shelf: Shelf | None) -> Any:
     reader = Reader(frame)
-    for path, payload in store.read(key):
+    carried = [(None, kept) for own, kept in shelf.captured.values() if own == key] if shelf else []
+    for path, payload in itertools.chain(carried, store.read(key) if store.size_limit() else ()):
         try:
-            entry: _Entry = pickle.loads(payload)
+            entry: Captured = pickle.loads(payload)
         except Exception:
             store.remove(path)
             continue
@@ -114,35 +128,58 @@ def _load(frame: Frame, key: str, scalars: ScalarTracker | None) -> Any:
             continue
         if not reader.confirms(entry.trace, entry.evidence):
             continue
-        if (result := frame.install(entry.trace, pickle.loads(entry.compiled))) is not None:
+        result = frame.install(entry.trace, entry.evidence.words, pickle.loads(entry.program))
+        if result is not None:
+            frame.notes = entry.notes
             if scalars is not None:
                 scalars.note(constants)
+            if shelf is not None:
+                shelf.captured[_name_of(entry)] = key, payload
             store.mark_used(path)
+            tell(frame, "loaded")
             return result
     return None
 
 
-def _save(frame: Frame, key: str, traced: Traced, constants: list[Constant]) -> None:
+def _save(
+    frame: Frame, key: str, trace: Trace, scalars: ScalarTracker | None, shelf: Shelf | None
+) -> None:
+    assert frame.built is not None
     reader = Reader(frame)
-    trace, evidence = traced.trace, reader.gather(traced)
+    evidence, constants = reader.gather(trace, frame.built.words), scalars.latest if scalars else []
     try:
-        payload = pickle.dumps(_Entry(trace, evidence, constants, pickle.dumps(traced.compiled)))
+        entry = Captured(trace, evidence, constants, frame.notes, pickle.dumps(frame.storable))
+        payload = pickle.dumps(entry)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise NotStorable(f"it cannot be pickled: {error}") from None
     # Dynamo takes id(x) for a constant, under a guard on the identity of x.
     if any(pickle.dumps(address, 2)[2:-1] in payload for address in reader.addresses):
         raise NotStorable("it holds the address of an object")
-    store.write(key, digest(evidence.facts, trace.size_conditions, trace.layouts), payload)
+    if shelf is not None:
+        shelf.captured[_name_of(entry)] = key, payload
+    if store.size_limit():
+        store.write(key, _name_of(entry), payload)
+        tell(frame, "stored")
 
 
-def _key(frame: Frame, options: Options) -> str:
-    """Everything that decides a graph and that no guard speaks of."""
-    return digest(
+def _name_of(entry: Captured) -> str:
+    return digest(entry.evidence.facts, entry.trace.size_conditions, entry.trace.layouts)
+
+
+def environment(frame: Frame, options: Options) -> object:
+    """Everything outside the function that decides its graph, and that no guard speaks of."""
+    return (
         (store.FORMAT, source_digest(), options),
         (sys.version, importlib.util.MAGIC_NUMBER, torch.__version__, torch.version.git_version),
         (sys.platform, platform.machine(), torch.backends.cpu.get_cpu_capability()),
         frame.settings(),
         _patches_of_torch(frame),
+    )
+
+
+def _key(frame: Frame, options: Options) -> str:
+    return digest(
+        environment(frame, options),
         Reader(frame).fingerprints.of_code(frame.code, frame.globals),
         [(name, _outline(given)) for name, given in frame.locals.items()],
     )
@@ -153,7 +190,7 @@ def _patches_of_torch(frame: Frame) -> list[tuple[str, str]]:
     home, fingerprints = os.path.dirname(torch.__file__), Reader(frame).fingerprints
     return [
         (name, fingerprints.of(found))
-        for module in (torch, torch.functional, nn.functional)
+        for module in (torch, torch.functional, nn.functional, torch.Tensor)
         for name, found in list(vars(module).items())
         if type(found) is FunctionType and not found.__code__.co_filename.startswith(home)
     ]

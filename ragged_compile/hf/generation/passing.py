@@ -1,0 +1,146 @@
+"""A forward pass in which the model's own code runs, and we are handed each call of a layer.
+
+Dynamo traces everything here but `Twin`'s constructor, which makes the copy that such a pass runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicLayer
+
+from ragged_compile import ops
+from ragged_compile._torch.modules import children_of, shallow_copy
+from ragged_compile._torch.tracing import is_being_traced
+from ragged_compile.options import Options
+
+from ..versions import CACHE
+from .checks import Unsupported
+from .layer import Layout, Pages, Reach, WithCrossAttention
+
+
+class _Sizes(DynamicLayer):
+    """Answers the model's questions about a layer of the cache."""
+
+    def __init__(self, window: int | None, reach: Reach | None) -> None:
+        self.window, self.is_sliding, self.is_initialized = window, window is not None, True
+        self.kept, self.dropped = (0, 0) if reach is None else (reach.kept, reach.dropped)
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        raise Unsupported("the model writes to its cache from outside its layers")
+
+    def get_seq_length(self) -> int:
+        return self.kept if self.dropped is None else self.kept + self.dropped
+
+    def get_max_length(self) -> int:
+        return self.window or -1
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.kept + query_length, 0 if self.dropped is None else self.dropped
+
+
+class Pass:
+    def __init__(self, layout: Layout, reaches: Sequence[Reach | None], pages: Any) -> None:
+        """``pages`` has the keys and values of each layer, for each side of the layout."""
+        self.layout, self.reaches, self.pages = layout, reaches, pages
+        self.layers_run = 0
+
+    def run(self, model: nn.Module, inputs: Mapping[str, Any]) -> Any:
+        sizes = [_Sizes(*given) for given in zip(self.layout.windows, self.reaches)]
+        sides = [Cache(layers=[sizes[at] for at in places]) for places in self.layout.places]
+        cache = sides[0] if len(sides) == 1 else WithCrossAttention(*sides)
+        cache.forward_pass = self
+        output = model(**inputs, **{CACHE: cache})
+        if self.layers_run != len(self.layout.places[0]):
+            raise Unsupported("the model does not run each of its layers once, in order")
+        output[CACHE] = None
+        return output
+
+    def pages_of(self, index: int) -> list[Pages | None]:
+        reaches = [self.reaches[places[index]] for places in self.layout.places]
+        return [
+            None if reach is None else (*side[index], reach)
+            for side, reach in zip(self.pages, reaches)
+        ]
+
+    def call_layer(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
+        """``call`` holds the arguments of `layer.run_layer` that come from the model."""
+        raise NotImplementedError
+
+
+class LayerStub:
+    """Its ``forward`` is that of a layer's copy."""
+
+    def __init__(self, layer: nn.Module, index: int, kind: int | None) -> None:
+        self.layer, self.index, self.kind = layer, index, kind
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        names = [name for name, given in keywords.items() if isinstance(given, Cache)]
+        places = [at for at, given in enumerate(args) if isinstance(given, Cache)]
+        if len(names) + len(places) != 1:
+            raise Unsupported("a layer is not given the cache")
+        if names:
+            cache, call = keywords.pop(names[0]), (args, (), keywords, names[0])
+        else:
+            cache, call = (
+                args[places[0]],
+                (args[: places[0]], args[places[0] + 1 :], keywords, None),
+            )
+        passing = getattr(cache, "forward_pass", None)
+        if passing is None or passing.layers_run != self.index:
+            raise Unsupported("the model does not run each of its layers once, in order")
+        passing.layers_run += 1
+        return passing.call_layer(self, call)
+
+
+class _Head:
+    """Our kernel for the output layer, in a pass that no graph holds."""
+
+    def __init__(self, head: nn.Linear, options: Options) -> None:
+        self.head, self.settings = head, {"frozen": options.freeze, "precision": options.precision}
+
+    def forward(self, x: Tensor) -> Tensor:
+        if is_being_traced() or torch.is_autocast_enabled(x.device.type):
+            return self.head.forward(x)
+        return ops.linear(x, [self.head.weight], [self.head.bias], **self.settings)
+
+
+class Twin:
+    """Shallow copies of the modules on the way to the layers, so that the model never changes."""
+
+    def __init__(
+        self,
+        modules: Mapping[str, nn.Module],
+        stubs: Mapping[str, LayerStub],
+        options: Options,
+    ) -> None:
+        forwards: dict[str, Any] = dict(stubs)
+        head = modules[""].get_output_embeddings()  # type: ignore[operator]
+        if _is_plain_linear(head) and "linear" not in options.skip_passes:
+            forwards |= {path: _Head(head, options) for path in modules if modules[path] is head}
+        copies: dict[str, nn.Module] = {}
+        for path, module in modules.items():
+            if any(f"{wanted}.".startswith(f"{path}.") for wanted in forwards) or not path:
+                copy = copies[path] = shallow_copy(module)
+                vars(copy).pop("forward", None)
+                vars(copy).update({"forward": forwards[path].forward} if path in forwards else {})
+                parent, _, name = path.rpartition(".")
+                if path:
+                    children_of(copies[parent])[name] = copy
+        self.model = copies[""]
+        self._states = [(vars(modules[at]), vars(c), vars(c).copy()) for at, c in copies.items()]
+
+    def pass_on_changes(self) -> None:
+        """Set on the model what a pass has set on its copy."""
+        for original, state, before in self._states:
+            for name, held in state.items():
+                if before.get(name, before) is not held:
+                    original[name] = before[name] = held
+
+
+def _is_plain_linear(head: Any) -> bool:
+    is_stock = type(head) is nn.Linear and head.forward.__globals__ is vars(nn.modules.linear)
+    return is_stock and type(head.weight) is nn.Parameter and head.weight.is_floating_point()
