@@ -44,10 +44,12 @@ def with_own_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def with_room(graphs: int, symbolic: str | None) -> Iterator[None]:
+def with_room(graphs: int, symbolic: str | None, is_one_layer: bool) -> Iterator[None]:
     """With ``symbolic``, the ints of a module stay constants unless they have that name."""
     config: Any = torch._dynamo.config
     changes: dict[str, Any] = {"recompile_limit": max(graphs, config.recompile_limit)}
+    # The cache of fake results pays only where the same ops come again.
+    changes |= {"fake_tensor_cache_enabled": False} if is_one_layer else {}
     sources = [torch.compiler.config.dynamic_sources]
     if symbolic is not None:
         changes["allow_unspec_int_on_nn_module"] = False

@@ -2,6 +2,6 @@
 
 from .bound import Bound, Shelf
 from .captured import Outcome, capture, outcomes
-from .programs import load_or_generate
+from .programs import load_or_generate, remember
 
-__all__ = ["Bound", "Outcome", "Shelf", "capture", "load_or_generate", "outcomes"]
+__all__ = ["Bound", "Outcome", "Shelf", "capture", "load_or_generate", "outcomes", "remember"]

@@ -1,14 +1,17 @@
-"""Programs for plain ``torch.compile``, which traces in every process, stored by Dynamo's graph."""
+"""What is stored without guards, under a description of all that it follows from."""
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from .. import codegen, report
+from .._digest import source_digest
 from .._torch import frames, tracing
 from ..options import Options
 from ..runner import Runner
@@ -19,7 +22,10 @@ from .fingerprints import digest
 def load_or_generate(
     module: GraphModule, inputs: Sequence[Any], options: Options, rewrite: codegen.Rewrite
 ) -> Callable[..., Any]:
-    """A code generator, which runs no pass if an earlier process has compiled the same graph."""
+    """A code generator for plain ``torch.compile``, which traces in every process.
+
+    It runs no pass if an earlier process has compiled the same graph.
+    """
     frame, key, generate = frames.current(), None, codegen.CODEGENS[options.codegen]
     is_wanted = options.codegen == "auto" and store.size_limit() and not rewrite.failed
     if frame is None or not is_wanted or codegen.needs_gradients(module) or not frame.may_be_stored:
@@ -42,3 +48,16 @@ def load_or_generate(
             store.write(key, "program", pickle.dumps(compiled))
             captured.tell(frame, "stored")
     return compiled
+
+
+def remember(described: object, work: Callable[[], Any]) -> Any:
+    """The result of ``work``, which is plain data, from this process or an earlier one."""
+    key = digest(source_digest(), torch.__version__, described)
+    for path, payload in store.read(key) if store.size_limit() else ():
+        store.mark_used(path)
+        return pickle.loads(payload)
+    found = work()
+    with contextlib.suppress(OSError):
+        if store.size_limit():
+            store.write(key, "result", pickle.dumps(found))
+    return found

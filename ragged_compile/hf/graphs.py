@@ -17,6 +17,7 @@ class Graphs(Shelf):
 
     most: int  # graphs
     symbolic: str | None = None  # as for `tracing.with_room`
+    is_one_layer = False
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         super().__init__()
@@ -41,7 +42,7 @@ class Graphs(Shelf):
     def trace(self, *arguments: Any) -> Any:
         """Run through Dynamo, which also serves the calls that have a graph break."""
         try:
-            with tracing.with_room(self.most, self.symbolic):
+            with tracing.with_room(self.most, self.symbolic, self.is_one_layer):
                 return self._compiled(*arguments)
         finally:
             for bound in self.bounds:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..ops import layer_marks
-from ..rewrite import Refusal
+from ..rewrite import Refusal, provably
 from ..rewrite.effects import viewed_by, written_by
+from ..rewrite.match import fake_value, is_one, same_sizes
 from .program import GETITEM, Instruction, Program, Slot, slots_in, with_frees
 
 _MARKS = layer_marks.ENTER, layer_marks.LEAVE, layer_marks.REPEAT
@@ -26,9 +27,23 @@ def check_marks(graph: Graph, repeats: int) -> None:
     marks = [node for node in graph.nodes if node.target in _MARKS]
     if sum(mark.target is layer_marks.REPEAT for mark in marks) != repeats:
         raise Refusal("a layer's result is not used")
+    entered = {mark.args[1]: mark.args[0] for mark in marks if mark.target is layer_marks.ENTER}
+    for mark in marks:
+        given: Any = mark.args[mark.target is layer_marks.REPEAT]
+        first: Any = entered[mark.args[3]] if mark.target is layer_marks.REPEAT else given
+        if len(set(given)) < len(given) or not all(map(_has_same_layout, given, first)):
+            raise Refusal(
+                "layers of one kind are given tensors of other sizes, or one tensor twice"
+            )
     marked = _bases(n for mark in marks for n in (*mark.all_input_nodes, *mark.users))
     if marked & _bases(target for node in graph.nodes for target in written_by(node)):
         raise Refusal("a layer's argument or result is edited in place")
+
+
+def _has_same_layout(one: Node, other: Node) -> bool:
+    x, y = fake_value(one), fake_value(other)
+    steps = zip(x.shape, x.stride(), y.stride())
+    return same_sizes(x.shape, y.shape) and all(is_one(n) or provably(a == b) for n, a, b in steps)
 
 
 def _bases(nodes: Iterable[Node]) -> set[Node]:

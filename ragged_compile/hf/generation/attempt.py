@@ -83,12 +83,9 @@ class Attempt:
 
     def obstacles(self, inputs: Mapping[str, Any]) -> Obstacles:
         """To what may be done with a batch."""
-        if (known := self.state.known).obstacles is None:
-            is_text = self.model.main_input_name == "input_ids" or "encoder_outputs" not in inputs
-            known.obstacles = of_generator(
-                self.model, None if is_text else inputs["encoder_outputs"]
-            )
-        return known.obstacles
+        is_text = self.model.main_input_name == "input_ids" or "encoder_outputs" not in inputs
+        outputs = None if is_text else inputs["encoder_outputs"]
+        return self.state.known.prove(lambda: of_generator(self.model, outputs))
 
     def note(self, what: str, failure: Exception) -> None:
         self.notices.append(f"{what}, because {reason_for(failure)}")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ragged_compile import report
 from ragged_compile._torch.tracing import CompileError
@@ -88,6 +89,12 @@ class PagedDecoder:
         graphs, step = self.attempt.compiled.step, self.attempt.state.step(self.state.layout)
         arguments = self._in_one_form(inputs, tokens), reaches, pages
         if (bound := graphs.bind(step, *arguments)) is None:
+            known = self.attempt.state.known.obstacles
+            if len(reaches[0].table) == 1 and known is not None and not known.sequences:
+                twice = (*tree_map_only(Tensor, _twice, arguments[:2]), pages)
+                bound = graphs.bind(step, *twice)
+                if bound and (output := step.run_alone(bound, arguments, twice)) is not None:
+                    return output
             with contextlib.suppress(NotLinked):
                 return graphs.trace(step, *arguments)
             bound = graphs.bind(step, *arguments)
@@ -130,6 +137,10 @@ class _LayerByLayer(Pass):
             if own is None:
                 _store_first_tokens(side[stub.index], given)
         return result
+
+
+def _twice(tensor: Tensor) -> Tensor:
+    return torch.cat((tensor, tensor)) if tensor.dim() else tensor
 
 
 def _store_first_tokens(layer: PagedLayer, updates: Sequence[Sequence[Tensor]]) -> None:

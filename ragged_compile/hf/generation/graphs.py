@@ -41,6 +41,7 @@ class _Whole(Graphs):
         # A layer's outputs feed the next layer, so every position of them counts.
         super().__init__(function, dataclasses.replace(options, padding="exact"))
         self.inductor: Mapping[str, Any] = inductor or _INDUCTOR
+        self.is_one_layer = function is not run_encoder
 
     def generate(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         # Among the options, these settings would select Inductor.

@@ -78,20 +78,17 @@ class LayerStub:
         self.layer, self.index, self.kind = layer, index, kind
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
-        names = [name for name, given in keywords.items() if isinstance(given, Cache)]
-        places = [at for at, given in enumerate(args) if isinstance(given, Cache)]
-        if len(names) + len(places) != 1:
-            raise Unsupported("a layer is not given the cache")
-        if names:
+        if CACHE in keywords:
+            cache, call = keywords.pop(CACHE), (args, (), keywords, CACHE)
+        elif names := [name for name, given in keywords.items() if isinstance(given, Cache)]:
             cache, call = keywords.pop(names[0]), (args, (), keywords, names[0])
+        elif at := [at for at, given in enumerate(args) if isinstance(given, Cache)]:
+            cache, call = args[at[0]], (args[: at[0]], args[at[0] + 1 :], keywords, None)
         else:
-            cache, call = (
-                args[places[0]],
-                (args[: places[0]], args[places[0] + 1 :], keywords, None),
-            )
+            raise Unsupported("a layer is not given the cache")
         passing = getattr(cache, "forward_pass", None)
         if passing is None or passing.layers_run != self.index:
-            raise Unsupported("the model does not run each of its layers once, in order")
+            raise Unsupported("the model does not run each layer once, in order and with the cache")
         passing.layers_run += 1
         return passing.call_layer(self, call)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,7 +20,8 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from ragged_compile._torch.kernels import version_of
 from ragged_compile._torch.modules import BOOKKEEPING, FORWARD_HOOKS, GLOBAL_HOOKS, attribute_tables
-from ragged_compile.cache.fingerprints import is_plain, nested_code
+from ragged_compile.cache import remember
+from ragged_compile.cache.fingerprints import Fingerprints, is_plain, nested_code
 from ragged_compile.cache.snapshot import COLLECTIONS, Snapshot
 from ragged_compile.ops.linear_op import refreshes
 from ragged_compile.options import Options
@@ -43,6 +44,28 @@ class Known:
 
     contents: list[Any]
     obstacles: Obstacles | None = None
+
+    def prove(self, trial: Callable[[], Obstacles]) -> Obstacles:
+        """Stored, since a trial takes a second. It does not depend on the values of the weights."""
+        if self.obstacles is None and self.contents:
+            outline = Fingerprints({}).outline
+            described = [outline(x.value) if type(x) is _Same else x for x in self.contents]
+            self.obstacles = Obstacles(*remember(described, lambda: tuple(trial())))
+        return self.obstacles or trial()
+
+
+class _Same:
+    """Equal only for the same object, which it does not keep alive."""
+
+    def __init__(self, value: Any) -> None:
+        self._held = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
+
+    @property
+    def value(self) -> Any:
+        return self._held()
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Same and self.value is other.value is not None
 
 
 class ModelState:
@@ -112,14 +135,13 @@ class _Record:
         self._seen[id(value), owner] = len(self._seen)
         if (kind in COLLECTIONS or isinstance(value, dict)) and len(value) <= _MOST_ITEMS:
             snapshot.watch(value)
-            contents.append((kind, len(value)))
+            contents.append((kind.__name__, len(value)))
             for item in (
                 [x for pair in value.items() for x in pair] if isinstance(value, dict) else value
             ):
                 self._add(item)
             return
-        # Equal only for the same object, without a call of its own __eq__.
-        contents.append((id(value), weakref.ref(value) if kind.__weakrefoffset__ else value))
+        contents.append(_Same(value))
         if isinstance(value, Tensor):
             self.tensors.append(value)
             contents.append((value.dtype, value.shape))
@@ -127,7 +149,7 @@ class _Record:
             self._add_function(value, owner)
         elif isinstance(value, nn.Module | PreTrainedConfig) or _is_users(kind):
             snapshot.watch(value)
-            contents.append(kind)
+            contents.append(_Same(kind))
             for name, held in next(iter(attribute_tables(value)), {}).items():
                 if name not in _UNREAD and (held is not None or name[0] != "_"):
                     contents.append(name)

@@ -7,11 +7,12 @@ instructions, with its own weights and pages.
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ragged_compile._torch import tracing
@@ -28,7 +29,6 @@ from .stack import Stack
 
 # With more, tracing them takes longer than most users would wait.
 MOST_TRACED = 8
-_PLAIN = (type(None), bool, int, float, str)
 
 
 class DecodeStep(nn.Module):
@@ -38,6 +38,23 @@ class DecodeStep(nn.Module):
         super().__init__()
         self.model, self.layout, self.stack = stack.twin.model, layout, stack
         self._linked: weakref.WeakKeyDictionary[Bound, Runner] = weakref.WeakKeyDictionary()
+        self._serves_one: weakref.WeakKeyDictionary[Bound, bool] = weakref.WeakKeyDictionary()
+
+    def run_alone(self, bound: Bound, alone: tuple[Any, ...], twice: tuple[Any, ...]) -> Any:
+        """One sequence, on a program that was traced for more. None if that is not proven right.
+
+        The caller has proven the sequences independent. Of a program's ops only ``squeeze`` acts
+        differently on a size of 1, and a first step is compared with the same step run twice over.
+        """
+        if bound not in self._serves_one:
+            expected, found = self.run(bound, *twice).logits[:1], None
+            steps = bound.graph.program.instructions
+            if not any(step.op.startswith("aten::squeeze") for step in steps):
+                with contextlib.suppress(RuntimeError, IndexError):
+                    found = self.run(bound, *alone).logits
+            is_same = found is not None and found.shape == expected.shape
+            self._serves_one[bound] = is_same and torch.allclose(found, expected, 1e-4, 1e-4)
+        return self.run(bound, *alone) if self._serves_one[bound] else None
 
     def run(self, bound: Bound, inputs: Any, reaches: Any, pages: Any) -> Any:
         def run_linked(*given: Any) -> Any:
@@ -77,78 +94,69 @@ def run_step(
     return _TracedPass(step.layout, reaches, pages).run(step.model, inputs)
 
 
-@dataclass
-class _First:
-    """The traced call of a layer."""
-
-    index: int
-    form: tuple[Any, ...]  # all that decides its graph, but for the tensors
-    given: list[Tensor]
-    result: Any  # with the places, among those and `made`, of its tensors
-    made: list[Tensor]
-
-
 class _TracedPass(Pass):
+    """Each function that this calls for a repeated layer costs tracing time, so they are few."""
+
     def __init__(self, layout: Layout, reaches: Sequence[Reach], pages: Any) -> None:
         super().__init__(layout, reaches, pages)
-        self.firsts: list[_First] = []
-        self.traced = 0
+        # By all that decides a layer's graph, but for the sizes: the call that was traced.
+        self.firsts: dict[str, tuple[Any, ...]] = {}
 
     def call_layer(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
-        index = stub.index
         if stub.kind is None:
             return self._trace(stub, call)
-        before, after, keywords, name = call
-        given: list[Tensor] = []
-        arguments = _split((before, after, tuple(keywords.values())), given)
-        tables = [places[index] for places in self.layout.places]
-        form = (stub.kind, tables, name, list(keywords), arguments)
-        for first in self.firsts:
-            if first.form == form and all([_is_alike(*pair) for pair in zip(first.given, given)]):  # noqa: C419
-                return _join(first.result, given + REPEAT(first.made, given, index, first.index))
-        known = list(ENTER(given, index))
-        before, after, values = _join(arguments, known)
-        result = _split(
-            self._trace(stub, (before, after, dict(zip(keywords, values)), name)), known
-        )
-        made = LEAVE(known[len(given) :], index)
-        self.firsts.append(_First(index, form, given, result, made))
-        return _join(result, given + made)
+        index, (before, after, keywords, name) = stub.index, call
+        given, numbers, form = _flattened((*before, *after, *keywords.values()))
+        places = self.layout.places
+        form += f"{stub.kind} {places[0][index]} {places[-1][index]} {name} {len(before)}"
+        form += " ".join(keywords)
+        if form in self.firsts:
+            first, same_numbers, entered, result, made = self.firsts[form]
+            if numbers and numbers != same_numbers:
+                raise Unsupported("layers of one kind are given different numbers")
+            found = REPEAT(made, given, index, first)
+            is_alone = isinstance(result, Tensor) and len(made) == 1
+            return found[0] if is_alone else _swapped(result, entered + made, given + found)
+        entered = list(ENTER(given, index))
+        before, after = _swapped(before, given, entered), _swapped(after, given, entered)
+        keywords = {key: _swapped(value, given, entered) for key, value in keywords.items()}
+        result = self._trace(stub, (before, after, keywords, name))
+        inner = [x for x in _flattened((result,))[0] if _swapped(x, entered, given) is x]
+        made = list(LEAVE(inner, index))
+        result = _swapped(result, inner, made)
+        self.firsts[form] = index, numbers, entered, result, made
+        return _swapped(result, entered, given)
 
     def _trace(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
-        self.traced += 1
-        if self.traced > MOST_TRACED:
-            raise Unsupported("the model has many kinds of layer")
         result, updates, _ = run_layer(stub.layer, *call, self.pages_of(stub.index))
         if len(updates[0]) != 1:
             raise Unsupported("a layer does not update the cache once in each step")
         return result
 
 
-def _split(tree: Any, tensors: list[Tensor]) -> Any:
-    """With ``[place]`` for each tensor, which is added to ``tensors`` unless it is there."""
-    if isinstance(tree, Tensor):
-        for at, known in enumerate(tensors):
-            if known is tree:
-                return [at]
-        tensors.append(tree)
-        return [len(tensors) - 1]
+def _flattened(values: Sequence[Any]) -> tuple[list[Tensor], list[Any], str]:
+    """The tensors, the numbers, which may be symbols, and a description of the rest."""
+    tensors, numbers, form = [], [], ""
+    for value in values:
+        for leaf in value if type(value) is tuple else (value,):
+            if isinstance(leaf, Tensor):
+                tensors.append(leaf)
+                form += f"{leaf.dtype} "
+            elif leaf is None or isinstance(leaf, (bool, str)):
+                form += f"{leaf!r} "
+            elif isinstance(leaf, (int, float)):
+                numbers.append(leaf)
+                form += "number "
+            else:
+                raise Unsupported("a layer takes or gives more than tensors, tuples and constants")
+        form += "), " if type(value) is tuple else ", "
+    return tensors, numbers, form
+
+
+def _swapped(tree: Any, old: list[Tensor], new: list[Tensor]) -> Any:
     if type(tree) is tuple:
-        return tuple([item if item is None else _split(item, tensors) for item in tree])
-    if not isinstance(tree, _PLAIN):
-        raise Unsupported("a layer takes or gives more than tensors, tuples and constants")
+        return tuple([_swapped(item, old, new) for item in tree])
+    for before, after in zip(old, new) if isinstance(tree, Tensor) else ():
+        if before is tree:
+            return after
     return tree
-
-
-def _join(tree: Any, tensors: list[Tensor]) -> Any:
-    if type(tree) is tuple:
-        return tuple([_join(item, tensors) for item in tree])
-    return tensors[tree[0]] if type(tree) is list else tree
-
-
-def _is_alike(first: Tensor, other: Tensor) -> bool:
-    return first is other or (
-        first.dtype == other.dtype
-        and first.shape == other.shape
-        and first.stride() == other.stride()
-    )

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import io
+import subprocess
 import sys
 
 import pytest
@@ -46,3 +47,25 @@ def test_torch_alone_still_refuses_our_saved_tensors():
             pytest.fail("torch loads our tensors by itself now: remove the patch")
     finally:
         torch.serialization.add_safe_globals(allowed)
+
+
+CHANGES = """
+import sentence_transformers, torch._inductor.scheduler
+from torch._dynamo import convert_frame, eval_frame
+
+def state():
+    owners = [convert_frame, eval_frame, torch._inductor.scheduler.SchedulerNode]
+    owners += [sentence_transformers.SentenceTransformer, sentence_transformers.CrossEncoder]
+    return {(at, name): x for at, owner in enumerate(owners) for name, x in vars(owner).items()}
+
+before = state()
+import ragged_compile.hf, ragged_compile.testing
+ragged_compile.compile
+print([name for name, x in state().items() if before.get(name) is not x])
+"""
+
+
+@pytest.mark.slow
+def test_importing_the_package_leaves_the_compiler_and_the_libraries_alone():
+    printed = subprocess.run([sys.executable, "-c", CHANGES], capture_output=True, text=True)
+    assert printed.stdout == "[]\n", printed.stdout + printed.stderr
