@@ -14,6 +14,7 @@ import torch
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.guards import GuardManagerWrapper
 from torch._dynamo.types import GuardedCode, wrap_guarded_code
+from torch._dynamo.utils import orig_code_map
 
 from .versions import all_graphs, earlier_graphs_now
 
@@ -115,7 +116,8 @@ def borrow(arguments: Mapping[str, Any], backend: Any) -> Any:
     ]
     listed = [(entry.guard_manager, entry.code) for entry in _own_entries(arguments, backend)]
     for guards, code in (*unlisted, *listed):
-        if code is not None and guards.check(arguments["locals"]):
+        # After a reset, the newest graph is unlisted again.
+        if code is not None and code in orig_code_map and guards.check(arguments["locals"]):
             compile_id = arguments["compile_id"]
             convert_frame.FRAME_COMPILE_COUNTER[compile_id.frame_id] -= 1
             never: Any = _Never()

@@ -119,4 +119,7 @@ def make_symbolic(constants: Collection[Constant]) -> bool:
         _scope.reverts.append(_compiler_config._make_closure_patcher(dynamic_sources=sources)())
     if floats:
         _scope.reverts.append(_dynamo_config._make_closure_patcher(specialize_float=False)())
+    if ints or floats:
+        # With symbols the trace takes another path, which Dynamo would report as its own fault.
+        InstructionTranslator.current_tx().speculation_log.clear()
     return bool(ints or floats)

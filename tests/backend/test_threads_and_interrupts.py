@@ -146,3 +146,12 @@ def test_int8_outlasts_a_failure_of_inductor(monkeypatch):
     with pytest.warns(UserWarning, match="Inductor could not compile"), recording() as report:
         assert_close(ragged_compile.compile(model, codegen="inductor", **options)(x), expected)
     assert report.fired("linear")
+
+
+def test_no_graph_is_borrowed_from_before_a_reset():
+    compiled = ragged_compile.compile(lambda x: x.sin(), codegen="aten")
+    for _ in range(2):
+        torch.compiler.reset()
+        with record_graphs() as log:
+            compiled(torch.ones(2))
+        assert log.graphs == 1

@@ -11,6 +11,7 @@ from forcing import runner_forced
 from torch import nn
 
 import ragged_compile
+from ragged_compile._torch.recompiles import graphs_compiled
 from ragged_compile.cache import bound
 from ragged_compile.cache.snapshot import Snapshot
 from ragged_compile.ops import kernels_available
@@ -106,7 +107,8 @@ def test_a_model_that_changes_harmlessly_in_each_call_is_seldom_recorded(monkeyp
 @torch.no_grad()
 def test_a_graph_keeps_no_model_alive_and_serves_the_next():
     compiled, x = ragged_compile.compile(lambda model, x: model(x)), torch.randn(3, 4)
-    with runner_forced(), assert_max_graphs(1):
+    before = graphs_compiled()
+    with runner_forced():
         for _ in range(5):
             model = small()
             torch.testing.assert_close([compiled(model, x), compiled(model, x)], [model(x)] * 2)
@@ -114,6 +116,7 @@ def test_a_graph_keeps_no_model_alive_and_serves_the_next():
             del model
             gc.collect()
             assert gone() is None
+    assert graphs_compiled() == before + 1
 
 
 def test_a_recompile_for_a_patched_class_says_so(monkeypatch):

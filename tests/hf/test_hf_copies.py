@@ -37,7 +37,7 @@ def test_a_shallow_copy_runs_its_own_weights_on_the_same_graph(make):
     )
     head.weight.neg_()
     fast(**inputs)
-    with assert_max_graphs(0 if make is copy.copy else 1):
+    with assert_max_graphs(0):
         assert_close(
             with_another_head(fast)(**inputs).logits, with_another_head(stock)(**inputs).logits
         )

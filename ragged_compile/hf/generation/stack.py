@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -76,7 +77,10 @@ def _form(held: Any, numbering: Sequence[str], tensors: list[Tensor]) -> Hashabl
     if isinstance(held, nn.Module):
         state = {n: x for n, x in vars(held).items() if n not in BOOKKEEPING}
         state |= {name: type(state[name]) for name in numbering if name in state}
+        state |= {n: x.__func__ for n, x in state.items() if getattr(x, "__self__", 0) is held}
         return type(held), _form(state, numbering, tensors)
+    if isinstance(held, functools.partial):
+        return _form((held.func, held.args, held.keywords), numbering, tensors)
     if isinstance(held, dict | list | tuple | set):
         items = held.items() if isinstance(held, dict) else enumerate(held)
         return type(held), *((key, _form(item, numbering, tensors)) for key, item in items)
