@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._torch import names as _names
 from ._torch import patches as _patches
 
 if TYPE_CHECKING:
@@ -42,6 +43,10 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     for home, names in _HOMES.items():
         if name in names:
+            if home == ".api" and not _names.is_on(_names.ACCELERATION):
+                home = "._stock"
+            elif home != ".api" and (reason := _names.why_off(_names.TENSORS)):
+                raise ImportError(reason)
             globals()[name] = getattr(importlib.import_module(home, __name__), name)
             return globals()[name]
     return importlib.import_module(f".{name}", __name__)

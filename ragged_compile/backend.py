@@ -7,9 +7,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from ._torch import names
 from ._torch.patches import install
-from .cache import load_or_generate
-from .compiling import attend_frames, compile_graph
 from .options import Options
 
 
@@ -21,8 +20,14 @@ def ragged(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     parsed = Options.parse({"mode": mode, **(options or {})})
+    if not names.is_on(names.ACCELERATION):
+        return module.forward
     return compile_graph(module, inputs, parsed, load_or_generate)
 
 
-attend_frames(ragged, None)
-install("the backend's name")
+if names.is_on(names.ACCELERATION):
+    from .cache import load_or_generate
+    from .compiling import attend_frames, compile_graph
+
+    attend_frames(ragged, None)
+    install("the backend's name")

@@ -20,7 +20,7 @@ from .versions import all_graphs, earlier_graphs_now
 
 # The newest graph's guards, with its backend and its code. Dynamo lists a graph only after it has
 # let the next thread in.
-_newest: weakref.WeakKeyDictionary[Any, tuple[Any, CodeType, Any]] = weakref.WeakKeyDictionary()
+_newest: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
 # Called for each graph that is found without Dynamo's lookup.
 on_hits: list[Callable[[bool], None]] = []
 
@@ -77,9 +77,9 @@ def replace_guards(guards: Any, quicker: Any) -> None:
     guards.root = quicker.root
 
 
-def is_listed(guards: Any) -> bool:
+def is_listed(code: CodeType, guards: Any) -> bool:
     """False after ``torch.compiler.reset``, and once an object that the graph needs has died."""
-    return guards.cache_entry is not None
+    return any(entry.guard_manager is guards for entry in all_graphs(code))
 
 
 def may_run_graphs() -> bool:
@@ -104,15 +104,17 @@ def counting_own_graphs(arguments: Mapping[str, Any], backend: Any) -> Mapping[s
 def note_newest(arguments: Mapping[str, Any], backend: Any, result: Any) -> None:
     _newest.clear()
     if (made := result.guarded_code) is not None:
-        _newest[made.guard_manager] = weakref.ref(backend), arguments["code"], made.code
+        maker = weakref.ref(backend)
+        _newest[made.guard_manager] = maker, arguments["code"], made.code, made.compile_id
 
 
 def borrow(arguments: Mapping[str, Any], backend: Any) -> Any:
     """A graph that another thread compiled while this one waited, if any serves the call."""
+    numbers = [entry.compile_id for entry in all_graphs(arguments["code"])]
     unlisted = [
         (guards, code)
-        for guards, (maker, original, code) in list(_newest.items())
-        if original is arguments["code"] and maker() == backend and guards.cache_entry is None
+        for guards, (maker, original, code, number) in list(_newest.items())
+        if original is arguments["code"] and maker() == backend and number not in numbers
     ]
     listed = [(entry.guard_manager, entry.code) for entry in _own_entries(arguments, backend)]
     for guards, code in (*unlisted, *listed):

@@ -36,11 +36,11 @@ class Bound:
         self.maker: int | None = threading.get_ident()
         self.holds: Callable[[dict[str, Any]], bool] = made.guard_manager.root.check
         self.run = FunctionType(made.code, frame.globals)
-        self._guards = made.guard_manager
+        self._original, self._guards = frame.code, made.guard_manager
 
     @property
     def is_live(self) -> bool:
-        return self.maker is not None or entries.is_listed(self._guards)
+        return self.maker is not None or entries.is_listed(self._original, self._guards)
 
     @property
     def graph(self) -> Any:

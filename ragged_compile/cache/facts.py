@@ -6,6 +6,7 @@ then built again, over the live objects, and watch every later call.
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import inspect
 import os
@@ -23,8 +24,8 @@ from .fingerprints import Fingerprints, digest, is_plain
 
 # These have no source. `Frame.settings` and `Trace.size_conditions` stand in for them.
 _GLOBAL_KINDS = frozenset(
-    "AUTOGRAD_SAVED_TENSORS_HOOKS DEFAULT_DEVICE DETERMINISTIC_ALGORITHMS GLOBAL_STATE GRAD_MODE "
-    "SHAPE_ENV TORCH_FUNCTION_STATE".split()
+    "AUTOGRAD_SAVED_TENSORS_HOOKS DEFAULT_DEVICE DETERMINISTIC_ALGORITHMS FX_ANNOTATION "
+    "GLOBAL_STATE GRAD_MODE SHAPE_ENV TORCH_FUNCTION_STATE".split()
 )
 # Dynamo guards no global of the standard library. In these modules none holds a program's state.
 _STATELESS = frozenset(
@@ -53,7 +54,7 @@ class Reader:
         """Raises `NotStorable` if something that the trace relied on has no fact."""
         inlined = self.frame.inlined
         for constant in trace.constants.values():
-            if not is_plain(constant):
+            if not is_plain(constant) and not any(constant is x for x in vars(builtins).values()):
                 raise NotStorable(f"its bytecode holds a {type(constant).__name__} of this process")
         self.fingerprints.of(self.frame.code)
         facts = list(_Facts(self, trace, words))
@@ -213,6 +214,10 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("SET_CONTAINS", "SET_NOT_CONTAINS"), _Facts.contains),
     **dict.fromkeys(("SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"), _Facts.length),
     **dict.fromkeys(("DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK"), lambda facts, x, _: facts.keys(x)),
+    **dict.fromkeys(
+        ("ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH"),
+        lambda facts, x, _: facts.keys(list(x)),
+    ),
     "TYPE_MATCH": _Facts.of_type,
     "TENSOR_MATCH": _Facts.tensor,
     "NOT_NONE_MATCH": lambda facts, x, _: x is None,

@@ -1,7 +1,7 @@
 """Load the C++ kernels: those built with the package, or else those built on first use.
 
 There are two libraries. The core holds the kernels and is built for an instruction set. The bridge
-registers them with torch and is built for one release of it; without one, Python calls the core.
+registers them with torch, and is built for one release of it. A wheel holds several of each.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from filelock import FileLock
 
 from ragged_compile._cache_folder import cache_root, make_folder, open_to_others
 from ragged_compile._torch.kernels import stable_function
-from ragged_compile.kernels import python_bridge, recipes
-from ragged_compile.kernels.recipes import BuildError, NoCompiler, Recipe
+from ragged_compile.kernels import recipes
+from ragged_compile.kernels.recipes import BuildError, Recipe
 
 # After this long, another process's build is taken to be stuck, and this one builds by itself.
 PATIENCE_SECONDS = 180
@@ -72,8 +72,7 @@ class _Loader:
     def __init__(self) -> None:
         self.core = _Library(lambda: recipes.core(instruction_set()))
         self.bridge = _Library(lambda: recipes.bridge(Path(torch.__file__).parent))
-        self.python_kernels: dict[str, python_bridge.Kernel] = {}
-        self.is_done = False
+        self.is_done = self.is_connected = False
         self.lock = threading.Lock()
 
     def forget_threads(self) -> None:
@@ -91,10 +90,12 @@ class _Loader:
     def _connect(self) -> str | None:
         self.bridge.start()
         core = self.core.load()
-        if core is None:
+        bridge = core and self.bridge.load()
+        if core is None or bridge is None:
             return (
                 "runs its attention and linear layers in plain PyTorch, which is right but slower, "
-                f"because its C++ kernels could not be built. {self.core.failure}"
+                "because its C++ kernels could not be built for this CPU and this release of "
+                f"torch. {self.core.failure or self.bridge.failure}"
             )
         features = torch.cpu.get_capabilities()
         core.ragged_start.restype = ctypes.c_void_p
@@ -103,16 +104,9 @@ class _Loader:
             stable_function("torch_get_num_threads"),
             bool(features.get("amx_bf16") or features.get("bf16")),
         )
-        if bridge := self.bridge.load():
-            bridge.ragged_register(ctypes.c_void_p(table))
-            return None
-        self.python_kernels = python_bridge.read_table(table)
-        if isinstance(self.bridge.failure, NoCompiler):
-            return None  # a wheel is meant to serve any torch without one
-        return (
-            "calls its C++ kernels from Python, which is slower on small inputs, because their "
-            f"bridge to this torch could not be built. {self.bridge.failure}"
-        )
+        bridge.ragged_register(ctypes.c_void_p(table))
+        self.is_connected = True
+        return None
 
 
 _loader = _Loader()
@@ -124,7 +118,7 @@ def kernels_available() -> bool:
     """Whether the C++ kernels run here. The first call loads or builds them, or warns."""
     if not _loader.is_done:
         _loader.load()
-    return _loader.core.loaded is not None
+    return _loader.is_connected
 
 
 def ready_core() -> ctypes.PyDLL | None:
@@ -141,11 +135,6 @@ def start_build() -> None:
     """Begin any build in the background, so that it overlaps other work such as tracing."""
     _loader.core.start()
     _loader.bridge.start()
-
-
-def python_kernel(name: str) -> python_bridge.Kernel | None:
-    """The kernel of a raw op, if the kernels are loaded but no bridge has registered them."""
-    return _loader.python_kernels.get(name)
 
 
 def forget_prepacked(storage_address: int) -> None:

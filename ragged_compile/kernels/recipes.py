@@ -40,10 +40,6 @@ class BuildError(Exception):
     """A library cannot be built here. The message says why."""
 
 
-class NoCompiler(BuildError):
-    pass
-
-
 class Recipe(NamedTuple):
     name: str
     source: Path
@@ -118,7 +114,7 @@ def compiler() -> list[str]:
         if command and shutil.which(command[0]):
             return command
     missing = f"CXX names {chosen!r}, which was not found." if chosen else "No compiler was found."
-    raise NoCompiler(f"{missing} {INSTALL_ADVICE}")
+    raise BuildError(f"{missing} {INSTALL_ADVICE}")
 
 
 def run_compiler(*arguments: str) -> str:

@@ -20,7 +20,7 @@ from ragged_compile._torch.kernels import (
     may_have_tangents,
 )
 from ragged_compile._torch.subclasses import without_base
-from ragged_compile.kernels.build import kernels_available, python_kernel
+from ragged_compile.kernels.build import kernels_available
 
 LIBRARY = torch.library.Library("ragged", "FRAGMENT")
 # For each public op, the function that writes it in terms of other ops.
@@ -103,7 +103,7 @@ def define_raw_op(
 
     Loading the kernels registers C++ for the CPU, after which a call runs no Python. The C++ hands
     whatever it does not take, bad input included, to ``ragged::<name>_reference``, so each error
-    message is written once. Where there is no bridge to register it, Python calls the kernel.
+    message is written once.
     """
 
     run_reference, differentiable = map(_without_autocast, (reference, differentiable))
@@ -113,9 +113,6 @@ def define_raw_op(
         # tracer that chose this implementation before the kernels were loaded.
         if not first.is_cpu or _is_second_try.get() or not kernels_available():
             return run_reference(first, *rest)
-        if kernel := python_kernel(name):
-            results = kernel((first, *rest))
-            return run_reference(first, *rest) if results is None else results
         token = _is_second_try.set(True)
         try:
             return getattr(torch.ops.ragged, name).default(first, *rest)

@@ -34,7 +34,7 @@ def can_run(program: Program) -> bool:
 
 
 def is_built() -> bool:
-    return kernels_available() and hasattr(torch.ops.ragged, "_run_program")
+    return kernels_available()
 
 
 def load(program: Program) -> Callable[[Sequence[Any]], tuple[Any, ...]]:

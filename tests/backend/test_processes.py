@@ -87,9 +87,3 @@ def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(AssertionError, match=f"Not a directory: '{tmp_path}/file/cache'"):
         run_process([{}], TORCHINDUCTOR_CACHE_DIR=f"{tmp_path}/file/cache")
-
-
-def test_an_untested_torch_is_named():
-    program = "import torch; torch.__version__ = '2.9.1'; import ragged_compile._torch"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "torch 2.11 to 2.14, and may fail on torch 2.9.1" in done.stderr

@@ -129,4 +129,5 @@ def test_a_recompile_for_a_patched_class_says_so(monkeypatch):
         assert compiled(torch.ones(2))[0] == 2
         monkeypatch.setattr(Block, "forward", lambda self, x: x + 2)
         assert compiled(torch.ones(2))[0] == 3
-    assert bound.CODE_CHANGED in str(log)
+    # From torch 2.15, Dynamo has a guard of its own on a forward.
+    assert bound.CODE_CHANGED in str(log) or "__code__: is another object" in str(log)

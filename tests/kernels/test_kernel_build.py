@@ -9,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -45,7 +46,7 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.setattr(recipes, "SOURCES", tmp_path)
     monkeypatch.setattr(recipes, "PREBUILT", tmp_path / "prebuilt")
     monkeypatch.setattr(build, "_loader", build._Loader())
-    build._loader.bridge.failure = recipes.NoCompiler()
+    build._loader.bridge.loaded = SimpleNamespace(ragged_register=lambda table: None)
     return tmp_path
 
 
@@ -168,11 +169,11 @@ def test_a_failed_build_warns_once_with_the_compilers_words(sandbox):
     assert len(caught) == 1
 
 
-def test_a_bridge_that_fails_to_compile_warns_and_leaves_the_core_in_use(sandbox):
+def test_a_bridge_that_fails_to_compile_warns_once_and_leaves_the_references(sandbox):
     (sandbox / "bridge.cpp").write_text("#error another torch")
-    build._loader.bridge.failure = None
-    with pytest.warns(RuntimeWarning, match="(?s)from Python.*another torch") as caught:
-        assert ops.kernels_available() and ops.kernels_available()
+    build._loader.bridge.loaded = None
+    with pytest.warns(RuntimeWarning, match="(?s)plain PyTorch.*another torch") as caught:
+        assert not ops.kernels_available() and not ops.kernels_available()
     assert len(caught) == 1
 
 

@@ -101,16 +101,12 @@ def test_a_low_precision_needs_frozen_weights_and_has_no_derivative():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bridge", ["C++", "Python"])
-def test_a_cpu_with_a_matrix_unit_calls_torchs_product_and_no_reference(bridge):
-    script = f"""
+def test_a_cpu_with_a_matrix_unit_calls_torchs_product_and_no_reference():
+    script = """
 import torch
 features = dict(torch.cpu.get_capabilities(), amx_bf16=True)
 torch.cpu.get_capabilities = lambda: features
 from test_linear_op import *
-from ragged_compile.kernels import build, recipes
-if {bridge == "Python"}:
-    build._loader.bridge.failure = recipes.NoCompiler()
 calls = [random_call(seed, [torch.bfloat16, torch.float32][seed % 2]) for seed in range(40)]
 calls = [(call, settings, written_out(*call, **settings)) for call, settings in calls]
 with torch.profiler.profile() as profile:
@@ -118,7 +114,7 @@ with torch.profiler.profile() as profile:
         if call[0].numel():
             settings |= dict(frozen=number % 4 > 0, precision=["full", "bfloat16"][number % 2])
             assert_near(ops.linear(*call, **settings), expected, torch.bfloat16)
-names = {{event.name for event in profile.events()}}
+names = {event.name for event in profile.events()}
 assert "aten::mm" in names and "aten::linear" not in names
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parent)

@@ -117,11 +117,10 @@ def test_a_wheel_runs_its_kernels_with_no_compiler_and_empty_caches(repository, 
     assert Path(found["core"]) in libraries.values()
     assert found["ops"] == ["ragged::_run_program", "ragged::_linear", "ragged::_norm"]
 
-    # As on an old CPU, under a release of torch that the wheel has no bridge for.
-    libraries["bridge"].unlink()
+    # As on an old CPU.
     found = profile(ATEN_CPU_CAPABILITY="default")
     assert Path(found["core"]) == libraries["core_portable"]
-    assert found["ops"] == ["ragged::_linear", "ragged::_norm"]
+    assert found["ops"] == ["ragged::_run_program", "ragged::_linear", "ragged::_norm"]
     assert not list(home.rglob("*.so"))
 
 

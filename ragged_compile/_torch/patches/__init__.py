@@ -10,12 +10,12 @@ import pkgutil
 import threading
 from typing import Any
 
+from .. import names
 from .after_import import after_import
 
 # A name after "@" is a library's module. The patch waits until that is loaded, and is given it.
 PATCHES = {
     "import": (
-        "_torch:warn_if_untested @ torch",
         "_torch.patches.safe_globals:allow_stored_tensors @ torch",
         "_torch.patches.accelerate_enum:allow_backend_name @ accelerate.utils.dataclasses",
     ),
@@ -61,7 +61,7 @@ def install(need: str, *arguments: Any) -> None:
         return
     # Imports come first, since another thread may be waiting here from inside one.
     entries = [entry.partition(" @ ")[::2] for entry in PATCHES[need]]
-    ready = [_find(name) for name, library in entries if not library]
+    ready = [_find(name) for name, library in entries if not library and _is_possible(name)]
     with _lock:
         if (need, *arguments) in _installed:
             return
@@ -71,6 +71,10 @@ def install(need: str, *arguments: Any) -> None:
     for name, library in entries:
         if library:
             after_import(library, functools.partial(_apply, name))
+
+
+def _is_possible(name: str) -> bool:
+    return names.is_on(name.partition(":")[0].rpartition(".")[2])
 
 
 def _find(name: str) -> Any:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ragged_compile import report
 from ragged_compile._torch.tracing import CompileError
+from ragged_compile._torch.trees import map_tensors
 from ragged_compile.ops.layer_marks import NotLinked
 from ragged_compile.options import is_strict
 from ragged_compile.report.record import GraphBreak
@@ -91,7 +91,7 @@ class PagedDecoder:
         if (bound := graphs.bind(step, *arguments)) is None:
             known = self.attempt.state.known.obstacles
             if len(reaches[0].table) == 1 and known is not None and not known.sequences:
-                twice = (*tree_map_only(Tensor, _twice, arguments[:2]), pages)
+                twice = (*map_tensors(_twice, arguments[:2]), pages)
                 bound = graphs.bind(step, *twice)
                 if bound and (output := step.run_alone(bound, arguments, twice)) is not None:
                     return output

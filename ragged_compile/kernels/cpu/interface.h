@@ -1,7 +1,7 @@
 // The boundary between the core, which knows nothing of torch, and a bridge, which does.
 //
-// The two may come from different compilers, and one bridge is written in Python
-// (python_bridge.py). So only 64-bit words and C functions cross it, and no exception.
+// The two may come from different compilers. So only 64-bit words and C functions cross it, and no
+// exception.
 #pragma once
 
 #include <cstdint>
@@ -36,8 +36,7 @@ struct Value {
 
 // What the core asks of the bridge during one call.
 struct Host {
-  // Set by a request that succeeds. A callback in Python returns garbage if it is interrupted.
-  int64_t answered;
+  int64_t answered;  // set by a request that succeeds
   // These two give a contiguous tensor. The second gives the source itself if that will do.
   void (*empty)(Host*, ScalarType, int64_t rank, const int64_t* shape, Tensor* result);
   void (*convert)(Host*, int64_t handle, ScalarType, Tensor* result);

@@ -17,6 +17,8 @@ INLINE Vec held(Vec values) {
   Register pinned = values.lanes;
 #if defined(RAGGED_AVX512) || defined(RAGGED_AVX2)
   asm("" : "+v"(pinned));
+#elif defined(__aarch64__)
+  asm("" : "+w"(pinned));
 #endif
   return pinned;
 }

@@ -5,48 +5,10 @@
 #pragma once
 
 #include "../common/functions.h"
-#include "quantise.h"
+#include "byte_products.h"
 
 namespace ragged {
 namespace {
-
-#if defined(RAGGED_AVX512) && !defined(RAGGED_NO_VNNI)
-constexpr bool kMayHaveVnni = true;
-inline bool has_vnni() { return __builtin_cpu_supports("avx512vnni"); }
-#else
-constexpr bool kMayHaveVnni = false;
-inline bool has_vnni() { return false; }
-#endif
-
-// sum += the four products of unsigned and signed bytes in each word
-template <bool vnni>
-INLINE Integers add_products(Integers sum, Register weights, Register inputs) {
-  if constexpr (vnni) {
-    // Written out, so that one build serves the CPUs with this instruction and those without.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
-    return sum;
-  }
-#if defined(RAGGED_AVX512)
-  const __m512i pairs = _mm512_maddubs_epi16((__m512i)weights, (__m512i)inputs);
-  sum += (Integers)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-#elif defined(RAGGED_AVX2)
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-  sum += (Integers)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-#else
-  UNROLLED for (int i = 0; i < 4; ++i) {
-    sum += (Integers)((Bits)weights >> 8 * i & 255) * ((Integers)((Bits)inputs << 24 - 8 * i) >> 24);
-  }
-#endif
-  return held(Vec(sum)).bits();
-}
-
-// As an integer, since arithmetic on a float could change the bits of what looks like a NaN.
-INLINE Register broadcast_word(const float* at) {
-  return (Register)(Integers{} + *reinterpret_cast<const int32_t*>(at));
-}
-
-// Without VNNI, a product needs two more registers.
-constexpr int64_t int8_tile_rows(bool vnni) { return vnni ? kTileRows : kTileRows - 1; }
 
 // c[i][j] = bias[j] + panel's step[j] * sum over groups of (a's step[i] * a[i] . panel[j])
 struct Int8Product {
@@ -59,7 +21,7 @@ struct Int8Product {
   int64_t ahead_step;
 };
 
-template <bool vnni, int rows, bool streaming>
+template <Dot dot, int rows, bool streaming>
 void int8_tile(const Int8Product& p) {
   const int64_t a_row = p.layout.words, step = p.ahead_step, gap = step / kTileVectors;
   const float *a = p.a, *a_steps = a + p.layout.steps, *b = p.panel;
@@ -75,19 +37,13 @@ void int8_tile(const Int8Product& p) {
     }
   }
   for (int64_t left = p.layout.groups; left > 0; --left, ++a_steps) {
-    Integers sums[rows][kTileVectors] = {};
-    _Pragma("GCC unroll 1") for (int k = 0; k < kGroupWords; ++k) {
+    Integers sums[rows][kTileVectors];
+    const auto fetch = [&]() __attribute__((always_inline)) {
       streaming ? fetch_ahead<kTileVectors>(ahead, gap) : __builtin_prefetch(ahead, 0, 2);
-      Register columns[kTileVectors];
-      UNROLLED for (int j = 0; j < kTileVectors; ++j) columns[j] = held(vload(b + j * kLanes)).lanes;
-      UNROLLED for (int i = 0; i < rows; ++i) {
-        const Register word = broadcast_word(a + i * a_row);
-        UNROLLED for (int j = 0; j < kTileVectors; ++j) {
-          sums[i][j] = add_products<vnni>(sums[i][j], columns[j], word);
-        }
-      }
-      ++a, b += kTileColumns, ahead += step;
-    }
+      ahead += step;
+    };
+    sum_group<dot>(a, a_row, b, fetch, sums);
+    a += kGroupWords, b += kGroupWords * kTileColumns;
     UNROLLED for (int i = 0; i < rows; ++i) {
       const Vec a_step(a_steps[i * a_row]);
       UNROLLED for (int j = 0; j < kTileVectors; ++j) {
@@ -108,11 +64,11 @@ void int8_tile(const Int8Product& p) {
 
 using Int8Tile = void (*)(const Int8Product&);
 
-template <bool vnni>
+template <Dot dot>
 Int8Tile find_int8_tile(int64_t rows, bool streaming) {
   Int8Tile tile = nullptr;
-  with_constant<int8_tile_rows(vnni)>(rows, [&](auto height) {
-    tile = streaming ? int8_tile<vnni, height(), true> : int8_tile<vnni, height(), false>;
+  with_constant<int8_tile_rows(dot)>(rows, [&](auto height) {
+    tile = streaming ? int8_tile<dot, height(), true> : int8_tile<dot, height(), false>;
   });
   return tile;
 }
@@ -143,8 +99,7 @@ class Int8Linear {
       const int64_t block = task / strips, row = rows_ * block / blocks;
       const int64_t count = rows_ * (block + 1) / blocks - row;
       const Strip &strip = strips_[task % strips], &next = strips_[(task + 1) % strips];
-      has_vnni() ? run_task<kMayHaveVnni>(strip, next, row, count)
-                 : run_task<false>(strip, next, row, count);
+      with_best_dot([&](auto dot) { run_task<dot()>(strip, next, row, count); });
     });
   }
 
@@ -179,10 +134,10 @@ class Int8Linear {
     return strip.projection[part].prepacked.words.get() + index * int8_panel_words(call_.x.columns);
   }
 
-  template <bool vnni>
+  template <Dot dot>
   void run_task(const Strip& strip, const Strip& next, int64_t row, int64_t rows) const {
     alignas(kCacheLine) float biases[2][kTileColumns], sums[2][kTileRows * kTileColumns];
-    const int64_t parts = call_.gated ? 2 : 1, tiles = ceil_div(rows, int8_tile_rows(vnni));
+    const int64_t parts = call_.gated ? 2 : 1, tiles = ceil_div(rows, int8_tile_rows(dot));
     const Matrix output = row_major(call_.output, call_.x.dtype, rows_, width_, width_)
                               .block(row, strip.column, rows, strip.count);
     const bool sums_are_output = output.dtype == Dtype::Float && strip.count == kTileColumns &&
@@ -198,12 +153,12 @@ class Int8Linear {
     }
     const int64_t ahead_step = ceil_div(kWordBytes, tiles);
 
-    for_tiles<int8_tile_rows(vnni)>(rows, [&](int64_t first, int64_t count) {
+    for_tiles<int8_tile_rows(dot)>(rows, [&](int64_t first, int64_t count) {
       const Matrix target = output.block(first, 0, count, strip.count);
       for (int64_t i = 0; i < count; ++i) {
         prefetch(target.at(i, 0), strip.count * size_of(target.dtype));
       }
-      const Int8Tile tile = find_int8_tile<vnni>(count, ahead_step > kCacheLine);
+      const Int8Tile tile = find_int8_tile<dot>(count, ahead_step > kCacheLine);
       for (int64_t part = 0; part < parts; ++part) {
         tile({.a = a + first * layout_.words,
               .layout = layout_,
