@@ -44,6 +44,8 @@ def installed_torches():
     places = [*sys.path, *site.getsitepackages(), site.getusersitepackages()]
     for prefix in filter(None, map(os.environ.get, ("VIRTUAL_ENV", "CONDA_PREFIX"))):
         places += Path(prefix).glob("lib/python3*/site-packages")
+    if fetched := os.environ.get("RAGGED_COMPILE_TORCHES"):
+        places = sorted(Path(fetched).iterdir())
     found = {}
     for folder in (Path(place, "torch").absolute() for place in places):
         if os.path.exists(folder / "version.py") and os.path.exists(folder / "include"):
@@ -62,6 +64,8 @@ def provide(recipe, root):
             folder.mkdir(parents=True)
             recipes.copy(built, folder) if built else recipes.build(recipe, folder)
     except (recipes.BuildError, OSError) as error:
+        if os.environ.get("RAGGED_COMPILE_TORCHES"):
+            raise  # a wheel for others must be whole
         logging.warning("%s is left to be built on first use. %s", recipe.name, error)
 
 
@@ -75,7 +79,9 @@ class BuildWithKernels(build_py):
             logging.warning("The kernels are left to be built on first use. %s", error)
             return
         wanted = [*map(recipes.bridge, installed_torches()), *map(recipes.core, cores)]
-        for outdated in set(root.glob("*")) - {recipe.folder_in(root) for recipe in wanted}:
+        # The environments that share a checkout each have their own bridge.
+        kept = set(root.glob("bridge-*")) if self.editable_mode else set()
+        for outdated in set(root.glob("*")) - kept - {recipe.folder_in(root) for recipe in wanted}:
             shutil.rmtree(outdated, ignore_errors=True)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
             list(pool.map(lambda recipe: provide(recipe, root), wanted))

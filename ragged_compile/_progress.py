@@ -22,7 +22,7 @@ class _Notice:
     """A terminal gets one line that is redrawn, and a log a line at the start and at the end."""
 
     def __init__(self, task: str, step: str) -> None:
-        self.task, self.step = task, step
+        self.task, self.step, self.count = task, step, ""
         self.start, self.is_over = time.monotonic(), threading.Event()
         self.is_shown = False
         self.is_terminal = False
@@ -39,7 +39,7 @@ class _Notice:
         self.is_shown = True
         self.write(f"{self.task}, which takes a while. {VARIABLE}=1 hides this.", "\n")
         while self.is_terminal and not self.is_over.is_set():
-            self.write(f"{self.step}, {self.elapsed} so far", "")
+            self.write(f"{self.count}{self.step}, {self.elapsed} so far", "")
             self.is_over.wait(REDRAW_SECONDS)
 
     def write(self, text: str, end: str) -> None:
@@ -82,3 +82,9 @@ def announcing(task: str, first_step: str) -> Iterator[None]:
 def step(name: str) -> None:
     if (notice := _current.get()) is not None:
         notice.step = name
+
+
+def count(text: str) -> None:
+    """How far a task of several compiles has come."""
+    if (notice := _current.get()) is not None:
+        notice.count = f"{text}: "

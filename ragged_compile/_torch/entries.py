@@ -43,14 +43,14 @@ def graphs_of(code: CodeType) -> int:
     return len(without_borrowed(all_graphs(code)))
 
 
-def add_check(guards: Any, check: Callable[[Mapping[str, Any]], bool], reason: str) -> None:
+def add_check(guards: Any, check: Callable[[dict[str, Any]], bool], reason: str) -> None:
     """``check`` gets the locals of each call that the other guards have passed."""
     guards.root.add_epilogue_lambda_guard(check, [reason], None)
 
 
 def nested_check(guards: Any) -> Callable[[Any], bool]:
     """These guards, for a check to call. Dynamo has turned ``__torch_function__`` off by then."""
-    root, switch = guards.root, torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+    root, switch = guards.root, torch._C._EnableTorchFunction
 
     def check(given: Any) -> bool:
         with switch():

@@ -15,6 +15,7 @@ import itertools
 import operator
 import weakref
 from array import array
+from collections.abc import Callable
 from types import CellType, MappingProxyType
 from typing import Any
 
@@ -44,10 +45,10 @@ class Snapshot:
         self._records, self._contents = array("q"), array("q")
         self._seen: dict[int, Any] = {}  # until `finish`, so that no address is used twice
         self._held: list[Any] = []
-        self._tensors: list[weakref.ref[Tensor]] = []
+        self._tensors: list[Callable[[], Any]] = []
         # An object that has died may have left its address to another.
         self.dead: list[Any] = []
-        self._records.extend((_ITEMS, id(self.dead), id(list), 0))
+        self._record(_ITEMS, id(self.dead), id(list), 0)
 
     def watch(self, value: Any) -> None:
         """Its type, what its classes define, its attributes, and its items. Not what they hold."""
@@ -62,30 +63,30 @@ class Snapshot:
                 self.watch(gc.get_referents(vars(value))[0])
             return self._watch_all(*value.__mro__, kind)
         if isinstance(value, dict):
-            self._records.extend((_ENTRIES, id(value), id(kind), dict.__len__(value)))
+            self._record(_ENTRIES, id(value), id(kind), dict.__len__(value))
             self._contents.extend(map(id, itertools.chain.from_iterable(dict.items(value))))
             for key in dict.keys(value):
                 self._held.append(key) if type(key) is str else self._hold(key)
         # An OrderedDict keeps its order apart from its entries.
         if kind in COLLECTIONS or (kind is collections.OrderedDict and len(value) > 1):
-            self._records.extend((_ITEMS, id(value), id(kind), len(value)))
+            self._record(_ITEMS, id(value), id(kind), len(value))
             self._contents.extend(map(id, value))
         if not kind.__flags__ & IMMUTABLE_TYPE:
-            self._records.extend((_TYPE, id(value), id(kind), 0))
+            self._record(_TYPE, id(value), id(kind), 0)
             self.watch(kind)
         if kind is not collections.OrderedDict and (tables := attribute_tables(value)):
-            self._records.extend((_DICT, id(value), id(tables[0]), 0))
+            self._record(_DICT, id(value), id(tables[0]), 0)
             self._watch_all(*tables)
 
     def entry(self, table: dict[Any, Any], key: Any) -> None:
         """One entry, or its absence, in a dict whose others may change."""
         self._held.append(key)
-        self._records.extend((_ENTRY, id(table), id(key), id(table[key]) if key in table else 0))
+        self._record(_ENTRY, id(table), id(key), id(table[key]) if key in table else 0)
 
     def attribute(self, owner: Any, name: str) -> None:
         """One that the interpreter keeps outside any dict, such as a function's code."""
         self._held.append(name)
-        self._records.extend((_ATTRIBUTE, id(owner), id(name), id(getattr(owner, name))))
+        self._record(_ATTRIBUTE, id(owner), id(name), id(getattr(owner, name)))
 
     def hold(self, value: Any) -> None:
         """For a value that counts by its identity alone."""
@@ -101,7 +102,7 @@ class Snapshot:
             for word in (
                 _python().buffer_info()[0],
                 self._records.buffer_info()[0],
-                len(self._records) // 4,
+                len(self._records) // 5,
                 self._contents.buffer_info()[0],
             )
         ]
@@ -113,6 +114,9 @@ class Snapshot:
         if core is None or not core.ragged_snapshot_holds(*self._arguments):
             return False
         return self._tensors_hold(*map(operator.call, self._tensors))
+
+    def _record(self, *words: int) -> None:
+        self._records.extend((*words, 0))
 
     def _watch_all(self, *values: Any) -> None:
         for value in values:

@@ -6,6 +6,7 @@ Pickles of accelerated models name this module and its classes.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -21,7 +22,8 @@ from ragged_compile.options import Options
 from . import features, independence, libraries, outputs_used
 from .graphs import Graphs
 from .outputs_used import Selection
-from .overrides import Override
+from .overrides import Override, routes
+from .settled import WALKS, Settled
 
 
 class _Use(NamedTuple):
@@ -37,7 +39,7 @@ _use: ContextVar[_Use | None] = ContextVar("use", default=None)
 class Compiling(Override):
     """One with graphs. A pickle or a deep copy carries those that can be stored."""
 
-    saved = (*Override.saved, "options", "programs")
+    saved: tuple[str, ...] = (*Override.saved, "options", "programs")
 
     def __init__(self, owner: Any, name: str, options: Options) -> None:
         super().__init__(owner, name)
@@ -104,7 +106,8 @@ class CompiledForward(Compiling):
 
     def _run_lone(self, graphs: Graphs, given: outputs_used.Features) -> Any:
         """Beside a dummy sequence, where that is proven unseen and cheap, to save a graph."""
-        lone, paired = ((self.stock(), x, {}) for x in (given, features.with_dummy(given)))
+        none: dict[str, Any] = {}
+        lone, paired = ((self.stock(), x, none) for x in (given, features.with_dummy(given)))
         bound = graphs.bind(*paired)
         is_new = bound is None and self._may_try_a_dummy and graphs.bind(*lone) is None
         if is_new and self.replaced is None and features.runs_only_library_code(self.owner):
@@ -139,13 +142,29 @@ class Entry(Override):
         """None if the outputs go to the caller as they are."""
         return outputs_used.everything
 
+    @functools.cached_property
+    def _settled(self) -> Settled:
+        return Settled()
+
+    def install(self) -> None:
+        super().install()
+        for name in WALKS if self.name == "_inference" else ():
+            if hasattr(type(self.owner), name) and name not in vars(self.owner):
+                Override(self.owner, name).install()
+
     def run(self, /, *args: Any, **keywords: Any) -> Any:
-        selection = self.selection(args, keywords)
+        selection, is_encoder = self.selection(args, keywords), self.name == "_inference"
+        shortcuts = self._settled.routes(self.owner) if is_encoder else {}
         token = _use.set(selection and _Use(libraries.module_of(self.owner), selection))
+        routed = routes.set({**routes.get(), **shortcuts})
         try:
-            return self.stock()(*args, **keywords)
+            result = self.stock()(*args, **keywords)
         finally:
+            routes.reset(routed)
             _use.reset(token)
+        if is_encoder and not shortcuts and keywords.get("device") is None:
+            self._settled.note(self.owner)
+        return result
 
 
 class Encode(Entry):

@@ -18,14 +18,14 @@ from . import pickles
 _LIST = "_ragged_methods"
 
 Kind = TypeVar("Kind", bound="Override")
-# While ``generate`` runs: by an object's id and a method's name, who gets that method's calls.
+# While a library's call runs: by an object's id and a method's name, who gets that method's calls.
 routes: ContextVar[Mapping[tuple[int, str], Callable[..., Any]]] = ContextVar("routes", default={})  # noqa: B039
 
 
 class Override:
     """An object and not a closure, so that a pickle or a deep copy of the owner gets its own."""
 
-    saved = ("owner", "name", "replaced", "is_active")  # the attributes that those get
+    saved: tuple[str, ...] = ("owner", "name", "replaced", "is_active")  # what those get
 
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name
@@ -103,7 +103,8 @@ def _follow_copies(owner: Any) -> None:
 
 
 def _reduce(owner: Any, protocol: int) -> tuple[Any, ...]:
-    make, arguments, state, *rest = type(owner).__reduce_ex__(owner, protocol)
+    kind: Any = type(owner)
+    make, arguments, state, *rest = kind.__reduce_ex__(owner, protocol)
     state = {name: held for name, held in state.items() if name not in ("__reduce_ex__", REPLICATE)}
     return rebuild, (make, arguments), state, *rest
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ragged_compile import _progress
 from ragged_compile.options import Options
 from ragged_compile.report import Report, recording
 from ragged_compile.report.record import GraphBreak
@@ -52,10 +53,11 @@ def warm_up(target: Target, /, *, method: str | None = None, **keywords: Any) ->
     mixed = _mixed_lengths(call)
     batches = [mixed, mixed[:1], [mixed[0]] * 2, [call.longest] * 2, [call.longest]]
     batches += [[call.shortest] * 2, [call.shortest]]
-    with torch.no_grad(), _while_warming(forward):
-        for lengths in batches:
-            if len(lengths) > 1 and not call.can_batch:
-                continue
+    batches = [lengths for lengths in batches if len(lengths) == 1 or call.can_batch]
+    announced = _progress.announcing(f"warming up {type(target).__name__}", "starting")
+    with torch.no_grad(), _while_warming(forward), announced:
+        for number, lengths in enumerate(batches, 1):
+            _progress.count(f"call {number} of {len(batches)}")
             call(lengths, keywords)
             if isinstance(call, TensorCall) and call.has_targets:
                 call(lengths, keywords, target_length=1 if max(lengths) > 1 else mixed[0])

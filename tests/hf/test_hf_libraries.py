@@ -1,6 +1,7 @@
 import copy
 import pickle
 import re
+import sys
 
 import pytest
 import torch
@@ -288,3 +289,40 @@ def test_report_names_what_stays_padded_and_changes_nothing(encoder):
     assert not is_packed(report) and report.refused("padding")
     assert 'padding="ignore"' in str(report)
     assert encoder.forward is forward and not forward.compiled
+
+
+def test_encode_does_not_walk_an_unchanged_model_and_still_ends_training(encoder):
+    expected = encoder.encode(TEXTS)
+    hf.accelerate(encoder).encode(TEXTS)
+
+    def walks():
+        names = []
+        sys.setprofile(lambda frame, *_: names.append(frame.f_code.co_name))
+        try:
+            found = encoder.encode(TEXTS)
+        finally:
+            sys.setprofile(None)
+        assert_close(found, expected)
+        return "train" in names
+
+    walks()
+    assert not walks()
+    last = list(encoder[0].modules())[-1].train()
+    assert walks() and not last.training
+    assert not encoder.train().eval().training
+
+
+def test_a_train_method_of_the_users_runs_in_every_encode(encoder):
+    class Counting(torch.nn.Module):
+        calls = 0
+
+        def train(self, mode=True):
+            Counting.calls += 1
+            return super().train(mode)
+
+    encoder[0].counting = Counting()
+    hf.accelerate(encoder, codegen="aten")
+    for _ in range(4):
+        before = Counting.calls
+        encoder.encode(TEXTS)
+        assert Counting.calls > before

@@ -19,7 +19,7 @@ from ragged_compile.options import Options
 
 from ..versions import CACHE
 from .checks import Unsupported
-from .layer import Layout, Pages, Reach, WithCrossAttention
+from .layer import Layout, Reach, WithCrossAttention
 
 
 class _Sizes(DynamicLayer):
@@ -59,7 +59,8 @@ class Pass:
         output[CACHE] = None
         return output
 
-    def pages_of(self, index: int) -> list[Pages | None]:
+    def pages_of(self, index: int) -> list[Any]:
+        """For each side, its `layer.Pages` or None."""
         reaches = [self.reaches[places[index]] for places in self.layout.places]
         return [
             None if reach is None else (*side[index], reach)
@@ -78,6 +79,7 @@ class LayerStub:
         self.layer, self.index, self.kind = layer, index, kind
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
+        call: tuple[Any, ...]
         if CACHE in keywords:
             cache, call = keywords.pop(CACHE), (args, (), keywords, CACHE)
         elif names := [name for name, given in keywords.items() if isinstance(given, Cache)]:
@@ -96,8 +98,9 @@ class LayerStub:
 class _Head:
     """Our kernel for the output layer, in a pass that no graph holds."""
 
-    def __init__(self, head: nn.Linear, options: Options) -> None:
-        self.head, self.settings = head, {"frozen": options.freeze, "precision": options.precision}
+    def __init__(self, head: Any, options: Options) -> None:
+        self.head = head
+        self.settings: dict[str, Any] = {"frozen": options.freeze, "precision": options.precision}
 
     def forward(self, x: Tensor) -> Tensor:
         if is_being_traced() or torch.is_autocast_enabled(x.device.type):

@@ -44,7 +44,12 @@ class Search:
         self.may_change = True
 
     def routes(self) -> dict[tuple[int, str], Callable[..., Any]]:
-        own = self._forward, self._begin, self._choose_processors, self._choose_criteria
+        own: list[Any] = [
+            self._forward,
+            self._begin,
+            self._choose_processors,
+            self._choose_criteria,
+        ]
         found = {(id(self.model), name): route for name, route in zip(("forward", *HOOKS), own)}
         if (encoder := encoder_of(self.model)) is not None:
             found[id(encoder), "forward"] = self.attempt.encode
@@ -69,8 +74,7 @@ class Search:
     def _choose_processors(self, stock: Any, /, **given: Any) -> Any:
         self.settings = vars(given["generation_config"]) | self.settings
         self.settings["logits_processor"] = given["logits_processor"]
-        found = stock(**given)
-        return type(found)(map(quicker, found))
+        return quicker(stock(**given))
 
     def _choose_criteria(self, stock: Any, /, **given: Any) -> Any:
         self.settings["stopping_criteria"] = given["stopping_criteria"]

@@ -46,12 +46,12 @@ class LazyLayer(DynamicLayer):
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.__class__ = DynamicLayer
-        vars(self).update(cache_layer_state(state))
+        self.__dict__.update(cache_layer_state(state))
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("keys", "values") or self.held is None:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        vars(self).update(self._dense(), held=None)
+        self.__dict__.update(self._dense(), held=None)
         return vars(self)[name]
 
     @property

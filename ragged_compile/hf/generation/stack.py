@@ -78,7 +78,7 @@ def _form(held: Any, numbering: Sequence[str], tensors: list[Tensor]) -> Hashabl
         state = {n: x for n, x in vars(held).items() if n not in BOOKKEEPING}
         state |= {name: type(state[name]) for name in numbering if name in state}
         state |= {n: x.__func__ for n, x in state.items() if getattr(x, "__self__", 0) is held}
-        return type(held), _form(state, numbering, tensors)
+        return id(type(held)), _form(state, numbering, tensors)
     if isinstance(held, functools.partial):
         return _form((held.func, held.args, held.keywords), numbering, tensors)
     if isinstance(held, dict | list | tuple | set):

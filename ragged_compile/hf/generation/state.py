@@ -168,8 +168,9 @@ class _Record:
         is_layer = home.startswith("torch.nn.modules.") and home != "torch.nn.modules.module"
         if not is_layer and home.partition(".")[0] in ("torch", *sys.stdlib_module_names):
             return
-        self.snapshot.attribute(function, "__code__")
-        self._add(function.__code__)
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            self.snapshot.attribute(function, name)
+            self._add(getattr(function, name))
         for cell in function.__closure__ or ():
             if cell != type(cell)():
                 self.snapshot.attribute(cell, "cell_contents")

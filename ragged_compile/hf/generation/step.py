@@ -52,8 +52,11 @@ class DecodeStep(nn.Module):
             if not any(step.op.startswith("aten::squeeze") for step in steps):
                 with contextlib.suppress(RuntimeError, IndexError):
                     found = self.run(bound, *alone).logits
-            is_same = found is not None and found.shape == expected.shape
-            self._serves_one[bound] = is_same and torch.allclose(found, expected, 1e-4, 1e-4)
+            self._serves_one[bound] = (
+                found is not None
+                and found.shape == expected.shape
+                and torch.allclose(found, expected, 1e-4, 1e-4)
+            )
         return self.run(bound, *alone) if self._serves_one[bound] else None
 
     def run(self, bound: Bound, inputs: Any, reaches: Any, pages: Any) -> Any:
@@ -128,7 +131,9 @@ class _TracedPass(Pass):
         return _swapped(result, entered, given)
 
     def _trace(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
-        result, updates, _ = run_layer(stub.layer, *call, self.pages_of(stub.index))
+        before, after, keywords, name = call
+        pages = self.pages_of(stub.index)
+        result, updates, _ = run_layer(stub.layer, before, after, keywords, name, pages)
         if len(updates[0]) != 1:
             raise Unsupported("a layer does not update the cache once in each step")
         return result

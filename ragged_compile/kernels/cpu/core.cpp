@@ -24,7 +24,7 @@ EXPORTED void ragged_forget_prepacked(int64_t storage) {
 
 EXPORTED int64_t ragged_count_prepacked() { return PrepackedWeights::instance().count(); }
 
-EXPORTED int ragged_snapshot_holds(const snapshot::Python* python, const snapshot::Record* records,
+EXPORTED int ragged_snapshot_holds(const snapshot::Python* python, snapshot::Record* records,
                                    intptr_t count, const snapshot::Object* contents) {
   return snapshot::holds(*python, records, count, contents);
 }

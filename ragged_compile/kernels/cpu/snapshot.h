@@ -36,6 +36,8 @@ enum Kind : intptr_t { kType, kDict, kEntries, kEntry, kItems, kAttribute };
 struct Record {
   Kind kind;
   Object object, first, second;  // for kEntries and kItems: a type and a count
+  // Where a dict's entries lay when it was last compared. This only guides the prefetches.
+  const char* entries;
 };
 
 inline bool has_entries(const Python& python, Object dict, intptr_t count, const Object*& expected) {
@@ -58,7 +60,7 @@ inline bool has_items(const Python& python, Object items, intptr_t count, const 
 }
 
 inline bool holds(const Python& python, const Record& record, const Object*& contents) {
-  const auto [kind, object, first, second] = record;
+  const auto [kind, object, first, second, entries] = record;
   if (kind == kDict) return python.is(python.dict_of(object, nullptr), first);
   if (kind == kEntry) return python.dict_get(object, first) == second;
   if (kind == kAttribute) return python.is(python.attribute(object, first), second);
@@ -68,12 +70,24 @@ inline bool holds(const Python& python, const Record& record, const Object*& con
   return kind == kType || has_items(python, object, count, contents);
 }
 
-inline bool holds(const Python& python, const Record* records, intptr_t count,
-                  const Object* contents) {
-  constexpr intptr_t kAhead = 8;  // a forward pass has emptied the caches
+// In CPython, a dict ends with a pointer to its entries, and one to its values if those lie apart.
+inline const char* guess_entries(Object dict) {
+  const auto* words = static_cast<const char* const*>(dict);
+  return words[5] ? words[5] : words[4];
+}
+
+inline bool holds(const Python& python, Record* records, intptr_t count, const Object* contents) {
+  constexpr intptr_t kAhead = 24;  // a forward pass has emptied the caches
   for (intptr_t at = 0; at < count; ++at) {
-    if (at + kAhead < count) __builtin_prefetch(records[at + kAhead].object);
-    if (!holds(python, records[at], contents)) return false;
+    const Record& later = records[at + kAhead < count ? at + kAhead : at];
+    __builtin_prefetch(later.object);
+    if (later.entries) {
+      const intptr_t bytes = 32 + 16 * reinterpret_cast<intptr_t>(later.second);
+      for (intptr_t i = 0; i < bytes && i < 256; i += 64) __builtin_prefetch(later.entries + i);
+    }
+    Record& record = records[at];
+    if (!holds(python, record, contents)) return false;
+    if (record.kind == kEntries && record.second) record.entries = guess_entries(record.object);
   }
   return true;
 }

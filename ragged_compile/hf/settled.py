@@ -1,0 +1,60 @@
+"""Spare sentence-transformers its two walks over an unchanged model, which it makes in each call.
+
+One sets ``eval()`` on every module, and the other looks for a weight on another device. Together
+they take about as long as a short text does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ragged_compile._torch.modules import attribute_tables
+from ragged_compile.cache.snapshot import Snapshot
+
+WALKS = ("eval", "_resolve_inference_device")
+_LIBRARIES = ("torch.", "transformers.", "sentence_transformers.")
+
+
+class Settled:
+    def __init__(self) -> None:
+        self._known: tuple[int, Snapshot, Any] | None = None  # for a model's id: with its device
+        self._misses = 0
+
+    def routes(self, model: nn.Module) -> dict[tuple[int, str], Callable[..., Any]]:
+        """Empty unless the model is as the walks last left it."""
+        known = self._known
+        if known is None or known[0] != id(model) or not known[1].holds():
+            return {}
+
+        def resolve(stock: Callable[..., Any], device: Any) -> Any:
+            return known[2] if device is None else stock(device)
+
+        return dict(zip(((id(model), name) for name in WALKS), (lambda _: model, resolve)))
+
+    def note(self, model: Any) -> None:
+        """After a call that has made the walks. A model that keeps changing is seldom recorded."""
+        self._misses += 1
+        if self._misses & (self._misses - 1) or getattr(model, "_placement_is_delegated", True):
+            return
+        snapshot, device = Snapshot(), model.device
+        for module in model.modules():
+            if module.training or not _has_stock_modes(module, model):
+                return
+            snapshot.watch(module)
+            for table in attribute_tables(module)[1:3]:
+                for tensor in table.values():
+                    if tensor is not None and tensor.device != device:
+                        return
+                    snapshot.hold(tensor)
+        self._known = id(model), snapshot.finish(), device
+
+
+def _has_stock_modes(module: nn.Module, model: nn.Module) -> bool:
+    """A ``train`` of the user's may do more than set a flag."""
+    kind = type(module)
+    methods = [kind.train, *(getattr(kind, name) for name in WALKS if module is model)]
+    homes = [str(getattr(method, "__globals__", {}).get("__name__")) for method in methods]
+    return "train" not in vars(module) and all(home.startswith(_LIBRARIES) for home in homes)
