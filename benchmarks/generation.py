@@ -1,6 +1,7 @@
 """Beam search and greedy decoding in float32 and int8, beside peers and the floor.
 
 python benchmarks/generation.py speed QUESTIONS.txt [--peers ...] [--workloads ...]
+python benchmarks/generation.py steps QUESTIONS.txt
 python benchmarks/generation.py accuracy QUESTIONS.txt
 python benchmarks/generation.py lookup QUESTIONS.txt
 python benchmarks/generation.py prefix QUESTIONS.txt
@@ -22,6 +23,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import llama_cpp_peer
 import torch
 from race import machine, race, show
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -48,6 +50,7 @@ OURS: dict[str, dict[str, Any]] = {
     "ragged, int8": {"freeze": True, "precision": "int8"},
 }
 PEERS = ("transformers", "inductor", "ctranslate2")
+PORTED = ("ctranslate2", "llama.cpp")  # the second has no beams, and takes only Llama models
 
 
 def load(name: str) -> tuple[Any, Any]:
@@ -135,22 +138,52 @@ def floor(model: Any, prompts: list[list[int]]) -> Callable[[], None]:
 
 def speed(arguments: argparse.Namespace) -> None:
     model, tokenizer = load(arguments.model)
-    names = [*OURS, *(p for p in arguments.peers if p != "ctranslate2")]
+    names = [*OURS, *(p for p in arguments.peers if p not in PORTED)]
     models = {name: variant(model, name) for name in names}
     generators = ctranslate2_generators(arguments.model) if "ctranslate2" in arguments.peers else {}
+    llamas = llama_cpp_peer.generators(model) if "llama.cpp" in arguments.peers else {}
     for workload in arguments.workloads:
         beams, lengths = WORKLOADS[workload]
         prompts = prompts_of(tokenizer, arguments, lengths)
         runs = {name: generating(each, tokenizer, prompts, beams) for name, each in models.items()}
         for name, generator in generators.items():
             runs[name] = partial(ctranslate2_run, generator, tokenizer, prompts, beams)
+        for name, generate in llamas.items() if beams == 1 else ():
+            runs[name] = partial(generate, prompts, NEW_TOKENS)
+            expected = runs["ragged"]()[0, -NEW_TOKENS:].tolist()
+            same = sum(a == b for a, b in zip(runs[name]()[0], expected))
+            print(f"{name} gives {same} of our {NEW_TOKENS} tokens")
         runs["floor"] = floor(models["ragged, frozen"], prompts)
         # CTranslate2 scores beams in its own way, and `accuracy` checks int8.
-        unchecked = (*generators, "ragged, int8", "floor")
+        unchecked = (*generators, *llamas, "ragged, int8", "floor")
         seconds = race(runs, rounds=arguments.rounds, unchecked=unchecked)
-        against = min(arguments.peers, key=seconds.__getitem__, default="floor")
+        peers = [name for name in arguments.peers if name in seconds]
+        against = min(peers, key=seconds.__getitem__, default="floor")
         show(f"{workload}: {beams} beams, prompts of {lengths} tokens", seconds, against)
         print(f"  frozen takes {seconds['ragged, frozen'] / seconds['floor']:.2f}x the floor")
+
+
+def steps(arguments: argparse.Namespace) -> None:
+    """A step is the difference between a search and its prefill, shared among the later tokens."""
+    model, tokenizer = load(arguments.model)
+    prompt = torch.tensor(prompts_of(tokenizer, arguments, WORKLOADS["one"][1]))
+    size = sum(weight.numel() for weight in model.parameters())
+    sampled = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
+    for name in OURS:
+        weights = torch.ones(size // 4 if "int8" in name else size)
+        generate = partial(variant(model, name).generate, prompt, do_sample=False)
+        search = partial(generate, min_new_tokens=NEW_TOKENS + 1, max_new_tokens=NEW_TOKENS + 1)
+        runs = {
+            "prefill": partial(generate, max_new_tokens=1),
+            "greedy": search,
+            "sampled": partial(search, **sampled),
+            "sampled without top-k": partial(search, **sampled, top_k=0),
+            "one read of the weights": lambda w=weights: [w.sum() for _ in range(NEW_TOKENS)],
+        }
+        seconds = race(runs, rounds=7, unchecked=tuple(runs))
+        prefill = seconds.pop("prefill")
+        each = {n: (t - prefill * ("read" not in n)) / NEW_TOKENS for n, t in seconds.items()}
+        show(f"a step: {name}", each, "one read of the weights")
 
 
 @torch.no_grad()
@@ -279,13 +312,13 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     commands = parser.add_subparsers(required=True)
     parsers = {}
-    for run in (speed, accuracy, lookup, prefix, memory, reorder, step):
+    for run in (speed, steps, accuracy, lookup, prefix, memory, reorder, step):
         parsers[run] = commands.add_parser(run.__name__)
         parsers[run].set_defaults(run=run)
         if run not in (reorder, step):
             parsers[run].add_argument("questions", type=Path)
             parsers[run].add_argument("--encoding", help=ENCODING_HELP)
-    parsers[speed].add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parsers[speed].add_argument("--peers", nargs="*", choices={*PEERS, *PORTED}, default=PEERS)
     parsers[speed].add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parsers[speed].add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()

@@ -56,7 +56,8 @@ def onnx_runtimes(
     """ONNX Runtime and OpenVINO in float32, for a model of ``[batch, length]`` inputs.
 
     Given batches to calibrate on, also in int8, as their docs advise for transformers: ONNX Runtime
-    with dynamic quantisation, and OpenVINO with NNCF's static one and its own choice of floats.
+    with dynamic quantisation and with its more accurate MatMulNBits, and OpenVINO with NNCF's
+    static one and its own choice of floats.
     """
     import openvino
 
@@ -71,6 +72,7 @@ def onnx_runtimes(
             import nncf
 
             found["ONNX Runtime, int8"] = _session(quantised(path))
+            found["MatMulNBits, int8"] = _session(_in_blocks(path))
             samples = nncf.Dataset([_arrays(batch) for batch in calibration])
             calibrated = nncf.quantize(graph, samples, model_type=nncf.ModelType.TRANSFORMER)
             found["OpenVINO, int8"] = _request(calibrated)
@@ -115,4 +117,14 @@ def quantised(path: Path) -> Path:
     quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
     has_vnni = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
     quantization.quantize_dynamic(prepared, result, per_channel=True, reduce_range=not has_vnni)
+    return result
+
+
+def _in_blocks(path: Path) -> Path:
+    from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+
+    settings = {"bits": 8, "block_size": 128, "is_symmetric": True, "accuracy_level": 4}
+    quantiser = nbits.MatMulNBitsQuantizer(str(path), **settings)
+    quantiser.process()
+    quantiser.model.save_model_to_file(str(result := path.with_stem("blocks")))
     return result

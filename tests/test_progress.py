@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from hf_models import tiny
 
 import ragged_compile
 from ragged_compile import _progress
@@ -62,6 +63,14 @@ def test_a_terminal_sees_each_step_and_a_failure(stderr):
         stream.wait_for("\r\x1b[Kragged_compile: rewriting, ")
         raise KeyError
     assert "stopped compiling f after" in stream.getvalue()
+
+
+def test_a_warm_up_is_one_notice_with_a_count(stderr, monkeypatch):
+    stream, step = stderr(is_terminal=True), _progress.step
+    model = ragged_compile.hf.accelerate(tiny("BertModel"), codegen="aten")
+    monkeypatch.setattr(_progress, "step", lambda name: (step(name), stream.wait_for("call 1 of ")))
+    ragged_compile.hf.warm_up(model)
+    assert stream.getvalue().count("takes a while") == stream.getvalue().count("finished") == 1
 
 
 def test_a_short_compile_says_nothing(stderr):

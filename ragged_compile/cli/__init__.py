@@ -25,8 +25,11 @@ def load_target(arguments: Namespace, console: Console) -> Target | Path:
     if arguments.hf is not None:
         require("transformers", "--hf")
         from .checkpoint import load_as_served, load_checkpoint
+        from .generating import load_generator
 
-        load = load_as_served if arguments.command == "warm" else load_checkpoint
+        if arguments.command == "warm":
+            return load_as_served(arguments, console)
+        load = load_generator if arguments.call == "generate" else load_checkpoint
         return load(arguments, console)
     if arguments.command == "dump" and arguments.target.lower().endswith(".json"):
         return Path(arguments.target)

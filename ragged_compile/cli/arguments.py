@@ -23,6 +23,7 @@ examples:
   ragged-compile dump model.py:build --format html -o report.html
   ragged-compile recompiles model.py:build --max-graphs 2
   ragged-compile bench model.py:build --freeze
+  ragged-compile bench --hf HuggingFaceTB/SmolLM2-135M-Instruct --call generate --freeze
   ragged-compile warm --hf sentence-transformers/all-MiniLM-L6-v2 --freeze
 
 build() takes no arguments, and returns a model and a list of argument tuples:
@@ -69,8 +70,18 @@ def _add_target(parser: argparse.ArgumentParser, *, takes_text: bool) -> None:
         help="with --hf: the output that you use: the mean-pooled embedding, the first token's, or "
         "every hidden state (default: auto, the checkpoint's task head or else the mean)",
     )
-    add("--batch-size", type=_at_least(1), metavar="N", help="with --hf (default: 32)")
-    add("--batches", type=_at_least(1), metavar="N", help="with --hf: at most N (default: 8)")
+    add(
+        "--batch-size",
+        type=_at_least(1),
+        metavar="N",
+        help="with --hf (default: 32, or 1 to generate)",
+    )
+    add(
+        "--batches",
+        type=_at_least(1),
+        metavar="N",
+        help="with --hf: at most N (default: 8, or 2 to generate)",
+    )
 
 
 def _add_options(parser: argparse.ArgumentParser, codegen: str) -> None:
@@ -138,6 +149,7 @@ def _add_recompiles(add: Callable[..., Any]) -> None:
 
 
 def _add_bench(add: Callable[..., Any]) -> None:
+    add("--call", choices=("forward", "generate"), help="with --hf (default: forward)")
     add("--rounds", type=_at_least(1), default=5, metavar="N", help="timed rounds (default: 5)")
     add("--threads", type=_at_least(1), metavar="N", help="(default: torch's)")
     add("--tolerance", type=float, metavar="X", help="(default: 1e-4, more for 16-bit floats)")
@@ -184,7 +196,7 @@ def build_parser() -> argparse.ArgumentParser:
         add_own(add)
         if name not in ("bench", "warm"):
             add("--grad", action="store_true", help="run with gradients on, as in training")
-        command.set_defaults(formats=formats, grad=False, lines=None)
+        command.set_defaults(formats=formats, grad=False, lines=None, call=None)
         _add_target(command, takes_text=name != "warm")
         # The passes decide the same under either, and aten spares a dump the wait for Inductor.
         _add_options(command, "aten" if name == "dump" else Options.codegen)
@@ -196,7 +208,10 @@ def _check_target(arguments: argparse.Namespace) -> None:
         raise CommandError("give one of file.py:function, module:function or --hf NAME_OR_FOLDER")
     if arguments.encoding is not None and arguments.text is None:
         raise CommandError("--encoding goes with --text")
-    for name, default in _HF_DEFAULTS.items():
+    if arguments.call is not None and arguments.hf is None:
+        raise CommandError("--call goes with --hf, not with a target")
+    chat = {"batch_size": 1, "batches": 2} if arguments.call == "generate" else {}
+    for name, default in (_HF_DEFAULTS | chat).items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
         elif arguments.hf is None:
@@ -210,8 +225,6 @@ def _check_target(arguments: argparse.Namespace) -> None:
 
 
 def _check_warm(arguments: argparse.Namespace) -> None:
-    if arguments.call is not None and arguments.hf is None:
-        raise CommandError("--call goes with --hf, not with a target")
     if arguments.codegen != "auto" or arguments.mode or arguments.inductor:
         raise CommandError("only the runner's graphs are stored, and these options rule it out")
     if arguments.dynamic == "auto" or (arguments.dynamic == "false" and arguments.hf is not None):

@@ -42,6 +42,10 @@ class Result:
 
 
 def _contenders(target: Target, arguments: Namespace) -> dict[str, Callable[..., Any]]:
+    if arguments.call == "generate":
+        from .generating import contenders
+
+        return contenders(target.model, arguments)
     ragged = compile_target(target, arguments)
     options, model = arguments.options, compiler.uncompiled(target.model)
     # Inductor gets the same settings, and the same promise about the weights.
@@ -95,9 +99,11 @@ def _with_zeros_of(found: Any, expected: Any) -> Any:
 
 
 def _race(target: Target, arguments: Namespace, console: Console) -> list[Result]:
-    models = _contenders(target, arguments)
-    eager, expected = _first_pass("eager", models["eager"], target, console)
-    _, again = _first_pass("eager", models["eager"], target, console)
+    models: dict[str, Any] = _contenders(target, arguments)
+    generates = arguments.call == "generate"
+    checked = {name: m.logits if generates else m for name, m in models.items()}
+    eager, expected = _first_pass("eager", checked["eager"], target, console)
+    _, again = _first_pass("eager", checked["eager"], target, console)
     if not any(value is not None for value in expected.values()):
         raise CommandError("the model returns no tensor or number, so nothing can be compared")
     tolerance = functools.partial(_tolerance, arguments.tolerance)
@@ -107,12 +113,12 @@ def _race(target: Target, arguments: Namespace, console: Console) -> list[Result
             "If the model has dropout, return model.eval()."
         )
     results = [eager]
-    for name in ("inductor", "ragged"):
-        result, found = _first_pass(name, models[name], target, console)
+    for name in list(models)[1:]:
+        result, found = _first_pass(name, checked[name], target, console)
         wanted = expected
         if name == "ragged" and arguments.options.padding == "ignore":
             wanted = {path: _with_zeros_of(found.get(path), expected[path]) for path in expected}
-        if name == "ragged" and arguments.options.precision != "full":
+        if name == "ragged" and (generates or arguments.options.precision != "full"):
             result.accuracy = measure_accuracy(found, expected, target.gives_logits)
         if result.accuracy:
             result.difference = fault_in(result.accuracy)
@@ -135,12 +141,13 @@ def _race(target: Target, arguments: Namespace, console: Console) -> list[Result
 
 
 def _table(results: list[Result], arguments: Namespace) -> list[str]:
-    eager, inductor, ragged = results
-    lines = [f"{'':<8} {'ms':>10} {'vs eager':>9} {'vs inductor':>12} {'first pass':>11} graphs"]
+    *others, ragged = results
+    titles = "".join(f" vs {other.name}" for other in others)
+    lines = [f"{'':<8} {'ms':>10} {titles} {'first pass':>11} graphs"]
     for r in results:
+        ratios = "".join(f"{o.seconds / r.seconds:{len(o.name) + 3}.2f}x" for o in others)
         lines.append(
-            f"{r.name:<8} {r.seconds * 1e3:10.2f} {eager.seconds / r.seconds:8.2f}x "
-            f"{inductor.seconds / r.seconds:11.2f}x {r.first_seconds:9.1f} s {r.graphs:6}"
+            f"{r.name:<8} {r.seconds * 1e3:10.2f} {ratios} {r.first_seconds:9.1f} s {r.graphs:6}"
         )
     lines.append("")
     lines += [
@@ -148,11 +155,14 @@ def _table(results: list[Result], arguments: Namespace) -> list[str]:
         for r in results
         if r.fell_back
     ]
-    if arguments.options.freeze:
+    if arguments.options.freeze and len(others) > 1:
         lines.append("Inductor ran with its freezing option.")
     faults = [f"{r.name} DIFFERS from eager: {r.difference}" for r in results if r.difference]
     if ragged.accuracy:
-        cost = f"What {arguments.options.precision} costs, against eager:"
+        precision = arguments.options.precision
+        cost = (
+            "Against eager:" if precision == "full" else f"What {precision} costs, against eager:"
+        )
         return [*lines, cost, *(f"  {found}" for found in ragged.accuracy), *faults]
     unread = ", apart from the zeros at padding" if arguments.options.padding == "ignore" else ""
     return lines + (faults or [f"The outputs agree with eager's{unread}."])

@@ -86,7 +86,7 @@ def _load_model(name: str, read: str) -> Task:
     return Task(model.eval(), "mean" if read == "auto" else read)
 
 
-def _text_batches(model: Any, arguments: Namespace, console: Console) -> list[Example]:
+def _text_batches(model: Any, arguments: Namespace, console: Console, room: int) -> list[Example]:
     with _loading(f"the tokenizer of {arguments.hf}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             arguments.hf, trust_remote_code=False
@@ -97,7 +97,7 @@ def _text_batches(model: Any, arguments: Namespace, console: Console) -> list[Ex
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
     stated = tokenizer.model_max_length
-    limit = min(stated, length_limit(model) or (stated if stated < 2**31 else LONGEST))
+    limit = min(stated, length_limit(model) or (stated if stated < 2**31 else LONGEST)) - room
 
     lines = arguments.lines[: arguments.batch_size * arguments.batches]
     if len(lines) < len(arguments.lines):
@@ -112,9 +112,9 @@ def _text_batches(model: Any, arguments: Namespace, console: Console) -> list[Ex
     return [_batch(tokens[start : start + size], pad_id) for start in range(0, len(tokens), size)]
 
 
-def _random_batches(model: Any, arguments: Namespace) -> list[Example]:
+def _random_batches(model: Any, arguments: Namespace, room: int) -> list[Example]:
     _choose_pad_id(model)
-    longest = min(RANDOM_LENGTH, length_limit(model) or RANDOM_LENGTH)
+    longest = min(RANDOM_LENGTH, (length_limit(model) or LONGEST) - room)
     shape, generator = (arguments.batches, arguments.batch_size), torch.Generator().manual_seed(0)
     lengths = torch.randint(1 + longest // 8, longest + 1, shape, generator=generator)
     return [(random_ids(model, mask), mask) for mask in map(padding_mask, lengths.tolist())]
@@ -173,13 +173,21 @@ def load_as_served(arguments: Namespace, console: Console) -> Target:
     return Target(f"{name} ({type(model).__name__}.{call})", model, [])
 
 
+def prompts_for(
+    model: Any, arguments: Namespace, console: Console, room: int = 0
+) -> tuple[list[Any], str]:
+    """The batches, and where they are from. They leave room for so many more tokens."""
+    if (length_limit(model) or LONGEST) <= room:
+        raise CommandError(f"{arguments.hf} has no room for {room} new tokens")
+    if arguments.lines is None:
+        return _random_batches(model, arguments, room), "random tokens"
+    return _text_batches(model, arguments, console, room), Path(arguments.text).name
+
+
 def load_checkpoint(arguments: Namespace, console: Console) -> Target:
     _quieten(console)
     task = _load_model(arguments.hf, arguments.read)
-    if arguments.lines is None:
-        batches, origin = _random_batches(task.model, arguments), "random tokens"
-    else:
-        batches, origin = _text_batches(task.model, arguments, console), Path(arguments.text).name
+    batches, origin = prompts_for(task.model, arguments, console)
     reading = _READINGS.get(task.read, task.read)
     return Target(
         f"{arguments.hf} ({reading}) on {origin}", task, batches, task.read not in _READINGS

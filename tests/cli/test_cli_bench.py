@@ -3,6 +3,8 @@ import json
 
 import pytest
 import torch
+from hf_generation import small_model
+from hf_models import tiny
 
 from ragged_compile.cli.accuracy import fault_in, measure_accuracy
 from ragged_compile.cli.bench import _with_zeros_of
@@ -43,6 +45,21 @@ def test_outputs_that_differ_fail_the_command(cli, write_model):
     status, out, _ = cli("bench model.py:differing --rounds 1")
     assert status == 1 and "vs inductor" in out
     assert "ragged DIFFERS from eager: example 1, output" in out
+
+
+def test_generate_is_raced_against_stock(cli, tmp_path):
+    small_model("llama").save_pretrained(tmp_path / "chat")
+    status, out, _ = cli("bench --hf chat --call generate --batch-size 2 --rounds 1 --format json")
+    eager, ragged = json.loads(out)["results"]
+    assert status == 0 and eager["graphs"] == 0 and ragged["graphs"] > 0
+    (logits,) = ragged["accuracy"]
+    assert logits["vectors"] == 2 * 2 * 32 and logits["kl"] < 1e-6
+
+
+def test_generate_is_refused_where_there_is_none(error_of, tmp_path):
+    tiny("BertModel").save_pretrained(tmp_path / "encoder")
+    assert "does not generate" in error_of("bench --hf encoder --call generate")
+    assert "goes with --hf" in error_of("bench model.py:build --call generate")
 
 
 @pytest.mark.parametrize(("name", "message"), [("noisy", "model.eval()"), ("mute", "no tensor")])
