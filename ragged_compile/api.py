@@ -67,7 +67,14 @@ class _DryRun(_Backend):
         return stop
 
 
-_UNSTATED: Any = object()
+class _Unstated(int):
+    """False, from a caller who did not say."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+_UNSTATED: Any = _Unstated()
 
 
 def compile_with(

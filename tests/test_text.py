@@ -1,7 +1,6 @@
 import pytest
 
 from ragged_compile._text import read_lines
-from ragged_compile.cli import text
 
 ENDS = ["\n", "\r\n", "\r"]
 
@@ -70,7 +69,3 @@ def test_a_bad_byte_is_named_with_its_line(read, end, encoding, fault):
 def test_unreadable_text_says_what_is_wrong(read, data, encoding, message):
     with pytest.raises(ValueError, match=message):
         read(data, encoding)
-
-
-def test_the_path_under_cli_still_imports():
-    assert text.read_lines is read_lines

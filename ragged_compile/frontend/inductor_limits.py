@@ -11,7 +11,7 @@ from ragged_compile.aten import overloads
 from .._torch.graphs import called_name, nested_nodes, tensors_in
 from .._torch.shapes import provably
 from ..rewrite import Refusal
-from ..rewrite.effects import Effects, viewed_by, written_by
+from ..rewrite.effects import Effects, may_overlap, viewed_by, written_by
 from ..rewrite.match import fake_value
 
 _REORDERING = frozenset(overloads("permute transpose.int t"))
@@ -36,6 +36,8 @@ def check_writes(graph: Graph, needs_gradients: bool) -> None:
         views = list(_views_behind(target))
         if any(view.target in _WINDOWS for view in views):
             raise Refusal("Inductor loses what lies between the windows of a written unfold")
+        if may_overlap(target):
+            raise Refusal("Inductor writes to only one copy of an element of an expanded tensor")
         if effects.escapes(target) and any(view.target in _REORDERING for view in views):
             raise Refusal("Inductor changes the strides of a result that is written transposed")
         if needs_gradients and _may_be_saved_input(views[-1], write):

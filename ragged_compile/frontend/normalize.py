@@ -29,7 +29,7 @@ from ragged_compile.aten.rowwise import is_pointwise
 from ragged_compile.options import Options
 from ragged_compile.rewrite.cleanup import dce_and_cse
 from ragged_compile.rewrite.editor import Editor, flows_gradient
-from ragged_compile.rewrite.effects import Effects, viewed_by, written_by
+from ragged_compile.rewrite.effects import Effects, may_overlap, viewed_by, written_by
 from ragged_compile.rewrite.match import (
     calls,
     fake_value,
@@ -285,6 +285,8 @@ def _remove_private_writes(editor: Editor) -> None:
     effects = editor.effects
     for node in list(editor.graph.nodes):
         if not node.args or written_by(node) != [node.args[0]] or effects.is_input(node):
+            continue
+        if may_overlap(operand(node)):
             continue
         op = _out_of_place(node.target)
         is_copy = op is aten.copy.default and _keeps_part_of(node.args[1], operand(node))

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from ragged_compile.aten import GROUPED_PRODUCTS, overloads
 
 from .._torch.graphs import arguments, is_erased, schema, storages_in
+from .._torch.shapes import provably
 from .aliasing import viewed_by as viewed_by
 from .aliasing import written_by as written_by
 from .match import fake_value, is_tensor, is_weight
@@ -26,6 +27,18 @@ _SEE_LAYOUT = _ADDRESSING | frozenset(
 )
 _PURE_NAMESPACES = ("aten", "prims", "ragged")
 _PURE_MODULES = ("_operator", "math", "torch")
+
+
+def may_overlap(node: Node) -> bool:
+    """Whether two of its elements may lie at one address, so that a write to one shows in both."""
+    value = fake_value(node)
+    pairs = zip(value.shape, value.stride()) if is_tensor(node) else ()
+    is_expanded = any(provably(stride == 0) and not provably(size <= 1) for size, stride in pairs)
+    return is_expanded or _has_windows(node)
+
+
+def _has_windows(node: Node) -> bool:
+    return node.target is aten.unfold.default or any(map(_has_windows, viewed_by(node)))
 
 
 def draws(node: Node) -> bool:

@@ -336,6 +336,19 @@ def test_only_the_writes_that_inductor_gets_wrong_are_kept_from_it(program, reas
     assert reason in " ".join(remark.message for remark in report.remarks)
 
 
+@pytest.mark.filterwarnings("ignore:Use of masked_fill_")
+@pytest.mark.parametrize("codegen", ["auto", "inductor"])
+@pytest.mark.parametrize(
+    "view", [lambda x: x[:1].expand(4, 6), lambda x: x.flatten()[:9].unfold(0, 6, 1)]
+)
+def test_a_write_shows_in_every_element_at_its_address(view, codegen):
+    def program(x):
+        return view(x + 1).masked_fill_(x > 1, 0.5) * 2
+
+    x = torch.randn(4, 6)
+    torch.testing.assert_close(ragged_compile.compile(program, codegen=codegen)(x), program(x))
+
+
 def test_cpp_that_does_not_compile_costs_only_speed(monkeypatch):
     def fail(*arguments, **keywords):
         raise CppCompileError(["g++"], "kernel.cpp:1:2: error: expected a type")

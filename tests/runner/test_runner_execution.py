@@ -168,3 +168,41 @@ def test_a_stored_program_serves_several_threads_and_the_profiler(programs, monk
     assert shapes["ragged::_linear"][0][-1] == 12
     assert shapes["ragged::_attention"][0][1:] == [2, 6]
     assert not {"ragged::linear", "ragged::attention"} & shapes.keys()
+
+
+def put(pages, rows, values, accumulate=False):
+    step = Instruction(
+        "aten::index_put_", (Slot(0), [Slot(1)], Slot(2), accumulate), (3,), (), True
+    )
+    return Runner(Program((True,) * 3, (step,), (Slot(3),), 4))(pages, rows, values)[0]
+
+
+ROWS = torch.tensor([[4, 0], [2, 7]])
+PUTS = {
+    "dense": lambda: (torch.randn(8, 3, 4), ROWS, torch.randn(2, 2, 3, 4)),
+    "rows apart": lambda: (torch.randn(8, 3, 4), ROWS, torch.randn(2, 2, 9, 4)[:, :, 3:6].mT.mT),
+    "transposed": lambda: (torch.randn(8, 3, 4), ROWS, torch.randn(2, 2, 4, 3).mT),
+    "transposed rows": lambda: (torch.randn(8, 4), ROWS.T, torch.randn(2, 2, 4)),
+    "strided pages": lambda: (torch.randn(4, 8).T, ROWS, torch.randn(2, 2, 4)),
+    "broadcast": lambda: (torch.randn(8, 4), ROWS, torch.randn(2, 1, 4)),
+    "from the end": lambda: (torch.randn(8, 4), -ROWS, torch.randn(2, 2, 4)),
+    "a mask": lambda: (torch.randn(2, 4), torch.tensor([True, True]), torch.randn(2, 4)),
+    "negated lazily": lambda: (torch.randn(8), ROWS, torch.randn(2, 2).cfloat().conj().imag),
+    "added": lambda: (torch.randn(8, 4), ROWS, torch.randn(2, 2, 4), True),
+}
+
+
+@pytest.mark.parametrize("case", PUTS)
+def test_a_few_rows_are_put_as_torch_puts_them(case):
+    pages, rows, *others = PUTS[case]()
+    expected, version = pages.clone().index_put_((rows,), *others), pages._version
+    with torch.profiler.profile() as profile:
+        assert put(pages, rows, *others) is pages
+    assert torch.equal(pages, expected) and pages._version > version
+    is_torchs = any(event.name == "aten::index_put_" for event in profile.events())
+    assert is_torchs != (native.is_built() and case in ("dense", "rows apart"))
+
+
+def test_a_row_out_of_range_raises():
+    with pytest.raises(IndexError):
+        put(torch.zeros(7, 4), ROWS, torch.ones(2, 2, 4))

@@ -30,6 +30,7 @@ def test_no_row_is_read_after_it_was_replaced(dynamic):
     )
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.15", reason="it is right in 2.16")
 def test_inductor_alone_still_gets_it_wrong():
     def reorder(cache, token, position, beams):
         cache.index_copy_(2, position, token)

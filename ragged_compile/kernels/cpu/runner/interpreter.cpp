@@ -8,6 +8,8 @@
 
 #include <algorithm>
 
+#include "put_rows.h"
+
 namespace ragged {
 namespace {
 
@@ -68,7 +70,7 @@ struct Instruction {
   Kind kind;
   std::optional<c10::OperatorHandle> op;
   std::string name;
-  bool is_tracked;
+  bool is_tracked, may_put_rows;
   std::vector<Operand> arguments;
   std::vector<int64_t> results, frees;
 };
@@ -122,6 +124,7 @@ class Reader {
   Instruction instruction() {
     Instruction found{
         .kind = Kind::Call, .name = constant().toStringRef(), .is_tracked = next() != 0};
+    found.may_put_rows = found.name == "aten::index_put_";
     const bool is_call = found.name.find("::") != std::string::npos;
     if (!is_call) found.kind = Kind(std::ranges::find(kKindNames, found.name) - kKindNames);
     found.op = find_overload(is_call ? found.name : "ragged::_arithmetic");
@@ -198,6 +201,7 @@ IValue integer_arithmetic(Kind kind, int64_t a, int64_t b) {
 
 // Replaces the arguments on the stack with the results.
 void execute(const Instruction& instruction, Values& stack) {
+  if (instruction.may_put_rows && put_rows(stack)) return stack.resize(1);
   if (instruction.kind == Kind::Call) {
     std::optional<at::AutoDispatchBelowADInplaceOrView> untracked;
     if (!instruction.is_tracked) untracked.emplace();
