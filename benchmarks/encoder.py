@@ -6,6 +6,7 @@ The floor is the model's linear layers alone, on the real tokens, by the fastest
 from __future__ import annotations
 
 import argparse
+import copy
 import functools
 import itertools
 import json
@@ -150,6 +151,7 @@ def main() -> None:
         runners["Inductor, frozen"] = peers.inductor(model, frozen=True)
     runners |= peers.onnx_runtimes(model, example, calibration)
     runners["CTranslate2"] = translated(arguments.model, "float32")
+    runners["ragged, plain"] = torch.compile(copy.deepcopy(model), backend="ragged")
     runners["ragged"] = ragged_compile.compile(model)
     runners["ragged, freeze"] = ragged_compile.compile(model, freeze=True)
     if arguments.int8:

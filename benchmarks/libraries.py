@@ -11,10 +11,12 @@ import copy
 import functools
 from typing import Any
 
+import numpy
 import peers
 import torch
 from race import machine, race, show
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from ragged_compile import hf
@@ -61,11 +63,41 @@ def measure(call: str, inputs: list[Any], arguments: argparse.Namespace) -> None
     show(title, seconds, against=min(others, key=seconds.__getitem__))
 
 
+def one_at_a_time(texts: list[str], rounds: int) -> None:
+    """A whole ``encode(text)``, against a tokenizer and a runtime that are called by hand."""
+    kind, checkpoint, output = CALLS["encode"]
+    model, tokenizer = kind(checkpoint, device="cpu").eval(), Tokenizer.from_pretrained(checkpoint)
+    tokenizer.no_padding()
+    example = [model.preprocess(texts[:32])[name] for name in INPUTS]
+    with torch.no_grad():
+        runtimes = peers.onnx_runtimes(Exported(model, output).eval(), example, [example])
+
+    def by_hand(runner: peers.Runner, text: str) -> Any:
+        found = tokenizer.encode(text)
+        inputs = torch.from_numpy(
+            numpy.array([[found.ids], [found.attention_mask], [found.type_ids]])
+        )
+        return runner(*inputs).numpy()[0]
+
+    calls = {n: functools.partial(by_hand, r) for n, r in runtimes.items() if "OpenVINO" not in n}
+    for name, precision in (("ragged, freeze", "full"), ("ragged, int8", "int8")):
+        calls[name] = hf.accelerate(copy.deepcopy(model), freeze=True, precision=precision).encode
+    runs = {
+        name: lambda call=call: numpy.stack([*map(call, texts)]) for name, call in calls.items()
+    }
+    rounded = tuple(name for name in runs if "int8" in name)
+    seconds = race(runs, rounds=rounds, unchecked=rounded)
+    for name in rounded:
+        cosines = (runs[name]() * runs["ONNX Runtime"]()).sum(1)
+        print(f"{name}: cosine {cosines.mean():.4f}")
+    show(f"{len(texts)} calls of one text", seconds, against="ONNX Runtime")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", help="a file with one text a line")
     parser.add_argument("--encoding", help=ENCODING_HELP)
-    parser.add_argument("--calls", nargs="+", choices=CALLS, default=CALLS)
+    parser.add_argument("--calls", nargs="+", choices=[*CALLS, "single"], default=CALLS)
     parser.add_argument("--lines", type=int, help="use only the first lines")
     parser.add_argument("--unfrozen", action="store_true", help="also race without freeze=True")
     parser.add_argument("--rounds", type=int, default=5)
@@ -75,7 +107,11 @@ def main() -> None:
     half = len(lines) // 2
     print(machine())
     for call in arguments.calls:
-        measure(call, lines if call == "encode" else [*zip(lines[:half], lines[half:])], arguments)
+        if call == "single":
+            one_at_a_time(lines[:: max(len(lines) // 128, 1)], arguments.rounds)
+        else:
+            pairs = [*zip(lines[:half], lines[half:])]
+            measure(call, lines if call == "encode" else pairs, arguments)
 
 
 if __name__ == "__main__":

@@ -77,6 +77,8 @@ def seeded(model, *inputs, grad=False):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_mask_does_not_depend_on_the_passes_or_the_grad_mode(name):
+    if name == "custom function" and torch.__version__ < "2.12":
+        pytest.skip("Dynamo cannot trace this function")
     model, call = MODELS[name](), blocks.inputs("holes", 4, 9)
     plain = ragged_compile.compile(model, codegen="aten", skip_passes=PASS_NAMES)
     expected = seeded(plain, *call, grad=True)

@@ -71,6 +71,7 @@ def test_a_pickle_carries_its_programs(saved, monkeypatch):
 
 
 def test_version_1_opens_whole():
+    pytest.importorskip("kernels._internals", reason="transformers' own part of the file names it")
     found = pickle.loads(FIXTURE.read_bytes())
     chat, plain, past, tokens = (found[name] for name in ("chat", "plain", "cache", "tokens"))
     assert (chat.generate.options.freeze, chat.generate.prefix_cache_tokens) == (True, 40)

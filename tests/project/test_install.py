@@ -128,6 +128,7 @@ def test_an_editable_install_builds_for_this_cpu_alone(repository, tmp_path):
     checkout = shutil.copytree(repository, tmp_path / "checkout", symlinks=True)
     for unit in ("core.cpp", "bridge.cpp"):
         (checkout / "ragged_compile" / "kernels" / "cpu" / unit).write_text("int edited;")
+    shutil.rmtree(checkout / "ragged_compile" / "kernels" / "prebuilt", ignore_errors=True)
     hook = "import sys; from setuptools import build_meta; build_meta.build_editable(sys.argv[1])"
     run(sys.executable, "-c", hook, tmp_path, cwd=checkout)
     bridge, core = sorted(checkout.glob("ragged_compile/kernels/prebuilt/*/*.so"))

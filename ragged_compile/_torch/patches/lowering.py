@@ -72,7 +72,11 @@ def _keep_layout(node: Node) -> None:
     graph, users, strides = node.graph, list(node.users), list(node.meta["val"].stride())
     with graph.inserting_before(node.next):
         for dim, stride in enumerate(strides):
-            if isinstance(stride, torch.SymInt):
+            if isinstance(stride, torch.SymInt) and torch.__version__ < "2.12":
+                strides[dim] = (
+                    stride.node.hint
+                )  # it needs only their order, and cannot sort symbols
+            elif isinstance(stride, torch.SymInt):
                 strides[dim] = graph.call_function(torch.ops.aten.sym_stride.int, (node, dim))
                 strides[dim].meta["val"] = stride
         kept = graph.call_function(inductor_prims.force_stride_order, (node, strides))

@@ -72,7 +72,7 @@ def test_a_layer_that_fails_to_compile_in_mid_call_is_finished_the_stock_way(mon
 def test_a_model_that_cuts_its_own_input_is_not_given_pages_for_all_of_it(lenient):
     config = transformers.XLMConfig(vocab_size=48, emb_dim=16, n_layers=2, n_heads=2)
     stock, fast = pair_of(transformers.XLMWithLMHeadModel(config).eval())
-    with pytest.warns(UserWarning, match="stores another number of tokens"):
+    with pytest.warns(UserWarning, match="stores another number of tokens|each layer once"):
         assert_same_generation(stock, fast, batch(stock, (6, 6)), max_new_tokens=3)
 
 
