@@ -150,9 +150,12 @@ def speed(arguments: argparse.Namespace) -> None:
             runs[name] = partial(ctranslate2_run, generator, tokenizer, prompts, beams)
         for name, generate in llamas.items() if beams == 1 else ():
             runs[name] = partial(generate, prompts, NEW_TOKENS)
-            expected = runs["ragged"]()[0, -NEW_TOKENS:].tolist()
-            same = sum(a == b for a, b in zip(runs[name]()[0], expected))
-            print(f"{name} gives {same} of our {NEW_TOKENS} tokens")
+            answer = runs[name]()[0]
+            chosen = (
+                model(torch.tensor([prompts[0] + answer[:-1]])).logits[0, -NEW_TOKENS:].argmax(1)
+            )
+            same = int((chosen == torch.tensor(answer)).sum())
+            print(f"{name}: {same} of {NEW_TOKENS} tokens are eager's choice after the same text")
         runs["floor"] = floor(models["ragged, frozen"], prompts)
         # CTranslate2 scores beams in its own way, and `accuracy` checks int8.
         unchecked = (*generators, *llamas, "ragged, int8", "floor")

@@ -64,8 +64,7 @@ def core(instruction_set: str) -> Recipe:
 
 
 def bridge(torch_folder: Path) -> Recipe:
-    # It is mostly torch's headers, which are slow to optimise and gain nothing from it.
-    return Recipe("bridge", SOURCES / "bridge.cpp", "-O1", torch_folder)
+    return Recipe("bridge", SOURCES / "bridge.cpp", "-O2", torch_folder)
 
 
 def torch_release(torch_folder: Path) -> tuple[str, ...]:
