@@ -32,7 +32,11 @@ class Settled:
         def resolve(stock: Callable[..., Any], device: Any) -> Any:
             return known[2] if device is None else stock(device)
 
-        return dict(zip(((id(model), name) for name in WALKS), (lambda _: model, resolve)))
+        def set_eval(stock: Callable[[], Any]) -> Any:
+            return model if next(first, False) else stock()
+
+        first = iter([True])  # a later call comes from the user's code, which may have set train()
+        return dict(zip(((id(model), name) for name in WALKS), (set_eval, resolve)))
 
     def note(self, model: Any) -> None:
         """After a call that has made the walks. A model that keeps changing is seldom recorded."""
@@ -41,9 +45,9 @@ class Settled:
             return
         snapshot, device = Snapshot(), model.device
         for module in model.modules():
+            snapshot.watch(module)
             if module.training or not _has_stock_modes(module, model):
                 return
-            snapshot.watch(module)
             for table in attribute_tables(module)[1:3]:
                 for tensor in table.values():
                     if tensor is not None and tensor.device != device:
