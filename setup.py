@@ -14,7 +14,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from setuptools import Distribution, setup
+from setuptools import Distribution, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
@@ -99,4 +99,10 @@ class WheelForAnyPython(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-setup(distclass=Native, cmdclass={"build_py": BuildWithKernels, "bdist_wheel": WheelForAnyPython})
+# A source archive lacks the symlink ragged_compile/passes, so the passes are found apart.
+passes = [f"ragged_compile.{name}" for name in find_packages(include=["passes*"])]
+setup(
+    packages=sorted({*find_packages(include=["ragged_compile*"]), *passes}),
+    distclass=Native,
+    cmdclass={"build_py": BuildWithKernels, "bdist_wheel": WheelForAnyPython},
+)

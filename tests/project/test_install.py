@@ -124,6 +124,15 @@ def test_a_wheel_runs_its_kernels_with_no_compiler_and_empty_caches(repository, 
     assert not list(home.rglob("*.so"))
 
 
+def test_a_source_archive_installs_whole(repository, tmp_path):
+    checkout = shutil.copytree(repository, tmp_path / "checkout", symlinks=True)
+    hook = "import sys; from setuptools import build_meta; build_meta.build_sdist(sys.argv[1])"
+    run(sys.executable, "-c", hook, tmp_path, cwd=checkout)
+    (archive,), site = tmp_path.glob("*.tar.gz"), tmp_path / "site"
+    run(*PIP, "install", *OFFLINE, "--target", site, archive, env=os.environ | {"CXX": "none"})
+    assert_is_whole(site)
+
+
 def test_an_editable_install_builds_for_this_cpu_alone(repository, tmp_path):
     checkout = shutil.copytree(repository, tmp_path / "checkout", symlinks=True)
     for unit in ("core.cpp", "bridge.cpp"):
