@@ -46,7 +46,8 @@ def load_generator(arguments: Namespace, console: Console) -> Target:
     model: Any = served.model
     if not hasattr(model, "generate") or model.main_input_name != "input_ids":
         raise CommandError(f"{arguments.hf} does not generate text from text")
-    stock, examples = Generating(model), []
+    stock = Generating(model)
+    examples: list[Any] = []
     batches, origin = prompts_for(model, arguments, console, NEW_TOKENS)
     for ids, mask in batches:
         if not model.config.is_encoder_decoder:
