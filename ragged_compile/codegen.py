@@ -200,7 +200,8 @@ def _with_runner(rewrite: Rewrite, has_choice: bool = True) -> tuple[Callable[..
             if compiler.has_cpp_compiler():
                 raise Refusal("it is not built" if estimate.favours_runner else reason)
             reason = "there is no C++ compiler for Inductor"
-        runner = Runner(lowering.encode(prepared, rewrite.capture.traced))
+        program = lowering.encode(prepared, rewrite.capture.traced)
+        runner = Runner(program._replace(merges=rewrite.options.merge))
     except Refusal:
         raise
     except Exception as error:

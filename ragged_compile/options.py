@@ -13,6 +13,7 @@ PASS_NAMES = ("attention", "paging", "heads", "beams", "chains", "padding", "sha
 CHOICES: dict[str, tuple[Any, ...]] = {
     "padding": ("exact", "ignore"),
     "freeze": (False, True),
+    "merge": (True, False),
     "precision": ("full", "int8", "bfloat16"),
     "codegen": ("auto", "inductor", "aten"),
     "mode": (
@@ -44,6 +45,7 @@ class Options:
     inductor: Mapping[str, Any] = field(default_factory=dict)
     mode: str | None = None
     precision: str = "full"
+    merge: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Options:

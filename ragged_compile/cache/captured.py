@@ -10,7 +10,7 @@ import pickle
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any, Literal, NamedTuple
@@ -75,17 +75,24 @@ def capture(
 ) -> Any:
     """Without ``options`` nothing is stored or loaded. A fault in the cache costs only a trace."""
     key = result = None
-    if options is not None and frame.is_ordinary and (store.size_limit() or shelf is not None):
-        with tolerating(frame):
-            key = _key(frame, options)
-            result = _load(frame, key, scalars, shelf) if may_load else None
-    if result is None:
-        result = frame.trace()
-        if shelf is not None and frame.built is not None and frame.built.is_whole:
-            shelf.examine(frame)
-        if key is not None and result.guarded_code is not None:
+    with ExitStack() as turn:
+        if options is not None and frame.is_ordinary and (store.size_limit() or shelf is not None):
             with tolerating(frame):
-                _save(frame, key, frame.extract(result), scalars, shelf)
+                key = _key(frame, options)
+                seen = store.names(key)
+                result = _load(frame, key, scalars, shelf) if may_load else None
+                # The processes of a training job must not wait for each other's compiles.
+                if result is None and may_load and not torch.is_grad_enabled():
+                    turn.enter_context(store.one_at_a_time(key))
+                    if store.names(key) - seen:
+                        result = _load(frame, key, scalars, shelf)
+        if result is None:
+            result = frame.trace()
+            if shelf is not None and frame.built is not None and frame.built.is_whole:
+                shelf.examine(frame)
+            if key is not None and result.guarded_code is not None:
+                with tolerating(frame):
+                    _save(frame, key, frame.extract(result), scalars, shelf)
     if frame.built is not None and (made := result.guarded_code) is not None:
         watch(frame, frame.built, made.guard_manager)
         if shelf is not None and frame.built.is_whole:

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from filelock import FileLock
+
 from .._cache_folder import VARIABLE, cache_root, make_folder, open_to_others
 
 FORMAT = 1
@@ -17,6 +19,7 @@ LIMIT_VARIABLE = "RAGGED_COMPILE_CACHE_MB"
 DEFAULT_MB = 512
 # How many entries under one key a lookup tries. They differ in sizes, constants or code.
 MOST_TRIED = 64
+PATIENCE_SECONDS = 120
 
 _HEADER = f"ragged_compile graph, format {FORMAT}\n".encode()
 _CHECKSUM_BYTES = 32
@@ -50,6 +53,10 @@ def read(key: str) -> Iterator[tuple[Path, bytes]]:
             remove(path)
 
 
+def names(key: str) -> set[Path]:
+    return {path for path, _ in _by_last_use(_folder(), f"{key}-*.graph")}
+
+
 def write(key: str, name: str, payload: bytes) -> None:
     """Raises `OSError` if the folder cannot take it."""
     folder = _folder()
@@ -68,6 +75,18 @@ def write(key: str, name: str, payload: bytes) -> None:
         room -= size
         if room < 0:
             remove(path)
+
+
+@contextlib.contextmanager
+def one_at_a_time(key: str) -> Iterator[None]:
+    """Wait for any other process that is making an entry under this key, but not for ever."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            make_folder(folder := _folder())
+            if size_limit() and _is_private(folder):
+                # Keys share a few files, which can therefore stay.
+                held.enter_context(FileLock(folder / f"{key[:2]}.lock", timeout=PATIENCE_SECONDS))
+        yield
 
 
 def mark_used(path: Path | None) -> None:

@@ -93,6 +93,7 @@ def _add_options(parser: argparse.ArgumentParser, codegen: str) -> None:
         help="ignore: outputs at masked positions are not read (default: %(default)s)",
     )
     add("--freeze", action="store_true", help="promise not to change the weights")
+    add("--no-merge", action="store_false", dest="merge", help="run concurrent calls apart")
     add(
         "--precision",
         choices=CHOICES["precision"],

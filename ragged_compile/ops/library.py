@@ -108,10 +108,10 @@ def define_raw_op(
 
     run_reference, differentiable = map(_without_autocast, (reference, differentiable))
 
-    def load_and_run(first: torch.Tensor, *rest: Any) -> Any:
+    def load_and_run(first: Any, *rest: Any) -> Any:
         # The second try comes back here for another layout or a mix of devices, and under a
         # tracer that chose this implementation before the kernels were loaded.
-        if not first.is_cpu or _is_second_try.get() or not kernels_available():
+        if _device_of(first) != "cpu" or _is_second_try.get() or not kernels_available():
             return run_reference(first, *rest)
         token = _is_second_try.set(True)
         try:
@@ -123,9 +123,13 @@ def define_raw_op(
         define_opaque_op(op_name, signature, run, fake, differentiable=differentiable)
 
 
+def _device_of(given: torch.Tensor | list[torch.Tensor]) -> str:
+    return (given[0] if isinstance(given, list) else given).device.type
+
+
 def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(first: torch.Tensor, *rest: Any) -> Any:
-        with torch.autocast(first.device.type, enabled=False):
+    def run(first: Any, *rest: Any) -> Any:
+        with torch.autocast(_device_of(first), enabled=False):
             return function(first, *rest)
 
     return run

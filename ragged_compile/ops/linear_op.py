@@ -243,17 +243,20 @@ def _release(address: int) -> None:
     forget_prepacked(address)
 
 
-_OPERANDS = "Tensor x, Tensor[] weights, Tensor?[] biases"
+_WEIGHTS = "Tensor[] weights, Tensor?[] biases"
+_SETTINGS = 'str activation, bool gated, bool frozen, str precision="full"'
 define_raw_op(
-    "_linear",
-    f'({_OPERANDS}, str activation, bool gated, bool frozen, str precision="full") -> Tensor',
-    _reference,
-    _fake,
-    _differentiable,
+    "_linear", f"(Tensor x, {_WEIGHTS}, {_SETTINGS}) -> Tensor", _reference, _fake, _differentiable
+)
+# For merged calls. Each result has the bits that `_linear` gives for that input alone.
+define_raw_op(
+    "_linear_of_each",
+    f"(Tensor[] inputs, {_WEIGHTS}, {_SETTINGS}) -> Tensor[]",
+    *[lambda inputs, *rest: [torch.ops.ragged._linear.default(x, *rest) for x in inputs]] * 3,
 )
 define_public_op(
     "linear",
-    f'({_OPERANDS}, *, str activation="none", bool gated=False, bool frozen=False, '
+    f'(Tensor x, {_WEIGHTS}, *, str activation="none", bool gated=False, bool frozen=False, '
     'str precision="full") -> Tensor',
     _dispatch_autograd,
 )

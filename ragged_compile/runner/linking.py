@@ -71,7 +71,8 @@ def link(program: Program, more_inputs: int, swaps: Swaps) -> Program:
                 linker.add(inner, ChainMap(own, names))
         names[step.results[0]] = _renamed(steps[end].arguments[0], ChainMap(own, names))
     outputs = tuple(_renamed(program.outputs, names))
-    return Program(takes_tensor, with_frees(linker.instructions, outputs), outputs, linker.slots)
+    instructions = with_frees(linker.instructions, outputs)
+    return Program(takes_tensor, instructions, outputs, linker.slots, program.merges)
 
 
 class _Linker:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from .. import _machine
 from .._torch.kernels import is_in_dispatcher, schema_of
 from ..ops import kernels_available
 from ..ops.library import LIBRARY
@@ -48,11 +50,14 @@ def load(program: Program) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     writer.operands(program.outputs)
     loaded = torch.ops.ragged._load_program.default(writer.code, writer.constants)
     run_program = torch.ops.ragged._run_program.default
+    # Another library's op may block, or need the thread that called it.
+    homes = {step.op.partition("::")[0] for step in program.instructions if "::" in step.op}
+    merges = program.merges and homes <= {"aten", "prims", "ragged"}
 
     def run(inputs: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(
-            run_program(loaded, [inputs[at] for at in tensors], [inputs[at] for at in numbers])
-        )
+        given = [inputs[at] for at in tensors], [inputs[at] for at in numbers]
+        is_main = threading.get_ident() == threading.main_thread().ident
+        return tuple(run_program(loaded, *given, _machine.count_cores() if merges else 0, is_main))
 
     return run
 

@@ -50,6 +50,7 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     outputs: tuple[Any, ...]  # slots and constants
     slots: int
+    merges: bool = False  # whether runs from several threads may share their linear layers
 
 
 def slots_in(operands: Any) -> list[int]:

@@ -33,7 +33,7 @@ def test_help_and_early_errors_import_no_torch(line, tmp_path):
 
 def test_every_option_of_the_backend_is_a_flag():
     flags = (
-        "--padding ignore --freeze --precision int8 --codegen aten "
+        "--padding ignore --freeze --precision int8 --codegen aten --no-merge "
         "--skip-passes heads,beams --skip-passes chains "
         "--mode lite --inductor a.b=2 --inductor c=True --inductor d=text"
     )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import os
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from ragged_compile.hf.independence import Obstacles, of_generator
 from ragged_compile.options import Options, is_strict
 
 from . import checks
+from .budget import Budget
 from .checks import Unsupported
 from .failures import Failures, reason_for
 from .graphs import Compiled
@@ -30,12 +33,16 @@ _MOST_CHANGES = 2
 class Engine:
     """What the calls of one model share."""
 
-    def __init__(self, options: Options, compiled: Compiled, prefix_cache_tokens: int) -> None:
+    def __init__(
+        self, options: Options, compiled: Compiled, prefix_cache_tokens: int, budget: int | None
+    ) -> None:
         self.options, self.compiled, self.failures = options, compiled, Failures()
         self.prefix_cache = PrefixCache(prefix_cache_tokens) if prefix_cache_tokens else None
         self.unlinked: dict[Hashable, str] = {}  # the kinds of step that are not one program
         self.known: list[Known] = []
         self._latest: ModelState | None = None
+        self.budget = Budget(budget)
+        _engines.add(self)
 
     def state_of(self, model: Any) -> ModelState:
         state = self._latest
@@ -44,6 +51,20 @@ class Engine:
             others = [known for known in self.known if known is not state.known]
             self.known = [state.known, *others][:_MOST_KNOWN]
         return state
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _forget_threads() -> None:
+    """In a forked child, the other threads' calls will never end."""
+    for engine in _engines:
+        engine.budget.forget_threads()
+        if (store := engine.prefix_cache) is not None and store.lock.locked():
+            engine.prefix_cache = PrefixCache(store.limit)
+
+
+os.register_at_fork(after_in_child=_forget_threads)
 
 
 class Attempt:

@@ -109,6 +109,11 @@ class PagedState:
                 for layer in layers:
                     layer.planes = layer.stock.planes
 
+    @property
+    def token_bytes(self) -> int:
+        planes = [plane for layer in self.sides[0] for plane in layer.pages]
+        return sum(plane.shape[1:].numel() * plane.itemsize for plane in planes)
+
     def follow(self) -> bool:
         """Take on any reordering or cropping of the stock cache. False after any other use."""
         for half, side in zip(self._halves, self.sides):

@@ -25,19 +25,23 @@ _installing = threading.Lock()
 
 
 class PagedGenerate(Compiling):
-    saved = (*Compiling.saved, "prefix_cache_tokens")
+    saved = (*Compiling.saved, "prefix_cache_tokens", "token_budget")
+    token_budget: int | None = None
     notices: tuple[str, ...] = ()  # what has run the stock way, and why
     latest_notices: tuple[str, ...] = ()  # those of the last call that ended
 
-    def __init__(self, model: Any, options: Options, prefix_cache_tokens: int = 0) -> None:
+    def __init__(
+        self, model: Any, options: Options, prefix_cache_tokens: int, token_budget: int | None
+    ) -> None:
         super().__init__(model, "generate", options)
-        self.prefix_cache_tokens = prefix_cache_tokens
+        self.prefix_cache_tokens, self.token_budget = prefix_cache_tokens, token_budget
 
     @functools.cached_property
     def engine(self) -> Engine:
         shelves = Compiled.of(self.options)._asdict().items()
         compiled = Compiled(*(self.shelve(name, graphs) for name, graphs in shelves))
-        return Engine(self.options, compiled, self.prefix_cache_tokens)
+        engine = Engine(self.options, compiled, self.prefix_cache_tokens, self.token_budget)
+        return vars(self).setdefault("engine", engine)  # threads that race must get the same one
 
     def install(self) -> None:
         super().install()
@@ -46,10 +50,11 @@ class PagedGenerate(Compiling):
     def _install_hooks(self) -> None:
         """The methods through which the search reaches us. At other times they are the class's."""
         wanted = [(self.owner, name) for name in ("forward", *HOOKS)]
-        with _installing:
-            for owner, name in (*wanted, (libraries.encoder_of(self.owner), "forward")):
-                if hasattr(type(owner), name) and name not in vars(owner):
-                    Override(owner, name).install()
+        for owner, name in (*wanted, (libraries.encoder_of(self.owner), "forward")):
+            if hasattr(type(owner), name) and name not in vars(owner):
+                with _installing:
+                    if name not in vars(owner):
+                        Override(owner, name).install()
 
     def run(self, /, *args: Any, **keywords: Any) -> Any:
         self._install_hooks()
@@ -64,6 +69,7 @@ class PagedGenerate(Compiling):
             result = self.stock()(*args, **keywords)
             search.end()
         finally:
+            search.leave_budget()
             routes.reset(token)
         if refusal is None and not search.has_begun:
             refusal = Unsupported(f"{type(self.owner).__name__} has a search of its own")

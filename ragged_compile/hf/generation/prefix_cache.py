@@ -25,7 +25,7 @@ class PrefixCache:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._pool: PagePool | None = None
         self._entries: list[_Entry] = []  # the one used longest ago comes first
 
@@ -36,7 +36,7 @@ class PrefixCache:
 
     def find(self, state: object, tokens: list[int]) -> list[Tensor]:
         """For each plane, the pages of the longest beginning that is known, if any is."""
-        with self._lock:
+        with self.lock:
             pages = self._use(state, tokens)
             if pages is None or self._pool is None:
                 return []
@@ -46,7 +46,7 @@ class PrefixCache:
         self, state: object, tokens: list[int], planes: Sequence[Tensor], pages: Tensor
     ) -> None:
         tokens = tokens[: self.limit]
-        with self._lock:
+        with self.lock:
             pool = self._pool_for(planes)
             known = self._use(state, tokens)
             known = pages[:0] if known is None else pool.hold(known.clone())

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import math
 import sys
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from ..libraries import encoder_of
 from ..versions import CACHE
 from . import checks, finished, prefill
 from .attempt import Attempt
+from .budget import Ticket
 from .cache import held_dtype
 from .checks import Unsupported
 from .decoder import PagedDecoder
@@ -42,6 +45,7 @@ class Search:
         self.stray: set[str] = set()
         # Whether to save the model's state before a pass: until a step has left it as it was.
         self.may_change = True
+        self.ticket = Ticket(0)
 
     def routes(self) -> dict[tuple[int, str], Callable[..., Any]]:
         own: list[Any] = [
@@ -61,6 +65,10 @@ class Search:
             self.prompts.reuse.keep()
         self.prompts = self.sequences = self.criteria = None
         self.is_paged = False
+        self.leave_budget()
+
+    def leave_budget(self) -> None:
+        self.attempt.engine.budget.release(self.ticket)
 
     def _begin(self, stock: Any, custom_generate: Any, given: Any, *others: Any) -> Any:
         self.end()
@@ -74,6 +82,14 @@ class Search:
     def _choose_processors(self, stock: Any, /, **given: Any) -> Any:
         self.settings = vars(given["generation_config"]) | self.settings
         self.settings["logits_processor"] = given["logits_processor"]
+        config, prompts = given["generation_config"], given["encoder_input_ids"]
+        length = given["input_ids_seq_length"]
+        answers = max(config.num_beams or 1, config.num_return_sequences or 1)
+        new = answers * max(config.max_length - length, 0)
+        is_audio = self.model.config.is_encoder_decoder and prompts.is_floating_point()
+        length = length if is_audio else max(length, prompts.shape[1])
+        self.ticket.tokens = len(prompts) * (length + new)
+        self.attempt.engine.budget.admit(self.ticket, length)
         return quicker(stock(**given))
 
     def _choose_criteria(self, stock: Any, /, **given: Any) -> Any:
@@ -106,6 +122,13 @@ class Search:
         return bool(self.settings.keys() & {"assistant_model", "prompt_lookup_num_tokens"})
 
     def _forward(self, stock: Any, /, *args: Any, **inputs: Any) -> Any:
+        self.ticket.idle_since = math.inf
+        try:
+            return self._run_pass(stock, args, inputs)
+        finally:
+            self.ticket.idle_since = time.monotonic()
+
+    def _run_pass(self, stock: Any, args: Sequence[Any], inputs: Mapping[str, Any]) -> Any:
         if not self.is_paged:
             return stock(*args, **inputs)
         if not _is_called_by_the_search():
@@ -185,6 +208,7 @@ class Search:
         if store is not None and prompts.why_not_stored is not None:
             attempt.note("the prefix cache is not used", prompts.why_not_stored)
         self.prompts = prompts
+        attempt.engine.budget.token_bytes = decoder.state.token_bytes
         if not obstacles.sequences:
             self.sequences = finished.LiveSequences(decoder.state.tables, prompts.reuse.keep)
         return output

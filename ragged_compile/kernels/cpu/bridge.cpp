@@ -141,12 +141,18 @@ class KernelOrReference : public c10::OperatorKernel {
     describe(arguments, values.data());
 
     Call call;
-    int64_t results[kMostResults];
-    const int64_t count = kernel_.run(&call, values.data(), arguments.size(), results);
+    c10::SmallVector<int64_t, 32> results;
+    results.resize_for_overwrite(kMostResults + values.size());
+    const int64_t count = kernel_.run(&call, values.data(), arguments.size(), results.data());
     if (count == kDeclined) return call_reference(op, stack);
     if (count == kHostFailed) std::rethrow_exception(call.error);
     if (count == kOutOfMemory) throw std::bad_alloc();
     torch::jit::drop(*stack, arguments.size());
+    if (op.schema().returns()[0].type()->kind() == c10::TypeKind::ListType) {
+      c10::List<at::Tensor> list;
+      for (int64_t i = 0; i < count; ++i) list.push_back(tensor_of(results[i]));
+      return stack->push_back(std::move(list));
+    }
     for (int64_t i = 0; i < count; ++i) stack->emplace_back(tensor_of(results[i]));
   }
 

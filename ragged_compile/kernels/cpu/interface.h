@@ -49,7 +49,7 @@ struct Host {
                    const void* weight, void* product);
 };
 
-constexpr int64_t kMostResults = 4;
+constexpr int64_t kMostResults = 4;  // or one for each value given, if an op returns a list
 constexpr int64_t kDeclined = 0, kHostFailed = -1, kOutOfMemory = -2;
 
 // `run` writes the handles of the results and returns their number, or one of the codes above.

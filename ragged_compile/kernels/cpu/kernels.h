@@ -60,6 +60,7 @@ struct LinearCall {
   Activation activation = Activation::None;
   bool gated = false;
   Arithmetic arithmetic;
+  int64_t lone_rows = 0;   // sums are taken in the order of a call with this many rows
   char* output = nullptr;  // contiguous, of x's dtype
 };
 
@@ -68,6 +69,8 @@ inline bool has_bf16_matrix_unit = false;  // set when the core is loaded
 Arithmetic choose_arithmetic(const Matrix& x, Precision precision);
 bool prepacking_pays(const LinearCall& call, const Matrix& weight, Precision precision);
 Prepacked prepack_weight(const Matrix& weight, Arithmetic arithmetic);
+// Of two calls on the same weights: whether their rows may run as one, and keep their bits.
+bool sum_alike(const LinearCall& one, const LinearCall& other);
 void linear(const LinearCall& call);
 
 // [pages, page_size, heads, width], contiguous along the width.

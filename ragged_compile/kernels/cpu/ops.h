@@ -9,96 +9,11 @@
 #include "attention/parser.h"
 #include "common/workers.h"
 #include "fused/binding.h"
-#include "linear/prepacked_weights.h"
+#include "linear/binding.h"
 #include "sharing/equal_rows.h"
 
 namespace ragged {
 namespace {
-
-// The names are in the order of their enums.
-constexpr std::string_view kActivations[] = {"none", "gelu", "gelu_tanh", "relu", "silu"};
-constexpr std::string_view kPrecisions[] = {"full", "int8", "bfloat16"};
-
-template <typename Enum>
-std::optional<Enum> named(std::span<const std::string_view> names, Value given) {
-  const auto found = std::ranges::find(names, given.toStringView());
-  if (found == names.end()) return std::nullopt;
-  return static_cast<Enum>(found - names.begin());
-}
-
-// Reads a weight, or a bias as one row.
-std::optional<Matrix> parse_parameter(const Tensor& tensor, int64_t rank, Dtype x_dtype) {
-  const bool is_integers = rank == 2 && tensor.scalar_type() == interface::kInt8;
-  const auto dtype = is_integers ? Dtype::Int8 : dtype_of(tensor);
-  if (tensor.dim() != rank || !(is_integers || dtype == x_dtype || dtype == Dtype::Float)) {
-    return std::nullopt;
-  }
-  return Matrix{.data = bytes_of(tensor),
-                .dtype = *dtype,
-                .rows = rank == 2 ? tensor.size(0) : 1,
-                .columns = tensor.size(-1),
-                .row_stride = tensor.stride(0),
-                .column_stride = tensor.stride(-1)};
-}
-
-// Merges the leading dimensions into rows. That takes a copy unless they have one stride together.
-Matrix as_rows(const Tensor& x, Dtype dtype) {
-  const int64_t inputs = x.size(-1);
-  Matrix matrix = row_major(bytes_of(x), dtype, 1, inputs, inputs);
-  if (inputs > 1) matrix.column_stride = x.stride(-1);
-  for (int64_t dim = x.dim() - 2; dim >= 0; --dim) {
-    if (x.size(dim) == 1) continue;
-    if (matrix.rows == 1) matrix.row_stride = x.stride(dim);
-    if (x.stride(dim) != matrix.rows * matrix.row_stride) return as_rows(x.contiguous(), dtype);
-    matrix.rows *= x.size(dim);
-  }
-  return matrix;
-}
-
-Results run_linear(Arguments arguments) {
-  const Tensor x = arguments[0].toTensor();
-  const Arguments weights = arguments[1].toListRef(), biases = arguments[2].toListRef();
-  const auto activation = named<Activation>(kActivations, arguments[3]);
-  // A call from Python leaves out a last argument that has its default.
-  const auto precision =
-      arguments.size() > 6 ? named<Precision>(kPrecisions, arguments[6]) : Precision::Full;
-  const bool gated = arguments[4].toBool(), frozen = arguments[5].toBool();
-  const auto dtype = dtype_of(x);
-  if (!dtype || !activation || !precision || x.dim() == 0 || x.numel() == 0 || weights.empty() ||
-      weights.size() != biases.size() || (gated && weights.size() != 2) ||
-      (precision != Precision::Full && !frozen)) {
-    return {};
-  }
-
-  const int64_t inputs = x.size(-1);
-  LinearCall call{.x = as_rows(x, *dtype), .activation = *activation, .gated = gated};
-  call.arithmetic = choose_arithmetic(call.x, *precision);
-
-  int64_t outputs = 0;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const auto weight = parse_parameter(weights[i].toTensor(), 2, *dtype);
-    if (!weight || weight->rows == 0 || weight->columns != inputs) return {};
-    Projection& projection = call.projections.emplace_back(Projection{.weight = *weight});
-    if (biases[i].isTensor()) {
-      const auto bias = parse_parameter(biases[i].toTensor(), 1, *dtype);
-      if (!bias || bias->columns != weight->rows) return {};
-      projection.bias = *bias;
-    }
-    if (frozen && prepacking_pays(call, *weight, *precision)) {
-      projection.prepacked =
-          PrepackedWeights::instance().get(weights[i].toTensor(), *weight, call.arithmetic);
-    }
-    outputs += weight->rows;
-  }
-  if (gated && outputs != 2 * call.projections[0].weight.rows) return {};
-
-  std::vector<int64_t> shape(x.shape, x.shape + x.dim());
-  shape.back() = gated ? outputs / 2 : outputs;
-  Tensor output = empty(shape, x.scalar_type());
-  call.output = static_cast<char*>(output.mutable_data_ptr());
-  linear(call);
-  return {output};
-}
 
 template <bool with_stats>
 Results run_attention(Arguments arguments) {
@@ -166,7 +81,7 @@ Results run_attention_backward(Arguments arguments) {
   return results;
 }
 
-template <Results (*run)(Arguments)>
+template <auto run>
 int64_t entry(interface::Host* caller, const interface::Value* arguments, int64_t count,
               int64_t* handles) {
   // A request to the bridge may run Python, which may call another op.
@@ -175,7 +90,7 @@ int64_t entry(interface::Host* caller, const interface::Value* arguments, int64_
     ~Restore() { host = outer; }
   } restore{std::exchange(host, caller)};
   try {
-    Results results = run(Arguments(arguments, count));
+    auto results = run(Arguments(arguments, count));
     for (int64_t i = 0; i < results.size(); ++i) handles[i] = results[i].handle;
     return results.size();
   } catch (const HostFailed&) {
@@ -187,6 +102,7 @@ int64_t entry(interface::Host* caller, const interface::Value* arguments, int64_
 
 constexpr interface::Op kOps[] = {
     {"_linear", entry<run_linear>},
+    {"_linear_of_each", entry<run_linear_of_each>},
     {"_attention", entry<run_attention<false>>},
     {"_attention_with_stats", entry<run_attention<true>>},
     {"_attention_backward", entry<run_attention_backward>},

@@ -30,14 +30,15 @@ constexpr int64_t kIdleOneIn = 26;  // threads may idle for one task in so many
 
 enum class Form { Panels, Dots, Stream };
 
-Form choose_form(const Matrix& x, const Matrix& weight, bool bf16x2, bool prepacked) {
+// Panels and Stream add a row's products one after another. Dots add them in each lane first.
+Form choose_form(const LinearCall& call, const Matrix& weight, bool bf16x2, bool prepacked) {
   if (prepacked || weight.dtype == Dtype::Int8) return Form::Panels;
   const bool readable = bf16x2 ? is_words(weight, bf16x2) : weight.column_stride == 1;
-  if (x.rows <= kFewRows && readable && weight.rows % kDotColumns == 0 &&
+  if (call.lone_rows <= kFewRows && readable && weight.rows % kDotColumns == 0 &&
       count_words(weight.columns, bf16x2) % kLanes == 0) {
     return Form::Dots;
   }
-  if (x.rows <= kFewRows && !bf16x2 && is_words(weight.transposed(), bf16x2) &&
+  if (call.x.rows <= kFewRows && !bf16x2 && is_words(weight.transposed(), bf16x2) &&
       weight.rows % kTileColumns == 0) {
     return Form::Stream;
   }
@@ -69,7 +70,9 @@ class FloatLinear {
     // More blocks of rows even out the threads' shares, but each block fills the panels again.
     const int64_t strips = strips_.size();
     const bool prepacked = call_.projections[0].prepacked.words != nullptr;
-    int64_t blocks = ceil_div(rows_, prepacked ? kPrepackedBlockRows : kBlockRows);
+    const Projection& first = call_.projections[0];
+    const bool dots = form_of(first, whole_tiles(first.weight)) == Form::Dots;
+    int64_t blocks = ceil_div(rows_, dots ? kFewRows : prepacked ? kPrepackedBlockRows : kBlockRows);
     const auto uneven = [&](int64_t tasks) {
       const int64_t slots = round_up(tasks, threads), idle = slots - tasks;
       return idle * kIdleOneIn > slots;
@@ -100,7 +103,7 @@ class FloatLinear {
   };
 
   Form form_of(const Projection& projection, const Matrix& part) const {
-    return choose_form(call_.x, part, bf16x2, projection.prepacked.words != nullptr);
+    return choose_form(call_, part, bf16x2, projection.prepacked.words != nullptr);
   }
 
   void add_strips(const Projection& projection) {

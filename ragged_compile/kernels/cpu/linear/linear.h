@@ -25,7 +25,7 @@ bool prepacking_pays(const LinearCall& call, const Matrix& weight, Precision pre
   if (call.arithmetic.kind == Arithmetic::Library) return !is_dense(weight, call.arithmetic.dtype);
   const bool bf16x2 = call.arithmetic.kind == Arithmetic::Bf16x2;
   return precision != Precision::Full || call.x.rows > kDotsBeatPanels ||
-         choose_form(call.x, whole_tiles(weight), bf16x2, false) != Form::Dots ||
+         choose_form(call, whole_tiles(weight), bf16x2, false) != Form::Dots ||
          (!bf16x2 && may_fit_bf16(weight));
 }
 
@@ -37,6 +37,16 @@ Prepacked prepack_weight(const Matrix& weight, Arithmetic arithmetic) {
     if (Prepacked halved = prepack_panels(weight, kind, true); halved.words) return halved;
   }
   return prepack_panels(weight, kind, false);
+}
+
+bool sum_alike(const LinearCall& one, const LinearCall& other) {
+  const bool few_alike = (one.lone_rows <= kFewRows) == (other.lone_rows <= kFewRows);
+  const auto is_read_alike = [&](const Projection& a, const Projection& b) {
+    return a.prepacked.words == b.prepacked.words && (a.prepacked.words || few_alike);
+  };
+  return one.arithmetic.kind != Arithmetic::Library &&
+         one.arithmetic.kind == other.arithmetic.kind && one.x.dtype == other.x.dtype &&
+         std::ranges::equal(one.projections, other.projections, is_read_alike);
 }
 
 void linear(const LinearCall& call) {
