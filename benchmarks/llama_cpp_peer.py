@@ -17,6 +17,8 @@ from typing import Any
 import torch
 
 FORMATS = {"llama.cpp": "BF16", "llama.cpp, int8": "Q8_0"}
+# Takes prompts and a number of tokens, and searches greedily.
+Generate = Callable[[list[list[int]], int], list[list[int]]]
 
 
 def _write(model: Any, path: Path, kind: str) -> None:
@@ -57,14 +59,50 @@ def _generate(llama: Any, prompts: list[list[int]], count: int) -> list[list[int
     return answers
 
 
-def generators(model: Any) -> dict[str, Callable[[list[list[int]], int], list[list[int]]]]:
-    """Each takes prompts and a number of tokens, and searches greedily."""
+def _decode_together(context: Any, prompts: list[list[int]], count: int) -> list[list[int]]:
+    """In one batch, as its server runs the requests that it has."""
+    import llama_cpp as low
+    import numpy as np
+
+    low.llama_memory_clear(low.llama_get_memory(context), True)
+    words = low.llama_vocab_n_tokens(low.llama_model_get_vocab(low.llama_get_model(context)))
+    batch = low.llama_batch_init(sum(map(len, prompts)), 0, 1)
+    texts, known = [list(prompt) for prompt in prompts], [0] * len(prompts)
+    for _ in range(count):
+        new = [(s, at) for s, text in enumerate(texts) for at in range(known[s], len(text))]
+        for row, (s, at) in enumerate(new):
+            batch.token[row], batch.pos[row], batch.n_seq_id[row] = texts[s][at], at, 1
+            batch.seq_id[row][0], batch.logits[row] = s, at == len(texts[s]) - 1
+        batch.n_tokens, known = len(new), list(map(len, texts))
+        assert low.llama_decode(context, batch) == 0
+        for row, (s, _) in enumerate(new):
+            if batch.logits[row]:
+                logits = np.ctypeslib.as_array(low.llama_get_logits_ith(context, row), [words])
+                texts[s].append(int(logits.argmax()))
+    low.llama_batch_free(batch)
+    return [text[-count:] for text in texts]
+
+
+def _load(model: Any, kind: str) -> Any:
     from llama_cpp import Llama
 
-    found, threads = {}, torch.get_num_threads()
-    settings = {"n_ctx": 1024, "n_threads": threads, "n_threads_batch": threads, "verbose": False}
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
     with tempfile.TemporaryDirectory() as folder:
-        for name, kind in FORMATS.items():
-            _write(model, path := Path(folder, f"{kind}.gguf"), kind)
-            found[name] = functools.partial(_generate, Llama(str(path), **settings))
-    return found
+        _write(model, path := Path(folder, f"{kind}.gguf"), kind)
+        return Llama(str(path), n_ctx=1024, verbose=False, **threads)
+
+
+def generators(model: Any) -> dict[str, Generate]:
+    return {
+        name: functools.partial(_generate, _load(model, kind)) for name, kind in FORMATS.items()
+    }
+
+
+def batched_generator(model: Any, kind: str, sequences: int) -> Generate:
+    import llama_cpp as low
+
+    llama = _load(model, kind)
+    settings = llama.context_params
+    settings.n_seq_max, settings.n_ctx, settings.n_batch = sequences, sequences * 256, 2048
+    context = low.llama_init_from_model(llama.model, settings)
+    return lambda prompts, count, _alive=llama: _decode_together(context, prompts, count)

@@ -1,14 +1,18 @@
 """Serve an encoder and a chat model on loopback: python examples/serving/server.py [--port N]
 
-It needs `pip install fastapi uvicorn`. Each request runs in a thread of the server's pool.
+It needs `pip install fastapi uvicorn`. Each request runs in a thread of the server's pool, and
+those that overlap are merged.
 """
 
 import argparse
+import asyncio
+import threading
 from typing import Annotated, Any
 
 import torch
 import uvicorn
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -47,13 +51,17 @@ class Models:
     def embed(self, request: Texts) -> list[list[float]]:
         return self.encoder.encode(request.texts).tolist()
 
-    def chat(self, request: Question) -> str:
+    def chat(self, request: Question, is_cancelled: threading.Event) -> str:
         messages = [{"role": "user", "content": request.text}]
         prompt = self.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt"
         )
         (tokens,) = self.chat_model.generate(
-            **prompt, max_new_tokens=request.tokens, num_beams=request.beams, do_sample=False
+            **prompt,
+            max_new_tokens=request.tokens,
+            num_beams=request.beams,
+            do_sample=False,
+            stopping_criteria=[lambda *_: is_cancelled.is_set()],
         )
         reply = tokens[prompt["input_ids"].shape[1] :]
         return self.tokenizer.decode(reply, skip_special_tokens=True)
@@ -62,7 +70,17 @@ class Models:
 def make_app(models: Models, since_warm_up: GraphLog) -> FastAPI:
     app = FastAPI()
     app.post("/embed")(models.embed)
-    app.post("/chat")(models.chat)
+
+    @app.post("/chat")
+    async def chat(question: Question, connection: Request) -> str:
+        is_cancelled = threading.Event()
+        # The next message is that the client has gone, which ends the search at its next step.
+        leaving = asyncio.ensure_future(connection.receive())
+        leaving.add_done_callback(lambda _: is_cancelled.set())
+        try:
+            return await run_in_threadpool(models.chat, question, is_cancelled)
+        finally:
+            leaving.cancel()
 
     @app.get("/status")
     async def status() -> dict[str, Any]:
@@ -76,8 +94,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8000)
     port = parser.parse_args().port
-    # The requests already keep the cores busy.
-    torch.set_num_threads(1)
     models = Models()
     models.accelerate()
     with record_graphs() as log:

@@ -1,7 +1,8 @@
 """Keep server.py busy, kill it halfway, and restart it: python examples/serving/soak.py
 
-Every answer is compared with that of the stock models. The run fails on a wrong one, on a compile
-after the warm-up, or if the server's memory grows. It needs `pip install httpx psutil` too.
+Some clients hang up early. Every answer is compared with that of the stock models. The run fails on
+a wrong one, on a compile after the warm-up, or if the server's memory grows. It needs
+`pip install httpx psutil` too.
 """
 
 import argparse
@@ -24,7 +25,9 @@ import psutil
 from server import MOST_BEAMS, Models, Question, Texts
 
 HERE = Path(__file__).parent
-CLIENTS = 8
+CLIENTS = 64
+PATIENCE_SECONDS = 120
+CANCELLED_SHARE = 0.1
 # From the second quarter of a server's time under load to the last.
 MOST_GROWTH = 0.03
 
@@ -55,7 +58,7 @@ def make_cases() -> list[Case]:
     for kind, beams, count in (("Greedy chat", 1, 8), ("Chat with beams", MOST_BEAMS, 3)):
         for _ in range(count):
             question = Question(text=text(4), tokens=chooser.randint(8, 24), beams=beams)
-            cases.append(Case(kind, "/chat", question, stock.chat(question)))
+            cases.append(Case(kind, "/chat", question, stock.chat(question, threading.Event())))
     return cases
 
 
@@ -64,21 +67,26 @@ class Clients:
         self.url, self.cases = url, cases
         self.seconds: defaultdict[str, list[float]] = defaultdict(list)
         self.faults: list[str] = []
+        self.cancelled: list[str] = []
         self.is_up, self.is_over = threading.Event(), threading.Event()
 
     def run(self, seed: int) -> None:
         chooser = random.Random(seed)
-        with httpx.Client(base_url=self.url, timeout=120, trust_env=False) as client:
+        with httpx.Client(base_url=self.url, trust_env=False) as client:
             while not self.is_over.is_set():
                 if self.is_up.wait(timeout=0.1):
-                    self._ask(client, chooser.choice(self.cases))
+                    is_cancelled = chooser.random() < CANCELLED_SHARE
+                    patience = chooser.uniform(0.01, 1) if is_cancelled else PATIENCE_SECONDS
+                    self._ask(client, chooser.choice(self.cases), patience)
 
-    def _ask(self, client: httpx.Client, case: Case) -> None:
+    def _ask(self, client: httpx.Client, case: Case, patience: float) -> None:
         start = time.perf_counter()
         try:
-            response = client.post(case.path, json=case.request.model_dump())
+            response = client.post(case.path, json=case.request.model_dump(), timeout=patience)
         except httpx.TransportError as error:
-            if self.is_up.is_set():
+            if isinstance(error, httpx.TimeoutException) and patience < PATIENCE_SECONDS:
+                self.cancelled.append(case.kind)
+            elif self.is_up.is_set():
                 self.faults.append(f"{case.kind}: {error!r}")
             return
         self.seconds[case.kind].append(time.perf_counter() - start)
@@ -145,10 +153,11 @@ def main() -> None:
     for client in running:
         client.result()
 
-    print("| Request | Answers | Median, ms | 95th percentile, ms |\n|---|---|---|---|")
+    print("| Request | Answers a second | Median, ms | 99th percentile, ms |\n|---|---|---|---|")
     for kind, seconds in sorted(clients.seconds.items()):
-        median, slow = np.percentile(seconds, [50, 95]) * 1000
-        print(f"| {kind} | {len(seconds):,} | {median:,.0f} | {slow:,.0f} |")
+        median, slow = np.percentile(seconds, [50, 99]) * 1000
+        print(f"| {kind} | {len(seconds) / minutes / 60:.1f} | {median:,.0f} | {slow:,.0f} |")
+    print(f"{len(clients.cancelled):,} requests were cancelled.")
     if clients.faults:
         sys.exit("\n".join([f"{len(clients.faults)} faults:", *clients.faults[:20]]))
     print("Every answer was right.")

@@ -347,3 +347,22 @@ def test_a_real_restart_loads_from_a_copy_of_the_folder(load, tmp_path, cache_fo
         text=True,
     )
     assert result.stdout.strip() == "the graph of Model was loaded", result.stderr
+
+
+def test_workers_that_share_an_empty_cache_compile_a_graph_once(load, tmp_path):
+    load()
+    script = """
+        import pathlib, sys, time, torch, ragged_compile, stored_model
+        from ragged_compile import cache
+        model = ragged_compile.compile(stored_model.Model())
+        pathlib.Path(f"{sys.argv[1]}.ready").touch()
+        while len(list(pathlib.Path().glob("*.ready"))) < 2:
+            time.sleep(0.001)
+        with cache.outcomes() as found, torch.no_grad():
+            model(torch.randn(4, 8))
+        print(*(outcome.what for outcome in found))
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    settings = {"cwd": tmp_path, "env": os.environ | {"CXX": "none"}, "stdout": subprocess.PIPE}
+    workers = [subprocess.Popen([*command, name], text=True, **settings) for name in "ab"]
+    assert sorted(worker.communicate()[0] for worker in workers) == ["loaded\n", "stored\n"]

@@ -40,7 +40,7 @@ def test_every_row_comes_out_once_although_a_worker_is_killed(tmp_path):
         pq.write_table(table.slice(file * ROWS, ROWS), source / f"{file}.parquet")
 
     command = [sys.executable, EXAMPLE, source, target, "--model", model]
-    # With no cache, only the pickle can spare a worker its trace. With no compiler, the runner serves.
+    # With no cache, only the pickle can spare a worker its trace.
     settings = {"RAGGED_COMPILE_CACHE_MB": "0", "CXX": "none", "TORCH_LOGS": "dynamo"}
     with open(tmp_path / "log", "w") as log:
         job = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)

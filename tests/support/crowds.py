@@ -1,4 +1,4 @@
-"""Make calls from several threads meet, which a tiny model's calls would seldom do by themselves."""
+"""Make calls from several threads meet, which a tiny model's calls would seldom do."""
 
 import contextlib
 import threading
