@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
-from ragged_compile.aten import CASTS, overloads
+from ragged_compile.aten import CASTS, GROUPED_PRODUCTS, overloads
 from ragged_compile.ops.support import LINEAR
-from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, hint
+from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, hint
 from ragged_compile.rewrite.match import (
     activation_name,
     calls,
@@ -25,9 +25,11 @@ from ragged_compile.rewrite.match import (
     is_one,
     is_tensor,
     is_weight,
+    look_through,
     needs_grad,
     only_user,
     operand,
+    permutation,
     rank,
     same_sizes,
     shape,
@@ -92,6 +94,27 @@ def speed_up_linears(editor: Editor) -> None:
     has_convolutions = any(node.target in _CONVOLUTIONS for node in editor.graph.nodes)
     if not has_convolutions or _is_mostly_linear(editor):
         apply(editor, functools.partial(_rewrite, editor))
+    apply(editor, functools.partial(_rewrite_experts, editor))
+
+
+def _rewrite_experts(editor: Editor, node: Node) -> Replacement | None:
+    if str(node.target) not in GROUPED_PRODUCTS or needs_grad(node):
+        return None
+    x, weights, ends, *others = arguments(node).values()
+    if ends is None or any(others) or (rank(x), rank(weights)) != (2, 3):
+        return None
+    if not LINEAR.is_tuned_for(fake_value(node)) or fake_value(x).dtype != fake_value(node).dtype:
+        raise Refusal(f"the linear kernel is not tuned for {fake_value(node).dtype}")
+    stored = look_through(weights, lambda step: bool(permutation(step)))
+    frozen = editor.options.freeze and _is_frozen(editor, stored)
+    precision = editor.options.precision if frozen else "full"
+
+    def run(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        return ops.GROUPED_LINEAR(x, weights.transpose(1, 2), ends, frozen, precision)
+
+    message = "ran the chosen experts on the tuned kernel"
+    message += f", with {precision} weights" * (precision != "full")
+    return Replacement(run, (x, weights, ends), message)
 
 
 def _is_mostly_linear(editor: Editor) -> bool:

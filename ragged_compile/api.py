@@ -20,6 +20,7 @@ from ._torch.settings import CallSettings
 from .cache import Shelf
 from .compiling import attend_frames, compile_graph
 from .frontend.dynamic_scalars import ScalarTracker
+from .ops.originals import move_to_file
 from .options import OPTION_NAMES, Options
 from .report import Report, recording
 from .report.varying import for_varying_sizes
@@ -90,6 +91,8 @@ def compile_with(
     if not callable(model):
         raise TypeError(f"Expected a module or a function, but got {type(model).__name__}.")
     compiler.inductor_settings(options.mode, options.inductor)
+    if options.precision != "full" and isinstance(model, torch.nn.Module):
+        move_to_file(model.parameters())
     fullgraph = fullgraph or options.padding == "ignore"
     backend = _Backend(options, isolated=isolated, adaptive=dynamic is not False)
     # With dynamic=None, Dynamo learns which sizes vary from the graphs that it traces.

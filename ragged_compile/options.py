@@ -14,7 +14,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "padding": ("exact", "ignore"),
     "freeze": (False, True),
     "merge": (True, False),
-    "precision": ("full", "int8", "bfloat16"),
+    "precision": ("full", "int8", "bfloat16", "int4"),
     "codegen": ("auto", "inductor", "aten"),
     "mode": (
         None,

@@ -32,6 +32,7 @@ from ragged_compile.rewrite.match import (
     is_one,
     is_tensor,
     look_through,
+    needs_grad,
     operand,
     permutation,
     rank,
@@ -56,10 +57,13 @@ from ragged_compile.rewrite.match.products import (
 from ragged_compile.rewrite.replace import is_lossless
 
 from .masks import split_mask_from_bias, state_structure
+from .sinks import Sink, is_softmax_of_rows, match_sink
 
 aten = torch.ops.aten
 
-_SOFTMAXES = frozenset(overloads("softmax.int _softmax special_softmax"))
+# In these, a score plus the least number is that number.
+_WIDE = (torch.float32, torch.bfloat16)
+_FLOORS = frozenset(overloads("max.other maximum clamp_min"))
 _SIGNS = dict.fromkeys(overloads("add.Tensor add.Scalar"), 1) | dict.fromkeys(
     overloads("sub.Tensor sub.Scalar subtract.Tensor"), -1
 )
@@ -80,7 +84,13 @@ class Tanh(NamedTuple):
     """With the scales around it, a soft cap."""
 
 
-ScoreEdit = Scale | Bias | Mask
+class Floor(NamedTuple):
+    """A clamp at the dtype's least number, which only turns ``-inf`` into that."""
+
+    least: float
+
+
+ScoreEdit = Scale | Bias | Mask | Floor
 Edit = ScoreEdit | Weighing
 
 
@@ -92,6 +102,7 @@ class UnfusedAttention:
     path: list[Node]  # from the first product to the probabilities
     softmax: Node
     later_mask: LaterMask | None
+    sink: Sink | None
 
 
 def fuse_attention(editor: Editor) -> None:
@@ -117,11 +128,16 @@ def _fuse(node: Node) -> Replacement | None:
     for edit, at in found.edits:
         if not isinstance(edit, Tanh):
             edits.append(_regrouped(edit, shape(at)[:-2], groups))
-    settings: dict[str, Any] = {
-        "softcap": _softcap(found),
-        "fill": _fill(found),
-        "nan_if_empty": True,
-    }
+    settings: dict[str, Any] = {"softcap": _softcap(found), "nan_if_empty": True}
+    if (least := _masks_as_bias(found, node)) is not None:
+        edits = [edit._replace(fill=least) if isinstance(edit, Mask) else edit for edit in edits]
+    settings["fill"] = _fill(found) if least is None else -math.inf
+    if found.sink:
+        # A finite fill would not move with the other scores.
+        if found.later_mask or -math.inf < settings["fill"] > HIDING_FILL:
+            raise Refusal("the softmax has a sink, and a mask that does not hide its keys")
+        edits.append(_regrouped(Bias(found.sink.logits, -1), shape(found.softmax)[:-2], groups))
+        settings |= {"sink": True, "nan_if_empty": False}
     later = found.later_mask
     if later and _repeats_the_mask(later, found, settings["fill"]):
         # It only changes what a query with no key gets: zeros, unless it multiplies a NaN.
@@ -158,6 +174,11 @@ def _attend(
                 of_rows = partial(edit.apply, given)
             else:
                 value = edit.apply(given.mT, value)
+        elif isinstance(edit, Floor):
+            bias = None if bias is None else bias.clamp_min(given)
+        elif isinstance(edit, Mask) and edit.fill is not None:
+            visible = ~given if edit.hides else given
+            bias = torch.where(visible, query.new_zeros(()) if bias is None else bias, edit.fill)
         elif isinstance(edit, Mask):
             visible = ~given if edit.hides else given
             mask = visible if mask is None else mask & visible
@@ -215,9 +236,10 @@ def match_unfused(node: Node) -> UnfusedAttention | None:
         else:
             break
     softmax = after[-1]
-    if not calls(softmax, _SOFTMAXES) or arguments(softmax)["dim"] not in (-1, rank(softmax) - 1):
+    sink = match_sink(softmax)
+    if sink is None and not is_softmax_of_rows(softmax):
         return None
-    route = _route_to_product(operand(softmax), set())
+    route = _route_to_product(sink.scores if sink else operand(softmax), set())
     if route is None:
         return None
     scores = match_product(route[0][1])
@@ -226,9 +248,8 @@ def match_unfused(node: Node) -> UnfusedAttention | None:
     if scores.addend is not None:
         edits.append((Bias(scores.addend, scores.beta), route[0][1]))
     edits += [(edit, at) for edit, at in route if edit is not None]
-    return UnfusedAttention(
-        scores, value_matmul, edits, [at for _, at in route] + after[::-1], softmax, later_mask
-    )
+    path = [at for _, at in route] + after[::-1]
+    return UnfusedAttention(scores, value_matmul, edits, path, softmax, later_mask, sink)
 
 
 def _same_matrices(first: Node, second: Node) -> bool:
@@ -278,6 +299,11 @@ def _readings(node: Node) -> Iterator[tuple[Any, ScoreEdit | Tanh | None]]:
             yield second, Bias(first)
     elif calls(node, (aten.tanh.default,)):
         yield operand(node), Tanh()
+    elif calls(node, _FLOORS) and fake_value(node).dtype in _WIDE:
+        least = torch.finfo(fake_value(node).dtype).min
+        for scores, bound in (node.args, node.args[::-1]):
+            if (fill_value(bound) if is_tensor(bound) else constant_scalar(bound)) == least:
+                yield scores, Floor(least)
     elif calls(node, MASKED_FILLS):
         yield node.args[0], Mask(node.args[1], True, node.args[2])
     elif calls(node, WHERES):
@@ -388,6 +414,23 @@ def _softcap(found: UnfusedAttention) -> float | None:
     if cap is not None and not 0 < cap < math.inf:
         raise Refusal(f"the scores are capped at {cap}")
     return cap
+
+
+def _masks_as_bias(found: UnfusedAttention, node: Node) -> float | None:
+    """Their fill, if a later edit changes the masked scores, so that they must be a bias."""
+    kinds = [type(edit) for edit, _ in found.edits]
+    masks = [(edit, fake_value(at).dtype) for edit, at in found.edits if isinstance(edit, Mask)]
+    fills = {(_fill_value(edit.fill, dtype), dtype) for edit, dtype in masks}
+    is_least = [dtype in _WIDE and fill == torch.finfo(dtype).min for fill, dtype in fills]
+    is_biased = is_least == [True] and Bias in kinds[kinds.index(Mask) :]
+    if (is_biased or Floor in kinds) and (needs_grad(node) or found.later_mask):
+        what = (
+            "a bias is added after a mask with a finite fill" if is_biased else "they are clamped"
+        )
+        raise Refusal(f"{what}, which changes a gradient of the scores", "Add the bias first.")
+    if Floor in kinds and masks and not is_biased:
+        raise Refusal("the scores are both masked and clamped")
+    return next(iter(fills))[0] if is_biased else None
 
 
 def _fill(found: UnfusedAttention) -> float:

@@ -57,8 +57,9 @@ def lower_attention(rounded: Container[Node], node: Node) -> Replacement | None:
 def _against_mask(named: dict[str, Any], scoring: Scoring, keys: Side, same_rows: bool) -> str:
     """Why the variable-length kernels cannot give these weights, if they cannot."""
     mask = named["mask"]
-    if named["bias"] or scoring.softcap is not None or not hides_for_certain(scoring, mask):
-        return "its scores have a bias, a cap or a weak fill"
+    is_edited = named["bias"] or scoring.softcap is not None or scoring.sink
+    if is_edited or not hides_for_certain(scoring, mask):
+        return "its scores have a bias, a cap, a sink or a weak fill"
     if named["seeds"]:
         return "its dropout is a hash of the positions"
     if scoring.scale is not None and not scoring.scale > 0:

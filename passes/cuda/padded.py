@@ -29,7 +29,8 @@ def suits_sdpa(scoring: Scoring, dtype: torch.dtype, mask: Any, bias: Tensor | N
     """A softmax and SDPA differ for a query whose keys are all under a bias such as -1e30."""
     as_in_sdpa = not scoring.nan_if_empty and scoring.fill == -math.inf
     takes_bias = bias is None or (as_in_sdpa and bias.dtype == dtype)
-    return scoring.softcap is None and hides_for_certain(scoring, mask) and takes_bias
+    is_plain = scoring.softcap is None and not scoring.sink
+    return is_plain and hides_for_certain(scoring, mask) and takes_bias
 
 
 def attend_on_slots(
@@ -160,8 +161,8 @@ def _written_out(
         scores = torch.where(mask, scores, scoring.fill)
     if exists is not None:
         scores = torch.where(exists, scores, -math.inf)
-    scores, is_empty = _without_empty_rows(scores)
-    weights = scores.softmax(3)
+    scores, is_empty = _without_empty_rows(F.pad(scores, (0, 1)) if scoring.sink else scores)
+    weights = scores.softmax(3)[..., :-1] if scoring.sink else scores.softmax(3)
     if seeds_and_places is not None:
         weights = drop_at(weights, *seeds_and_places, scoring.dropout_p)
     elif scoring.dropout_p:

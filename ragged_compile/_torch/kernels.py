@@ -16,6 +16,7 @@ FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.def
 FUSED_ATTENTION_BACKWARD = (
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 )
+GROUPED_MM = torch._grouped_mm
 # On CUDA, these take sequences of different lengths, end to end.
 FLASH_ATTENTION = torch.ops.aten._flash_attention_forward.default
 FLASH_ATTENTION_BACKWARD = torch.ops.aten._flash_attention_backward.default
@@ -57,3 +58,9 @@ def version_of(tensor: torch.Tensor) -> int:
 def storage_address(storage: torch.UntypedStorage) -> int:
     """The address of the C++ object behind ``storage``."""
     return storage._cdata
+
+
+def has_memory_to_itself(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor views its storage, which Python's object for that also holds."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2

@@ -35,6 +35,11 @@ def is_being_traced() -> bool:
     return compiler.is_dynamo_compiling() or compiler.is_exporting() or torch.jit.is_tracing()
 
 
+def without_function_mode() -> Any:
+    """A context without the innermost `TorchFunctionMode`, which Dynamo would otherwise trace."""
+    return torch.overrides._pop_mode_temporarily()
+
+
 def with_own_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
     """A copy on a new code object, which is where Dynamo keeps graphs and counts them.
 

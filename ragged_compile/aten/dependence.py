@@ -59,6 +59,7 @@ class Dependence(DispatchMode):
     def __init__(self, may_branch: Collection[str] = ()) -> None:
         """Code in the modules ``may_branch`` only chooses between ways to the same result."""
         super().__init__()
+        self.mask_marks = 0  # a zero that has no other marks than these hides what it multiplies
         self._may_branch = may_branch
         # By storage, so that views need no rule. Holding each keeps its address from being reused.
         self._words: dict[int, tuple[Any, Tensor]] = {}
@@ -138,6 +139,13 @@ class Dependence(DispatchMode):
     def _of_result(self, op: Any, named: dict[str, Any]) -> Tensor:
         given = list(named.values())
         marks = [self.marks(operand) for operand in tensors_in(given)]
+        if op is aten.mul.Tensor and len(marks) == 2 and self.mask_marks:
+            gates = [(x == 0) & (own & ~self.mask_marks == 0) for x, own in zip(given, marks)]
+            return (marks[0] | marks[1]).where(~gates[0], marks[0]).where(~gates[1], marks[1])
+        if op is aten.convolution.default and not any(map(self.is_marked, tensors_in(given[1:]))):
+            return union(marks[0], range(1, marks[0].dim()))
+        if op is aten.linalg_solve_triangular.default:
+            return union(marks[0], [-2, -1]) | union(marks[1], [-2, -1])
         if is_pointwise(op) or is_pointwise(_out_of_place(op)) or op is aten.copy_.default:
             return functools.reduce(operator.or_, marks)
         if op in _MOVES:

@@ -94,7 +94,7 @@ def unwrap_int8_weights(
         for user in list(node.users):
             x, bias = user.args[0], user.args[2] if len(user.args) > 2 else None
             # Under int8, the kernel quantises the rows by itself.
-            user.target = _with_int8_weight if options.precision == "int8" else formula
+            user.target = _with_int8_weight if options.precision in ("int8", "int4") else formula
             user.args = (x, *parts, bias)
         module.graph.erase_node(node)
     if counts[None]:

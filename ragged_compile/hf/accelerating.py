@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from ragged_compile._torch import compiler, modules
+from ragged_compile.ops.originals import move_to_file
 from ragged_compile.options import Options
 
 from . import libraries
@@ -84,6 +85,8 @@ def install(
             "would run in place of ours. Pass the model without that step."
         )
     compiler.inductor_settings(options.mode, options.inductor)
+    if options.precision != "full":
+        move_to_file(module.parameters())
 
     current = forward_of(target)
     if current is None or (current.options, current.fullgraph) != (options, fullgraph):

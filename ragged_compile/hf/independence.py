@@ -100,8 +100,10 @@ def _prepared(model: nn.Module) -> tuple[Any, Dependence]:
 
 
 def _of_generator(model: Any, dependence: Dependence, outputs: Any) -> Obstacles:
+    from . import recurrent
     from .versions import CACHE
 
+    dependence.mask_marks = int(_MASK.sum())
     ids = torch.arange(2 * _LENGTH).view(2, -1) * 7 % _FEWEST_WORDS
     mask = dependence.mark(_IS_REAL.long(), _MASK)
     encoded = None
@@ -113,9 +115,11 @@ def _of_generator(model: Any, dependence: Dependence, outputs: Any) -> Obstacles
     positions = dependence.mark((mask.cumsum(1) - 1).clamp(min=0), _TOKENS)
     takes = inspect.signature(model.forward).parameters
     dependence.mark(ids, _TOKENS)
+    cache: Any = None
 
     def run(rows: slice, start: int) -> Tensor:
         """A prefill and one step. The padding is the encoder's, if there is one."""
+        nonlocal cache
         cache, logits = None, []
         for span in (slice(0 if encoded is not None else start, -1), slice(-1, None)):
             if encoded is None:
@@ -147,10 +151,29 @@ def _of_generator(model: Any, dependence: Dependence, outputs: Any) -> Obstacles
             model, run(slice(1, 2), 1)[0, -1], logits[1, -1]
         ):
             return Obstacles(None, *["its results depend on the padding"] * 2)
+        if any(map(recurrent.is_recurrent, getattr(cache, "layers", ()))):
+            reason = None if _pads_leave_no_state(model, ids) else "its padding leaves some state"
+            return Obstacles(None, reason, "it has recurrent state")
     later = union(_TOKENS, [1]) - _TOKENS.cumsum(1)
     return Obstacles(
         prefixes="its attention is not causal" if (reads & later)[is_real].any() else None
     )
+
+
+def _pads_leave_no_state(twin: Any, ids: Tensor) -> bool:
+    """Whether recurrent state is still zero after padding, whatever values the biases have."""
+    from . import recurrent
+    from .versions import CACHE
+
+    for module in twin.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.dim() < 2:
+                moved = weight + (1.5 + torch.arange(weight.numel()).sin().view_as(weight)) / 16
+                setattr(module, name, nn.Parameter(moved.to(weight.dtype)))
+    mask = torch.tensor([[1], [0]]).expand_as(ids)
+    cache = twin(input_ids=ids, attention_mask=mask, use_cache=True, return_dict=True)[CACHE]
+    layers = filter(recurrent.is_recurrent, cache.layers)
+    return not any(x.dim() and x[1].any() for layer in layers for x in recurrent.tensors_of(layer))
 
 
 def _is_alike(model: nn.Module, found: Tensor, expected: Tensor) -> bool:

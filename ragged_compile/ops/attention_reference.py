@@ -41,12 +41,12 @@ def forward(call: AttentionCall, *, may_fuse: bool = True) -> tuple[Tensor, Tens
             result, peak = FUSED_ATTENTION(*tile.heads, attn_mask=tile.addend(), scale=tile.scale)
             peak, inverse = peak[..., None], torch.ones_like(peak[..., None])
         else:
-            weights, peak, inverse = _softmax_terms(tile.scores(tile.products()))
+            weights, peak, inverse = _softmax_terms(tile.scores(tile.products()), call.sink)
             result = _grouped_product(tile.drop(weights), tile.heads.value) * inverse
             result = result.masked_fill(inverse == 0, 0)
         tile.queries.add_to(output, result)
         tile.queries.add_to(stats, torch.cat([peak, inverse], -1))
-    if call.nan_if_empty:
+    if call.nan_if_empty and not call.sink:
         inside = slice(int(call.query_offsets[0]), int(call.query_offsets[-1]))
         output[inside].masked_fill_(stats[inside, :, 1:] == 0, math.nan)
     return output, stats
@@ -271,7 +271,7 @@ class _Tile:
 
     def gradients(self, upstream: Tensor, grad_bias: Tensor | None) -> _Heads:
         call, (query, key, value), products = self.call, self.heads, self.products()
-        weights, _, inverse = _softmax_terms(self.scores(products))
+        weights, _, inverse = _softmax_terms(self.scores(products), call.sink)
         weights, upstream = weights * inverse, upstream.masked_fill(inverse == 0, 0)
         dropped = self.drop(weights)
         # dS = P * (dP - rowsum(P * dP))
@@ -300,8 +300,11 @@ class _Tile:
         return drop_at(weights, seeds, *places, call.dropout_p)
 
 
-def _softmax_terms(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _softmax_terms(scores: Tensor, has_sink: bool) -> tuple[Tensor, Tensor, Tensor]:
     """``exp(scores - peak)``, the peak, and the inverse of their sum, or 0 for an empty row."""
+    if has_sink:
+        weights, *rest = _softmax_terms(torch.nn.functional.pad(scores, (0, 1)), False)
+        return weights[..., :-1], rest[0], rest[1]
     peak = scores.detach().amax(-1, keepdim=True)
     empty = peak == -math.inf
     peak = peak.masked_fill(empty, 0)

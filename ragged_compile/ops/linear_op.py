@@ -15,6 +15,7 @@ from torch import Tensor
 from ragged_compile._torch.kernels import storage_address
 from ragged_compile._torch.shapes import provably
 from ragged_compile.kernels.build import forget_prepacked
+from ragged_compile.ops import originals
 from ragged_compile.ops.library import LIBRARY, define_public_op, define_raw_op, needs_gradient
 from ragged_compile.ops.quantise import rounded_input, rounded_weight
 from ragged_compile.options import CHOICES
@@ -229,9 +230,11 @@ def _dispatch_autograd(
 _watched: dict[int, dict[Hashable, Tensor]] = {}
 
 
-def _watch(weight: Tensor) -> None:
+def _watch(weight: Tensor, start: int = 0, unread: int = 0) -> None:
     """Free the prepacked copies of ``weight`` with its storage. The kernel calls this too."""
     storage = weight.untyped_storage()
+    if unread and not storage.resizable():
+        originals.release(start, unread)
     address = storage_address(storage)
     if address not in _watched:
         _watched[address] = {}
@@ -260,5 +263,5 @@ define_public_op(
     'str precision="full") -> Tensor',
     _dispatch_autograd,
 )
-LIBRARY.define("_watch_prepacked(Tensor weight) -> ()")
+LIBRARY.define("_watch_prepacked(Tensor weight, int start, int unread) -> ()")
 LIBRARY.impl("_watch_prepacked", _watch, "CompositeExplicitAutograd")

@@ -35,6 +35,8 @@ class Scoring:
     softcap: float | None = None
     # Removes the keys that are more than this many positions from the query, on either side.
     window: int | None = None
+    # Adds a score of 0 to each softmax, with no value. A bias moves the others relative to it.
+    sink: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:

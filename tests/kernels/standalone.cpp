@@ -98,7 +98,7 @@ int main() {
       .convert = convert,
       .identify = [](face::Host* host, int64_t handle, int64_t* storage,
                      int64_t* version) { *storage = handle + 1, *version = 0, host->answered = 1; },
-      .watch = [](face::Host* host, int64_t) { host->answered = 1; }};
+      .watch = [](face::Host* host, int64_t, const char*, int64_t) { host->answered = 1; }};
   while (true) {
     const face::Op* op = ops;
     for (const std::string& name = read_text(); name != op->name;) ++op;

@@ -43,7 +43,7 @@ def slow(*case):
 
 def small_model(kind, settings=None, **more):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **TOKENS, **(settings or SMALL[kind]))
+    config = transformers.AutoConfig.for_model(kind, **TOKENS | (settings or SMALL[kind]))
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     return auto.from_config(config, **more).eval()
 

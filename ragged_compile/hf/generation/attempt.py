@@ -14,11 +14,13 @@ import torch
 from torch import Tensor
 
 from ragged_compile.hf.independence import Obstacles, of_generator
+from ragged_compile.hf.libraries import encoder_of
 from ragged_compile.options import Options, is_strict
 
 from . import checks
 from .budget import Budget
 from .checks import Unsupported
+from .eager import EagerKernels
 from .failures import Failures, reason_for
 from .graphs import Compiled
 from .prefix_cache import PrefixCache
@@ -47,7 +49,7 @@ class Engine:
     def state_of(self, model: Any) -> ModelState:
         state = self._latest
         if state is None or state.model is not model or not state.holds():
-            state = self._latest = ModelState(model, self.options, self.known)
+            state = self._latest = ModelState(model, self.known)
             others = [known for known in self.known if known is not state.known]
             self.known = [state.known, *others][:_MOST_KNOWN]
         return state
@@ -71,15 +73,22 @@ class Attempt:
     def __init__(self, model: Any, engine: Engine) -> None:
         self.model, self.engine, self.state = model, engine, engine.state_of(model)
         self.options, self.compiled = engine.options, engine.compiled
-        self.notices: list[str] = []
+        self.notices: dict[str, str] = {}  # each with any advice
         self._changes = 0
+        self.kernels = EagerKernels(self.state.addresses, self.options)
         # Whisper encodes its audio again after it has told the language, and at each temperature.
         self._last_audio: tuple[Tensor, Any] | None = None
 
     def routes(self) -> dict[tuple[int, str], Callable[..., Any]]:
         """A module that was accelerated by itself runs its stock code meanwhile."""
         modules = self.state.modules.values()
-        return {(id(module), "forward"): _call for module in modules if "forward" in vars(module)}
+        found = {(id(module), "forward"): _call for module in modules if "forward" in vars(module)}
+        outer = self.model, encoder_of(self.model)
+        return found | {(id(module), "forward"): self.run_eagerly for module in outer}
+
+    def run_eagerly(self, stock: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        with self.kernels:
+            return stock(*args, **keywords)
 
     def follow_changes(self) -> bool:
         """Whether the model is not what it was. Raises `Unsupported` if it now has to run stock."""
@@ -89,11 +98,13 @@ class Attempt:
             if self._changes <= _MOST_CHANGES:
                 self.state = self.engine.state_of(self.model)
             else:
-                self.state = ModelState(self.model, self.options, None)
+                self.state = ModelState(self.model, None)
         if self.state.refusal is not None:
-            raise Unsupported(*self.state.refusal.args)
+            raise copy.copy(self.state.refusal)
         if self.state.known is not before.known:
             self._last_audio = None
+        if self.state is not before:
+            self.kernels.addresses = self.state.addresses
         return self.state.known is not before.known
 
     @functools.cached_property
@@ -109,7 +120,19 @@ class Attempt:
         return self.state.known.prove(lambda: of_generator(self.model, outputs))
 
     def note(self, what: str, failure: Exception) -> None:
-        self.notices.append(f"{what}, because {reason_for(failure)}")
+        self.notices[f"{what}, because {reason_for(failure)}"] = getattr(failure, "advice", "")
+
+    def warning_for(self, notice: str) -> str:
+        """With what is lost, and what to do."""
+        precision, lost = self.options.precision, ""
+        if "the stock way" in notice:
+            kept = "Its linear layers still run on our kernels"
+            kept += f", in {precision}" * (precision != "full")
+            if not self.kernels.calls:
+                kept = "It runs at stock speed"
+                kept += f', and precision="{precision}" is not applied' * (precision != "full")
+            lost = f"{kept}. It pays for padding and for copies of the KV cache."
+        return " ".join(filter(None, (f"ragged_compile: {notice}.", lost, self.notices[notice])))
 
     def fall_back(
         self, part: str, kind: Hashable, failure: Exception, run_stock: Callable[[], Any]
@@ -153,7 +176,9 @@ class Attempt:
         except Exception as error:
             failure = error
         saved.restore()
-        return self.fall_back("the encoder", kind, failure, lambda: stock(*args, **inputs))
+        return self.fall_back(
+            "the encoder", kind, failure, lambda: self.run_eagerly(stock, *args, **inputs)
+        )
 
 
 def _call(stock: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:

@@ -7,10 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    EncoderDecoderCache,
+    LinearAttentionLayer,
+)
 
 from ragged_compile.ops.page_pool import PagePool, first_copies
 
+from ..recurrent import RecurrentState, is_recurrent
+from ..versions import is_stateless
 from .checks import Unsupported
 from .layer import Layout, Reach
 from .shown import LAZY_FORMS, Held, LazyLayer, show
@@ -67,14 +74,18 @@ class SharedTable:
 
 
 class PagedLayer:
-    def __init__(self, shared: SharedTable, stock: Any) -> None:
+    """One that does not attend, or that reads another's keys and values, has no table."""
+
+    def __init__(self, shared: Any, stock: Any) -> None:
         self.shared, self.stock = shared, stock
         self.planes: list[int] = []
+        # The stock layer, for a traced layer to use, if it holds anything else or nothing.
+        self.other = [stock] if shared is None or is_recurrent(stock) else []
 
     @property
     def pages(self) -> list[Tensor]:
         """Those of the keys, and those of the values."""
-        return list(map(self.shared.pool.planes.__getitem__, self.planes))
+        return [self.shared.pool.planes[at] for at in self.planes]
 
     def store(self, pages: Tensor, *states: Tensor) -> None:
         """Write keys and values of shape ``[*pages.shape, heads, width]``."""
@@ -94,12 +105,15 @@ class PagedState:
         # The self-attention layers and, for an encoder-decoder model, the cross-attention ones.
         self.sides = [_paged_layers(half, count, device, is_drafted) for half in self._halves]
         self._layers: dict[SharedTable, list[PagedLayer]] = {}
-        for layer in (layer for side in self.sides for layer in side):
+        for layer in (layer for side in self.sides for layer in side if layer.shared):
             self._layers.setdefault(layer.shared, []).append(layer)
         self.tables = list(self._layers)
-        self.own_tables = list(dict.fromkeys(layer.shared for layer in self.sides[0]))
-        places = [tuple(self.tables.index(layer.shared) for layer in side) for side in self.sides]
-        self.layout = Layout(tuple(places), tuple(shared.window for shared in self.tables))
+        self.own_tables = [t for t in self.tables if any(x.shared is t for x in self.sides[0])]
+        self.recurrent = RecurrentState([layer.stock for layer in self.sides[0]])
+        self.with_rows = [*self.tables, self.recurrent]  # all that has a row for each sequence
+        places = [[x.shared and self.tables.index(x.shared) for x in side] for side in self.sides]
+        windows = tuple(shared.window for shared in self.tables)
+        self.layout = Layout(tuple(map(tuple, places)), windows)
         for shared, layers in self._layers.items():
             if (held := _common(layers)) is None:
                 _page_in(shared, layers)
@@ -146,17 +160,25 @@ def _paged_layers(
     stock: Any, count: int, device: torch.device, is_drafted: bool
 ) -> list[PagedLayer]:
     if type(stock) is not DynamicCache or stock.offloading:
-        raise Unsupported(f"the cache is a {type(stock).__name__}, or is offloaded")
+        raise Unsupported(
+            f"the cache is a {type(stock).__name__}, or is offloaded", "Use the default cache."
+        )
     given = stock.layers or [DynamicLayer() for _ in range(count)]
     for layer in given:
-        known = type(layer) in (*LAZY_FORMS, *LAZY_FORMS.values())
-        if not known or (getattr(layer, "record_past", False) and not is_drafted):
+        known = type(layer) in (*LAZY_FORMS, *LAZY_FORMS.values(), LinearAttentionLayer)
+        if is_drafted and is_recurrent(layer):
+            raise Unsupported("a rejected draft would have to be taken out of recurrent state")
+        is_recording = getattr(layer, "record_past", False) and not is_drafted
+        if is_recording or not (known or is_stateless(layer)):
             raise Unsupported(f"the cache has a {type(layer).__name__}")
     if len(given) < count or any(layer.get_seq_length() for layer in given[count:]):
         raise Unsupported(f"the decoder has {count} layers, but its cache {len(given)}")
     windows = [getattr(layer, "sliding_window", None) for layer in given[:count]]
     tables = {window: SharedTable(window, device) for window in dict.fromkeys(windows)}
-    return [PagedLayer(tables[window], layer) for window, layer in zip(windows, given)]
+    return [
+        PagedLayer(tables[window] if isinstance(layer, DynamicLayer) else None, layer)
+        for window, layer in zip(windows, given)
+    ]
 
 
 def held_dtype(cache: Any) -> torch.dtype | None:

@@ -62,8 +62,7 @@ class PagedGenerate(Compiling):
         search, refusal = Search(attempt), attempt.state.refusal
         if self.replaced is not None:
             refusal = Unsupported("this model already had a generate of its own")
-        if refusal is None:
-            ops.start_build()
+        ops.start_build()
         token = routes.set(attempt.routes() | ({} if refusal else search.routes()))
         try:
             result = self.stock()(*args, **keywords)
@@ -75,10 +74,10 @@ class PagedGenerate(Compiling):
             refusal = Unsupported(f"{type(self.owner).__name__} has a search of its own")
         if refusal is not None:
             attempt.note("generate runs the stock way", refusal)
-        self.latest_notices = tuple(dict.fromkeys(attempt.notices))
+        self.latest_notices = tuple(attempt.notices)
         # Only now, so that bad input gets the model's own error and nothing else.
         for notice in self.latest_notices:
             if notice not in self.notices:
                 self.notices += (notice,)
-                warnings.warn(f"ragged_compile: {notice}.", stacklevel=3)
+                warnings.warn(attempt.warning_for(notice), stacklevel=3)
         return result

@@ -18,6 +18,10 @@ from ragged_compile.ops import support
 class Unsupported(Exception):
     """Why a call has to run the stock way, worded to follow "because"."""
 
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason)
+        self.advice = advice
+
 
 # The model's inputs that have one entry for each sequence and token.
 PER_TOKEN_INPUTS = """input_ids inputs_embeds attention_mask position_ids token_type_ids
@@ -84,7 +88,8 @@ def check_settings(model: Any, settings: Mapping[str, Any]) -> None:
             continue
         if isinstance(setting, int | float | str) and setting in _SAFE_VALUES.get(name, ()):
             continue
-        raise Unsupported(f"{name} is set, which the accelerated search does not support")
+        reason = f"{name} is set, which the accelerated search does not support"
+        raise Unsupported(reason, f"Leave {name} unset if you do not need it.")
 
 
 def check_step(inputs: Mapping[str, Any]) -> None:
@@ -105,7 +110,7 @@ def refusal_of(model: Any, modules: Mapping[str, nn.Module]) -> Unsupported | No
     for path, module in modules.items():
         name = path or "the model"
         if module.training and isinstance(module, nn.Dropout) and module.p > 0:
-            return Unsupported(f"{name} is in training mode, with dropout")
+            return Unsupported(f"{name} is in training mode, with dropout", "Call model.eval().")
         forward = vars(module).get("forward")
         if forward is not None and not _is_own_forward(forward, module):
             return Unsupported(f"the forward of {name} has been replaced")
@@ -113,7 +118,9 @@ def refusal_of(model: Any, modules: Mapping[str, nn.Module]) -> Unsupported | No
             hook = getattr(hook, "func", hook)
             hook_name = getattr(hook, "__name__", type(hook).__name__)
             if hook_name not in _IDLE_HOOKS or not hook.__module__.startswith("transformers."):
-                return Unsupported(f"{name} has a forward hook ({hook_name})")
+                return Unsupported(
+                    f"{name} has a forward hook ({hook_name})", "Remove it to serve."
+                )
     return None
 
 
@@ -134,7 +141,7 @@ def refusing_randomness(is_training: bool) -> Iterator[None]:
     try:
         yield
         if before is not None and not torch.equal(before, torch.get_rng_state()):
-            raise Unsupported("the model is in training mode, with dropout")
+            raise Unsupported("the model is in training mode, with dropout", "Call model.eval().")
     except Exception:
         if before is not None:
             torch.set_rng_state(before)

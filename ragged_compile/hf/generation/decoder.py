@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 
 from ragged_compile import report
-from ragged_compile._torch.tracing import CompileError
+from ragged_compile._torch.tracing import CompileError, without_function_mode
 from ragged_compile._torch.trees import map_tensors
 from ragged_compile.ops.layer_marks import NotLinked
 from ragged_compile.options import is_strict
 from ragged_compile.report.record import GraphBreak
 from ragged_compile.rewrite import Refusal
 
+from ..recurrent import form_of, is_recurrent
 from ..versions import CACHE
 from . import prefill
 from .attempt import Attempt
 from .cache import PagedLayer, PagedState
 from .checks import Unsupported
 from .failures import cause_of
+from .layer import run_layer
 from .passing import LayerStub, Pass
 from .step import MOST_TRACED
 
@@ -44,7 +46,7 @@ class PagedDecoder:
                 if shared.table is not None:
                     shared.begin_step(sequences, tokens)
             reaches = [shared.reach for shared in state.tables]
-            pages = [[layer.pages for layer in side] for side in state.sides]
+            pages = [[layer.pages + layer.other for layer in side] for side in state.sides]
             output = self._run(inputs, reaches, pages, tokens)
         for shared in state.tables:
             shared.end_step()
@@ -54,7 +56,7 @@ class PagedDecoder:
         attempt, failure = self.attempt, None
         model, kind = attempt.state, (tokens == 1, attempt.state.classes)
         unlinked = attempt.engine.unlinked
-        if all(reaches) and self._may_link() and not (unlinked and kind in unlinked):
+        if all(reaches) and self._may_link(tokens) and not (unlinked and kind in unlinked):
             try:
                 if (output := self._run_program(inputs, reaches, pages, tokens)) is not None:
                     return output
@@ -64,7 +66,8 @@ class PagedDecoder:
                     raise
                 failure = f"a step runs layer by layer, because {cause_of(error)}"
         try:
-            output = _LayerByLayer(self, reaches, pages).run(model.stack.twin.model, inputs)
+            with self.state.recurrent.kept_on_failure():
+                output = _LayerByLayer(self, reaches, pages, tokens).run_model(inputs)
         except BaseException:
             model.forget()  # its twin may have changed
             raise
@@ -75,7 +78,7 @@ class PagedDecoder:
             report.note_break(GraphBreak(failure, way_out="", source=None, skips_function=False))
         return output
 
-    def _may_link(self) -> bool:
+    def _may_link(self, tokens: int) -> bool:
         model, options = self.attempt.state, self.options
         is_runner = options.codegen == "auto" and options.mode is None and not options.inductor
         return (
@@ -83,29 +86,45 @@ class PagedDecoder:
             and model.is_recorded
             and model.stack.kinds <= MOST_TRACED
             and model.stack.is_plain
+            and (not self.state.recurrent or (tokens == 1 and self._has_alike_states()))
         )
+
+    def _has_alike_states(self) -> bool:
+        """Only the state of a layer that is traced has guards."""
+        forms: dict[int, Any] = {}
+        for stub, layer in zip(self.attempt.state.stack.stubs, self.state.sides[0]):
+            if stub.kind is not None and is_recurrent(layer.stock):
+                form = form_of(layer.stock)
+                if forms.setdefault(stub.kind, form) != form:
+                    return False
+        return self.state.recurrent.has_past
 
     def _run_program(self, inputs: dict[str, Any], reaches: Any, pages: Any, tokens: int) -> Any:
         graphs, step = self.attempt.compiled.step, self.attempt.state.step(self.state.layout)
         arguments = self._in_one_form(inputs, tokens), reaches, pages
+        recurrent = self.state.recurrent
         if (bound := graphs.bind(step, *arguments)) is None:
             known = self.attempt.state.known.obstacles
-            if len(reaches[0].table) == 1 and known is not None and not known.sequences:
+            is_lone = not recurrent and len(reaches[0].table) == 1
+            if is_lone and known is not None and not known.sequences:
                 twice = (*map_tensors(_twice, arguments[:2]), pages)
                 bound = graphs.bind(step, *twice)
                 if bound and (output := step.run_alone(bound, arguments, twice)) is not None:
                     return output
-            with contextlib.suppress(NotLinked):
+            with contextlib.suppress(NotLinked), recurrent.kept_on_failure():
                 return graphs.trace(step, *arguments)
             bound = graphs.bind(step, *arguments)
-        return bound and step.run(bound, *arguments)
+        recurrent.is_spoiled = bool(recurrent)
+        output = bound and step.run(bound, *arguments)
+        recurrent.is_spoiled = False
+        return output
 
     def _in_one_form(self, inputs: dict[str, Any], tokens: int) -> dict[str, Any]:
         """With a mask always, which gives each sequence's length, so that one graph serves."""
         found = dict(inputs)
         if tokens == 1 and type(found.get("logits_to_keep")) is int:
             del found["logits_to_keep"]
-        if found.get("attention_mask") is None and self.attempt.takes_a_mask:
+        if found.get("attention_mask") is None and self.attempt.takes_a_mask and self.state.tables:
             new = prefill.new_tokens(inputs)
             length = self.state.tables[0].seen + tokens
             found["attention_mask"] = new.new_ones(len(new), length, dtype=torch.int64)
@@ -119,22 +138,32 @@ class PagedDecoder:
 class _LayerByLayer(Pass):
     """The model's own code runs as it is, and calls a compiled layer."""
 
-    def __init__(self, decoder: PagedDecoder, reaches: Any, pages: Any) -> None:
+    def __init__(self, decoder: PagedDecoder, reaches: Any, pages: Any, tokens: int) -> None:
         super().__init__(decoder.state.layout, reaches, pages)
-        self.decoder = decoder
+        self.decoder, self.kernels = decoder, decoder.attempt.kernels
+        self.is_prefill = tokens > 1 or not decoder.state.recurrent.has_past
+
+    def run_model(self, inputs: Mapping[str, Any]) -> Any:
+        with self.kernels:
+            return self.run(self.decoder.attempt.state.stack.twin.model, inputs)
 
     def call_layer(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
         decoder, compiled = self.decoder, self.decoder.attempt.compiled
-        pages = self.pages_of(stub.index)
-        graphs = compiled.prefill_layer if pages[0] is None else compiled.decode_layer
-        result, updates, length_reads = graphs(stub.layer, *call, pages)
-        if len(updates[0]) != 1:
+        pages, other = self.cache_of(stub.index)
+        # A recurrent layer loops over the length of a prompt, so that no one graph could serve.
+        if is_recurrent(other) and self.is_prefill:
+            result, updates, length_reads = run_layer(stub.layer, *call, pages, other)
+        else:
+            graphs = compiled.prefill_layer if pages[0] is None else compiled.decode_layer
+            with without_function_mode():
+                result, updates, length_reads = graphs(stub.layer, *call, pages, other)
+        if len(updates[0]) != (self.layout.places[0][stub.index] is not None):
             raise Unsupported(f"a layer updates the cache {len(updates[0])} times in one step")
         decoder.counts_positions |= bool(length_reads)
         if length_reads and decoder.padding_is_dropped:
             raise Unsupported("a layer counts positions itself, so the padding cannot be dropped")
         for side, given, own in zip(decoder.state.sides, updates, pages):
-            if own is None:
+            if own is None and side[stub.index].shared is not None:
                 _store_first_tokens(side[stub.index], given)
         return result
 

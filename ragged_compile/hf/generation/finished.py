@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteriaList
 
+from ..recurrent import RecurrentState
 from . import prefill
 from .cache import SharedTable
 
@@ -39,7 +40,9 @@ class Watching(StoppingCriteriaList):
 class LiveSequences:
     """Which of the search's sequences the page tables still hold."""
 
-    def __init__(self, tables: Sequence[SharedTable], on_end: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, tables: Sequence[SharedTable | RecurrentState], on_end: Callable[[Tensor], None]
+    ) -> None:
         self.tables, self.on_end = tables, on_end
         self.live: Tensor | None = None
         self.count = 0

@@ -18,7 +18,8 @@ from .checks import Unsupported
 
 
 class Layout(NamedTuple):
-    places: tuple[tuple[int, ...], ...]  # each layer's table: in self-attention, and in any cross
+    # Each layer's table, if it has one: in self-attention, and in any cross-attention.
+    places: tuple[tuple[int | None, ...], ...]
     windows: tuple[int | None, ...]  # of each table
 
 
@@ -39,9 +40,21 @@ Pages = tuple[Tensor, Tensor, Reach]
 
 
 class _LayerCache(Cache):
+    other: Any = None  # the stock layer, if it is more than keys and values
+
     def __bool__(self) -> bool:
         """A cache has a length, which is its number of layers."""
         return True
+
+    @property
+    def layers(self) -> _LayerCache:
+        return self
+
+    def __getitem__(self, layer_idx: int) -> Any:
+        return self if self.other is None else self.other
+
+    def has_previous_state(self, layer_idx: int | None = None, **keywords: Any) -> bool:
+        return Cache(layers=[self.other]).has_previous_state(0, **keywords)
 
 
 class _EmptyCache(_LayerCache):
@@ -62,7 +75,7 @@ class _EmptyCache(_LayerCache):
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         self.length_reads.append(None)
-        return 0
+        return 0 if self.other is None else self.other.get_seq_length()
 
 
 class _PagedCache(_LayerCache):
@@ -71,13 +84,6 @@ class _PagedCache(_LayerCache):
     def __init__(self, pages: Pages) -> None:
         self.key_pages, self.value_pages, self.reach = pages
         self.updates: list[tuple[Tensor, ...]] = []
-
-    @property
-    def layers(self) -> _PagedCache:
-        return self
-
-    def __getitem__(self, layer_idx: int) -> _PagedCache:
-        return self
 
     @property
     def keys(self) -> Tensor:
@@ -127,14 +133,17 @@ def run_layer(
     keywords: dict[str, Any],
     name: str | None,
     pages: list[Pages | None],
+    other: Any,
 ) -> tuple[Any, list[list[tuple[Tensor, ...]]], list[None] | None]:
     """Call a layer, with a cache as its keyword ``name``, or else between its other arguments.
 
     ``pages`` are those of self-attention and then of any cross-attention, or None while empty.
+    ``other`` is the layer of the stock cache, if it is more than keys and values.
     Returns the layer's result, the updates that each cache was given, and an entry for each time
     that the layer asked an empty cache for its length.
     """
     caches = [_EmptyCache() if given is None else _PagedCache(given) for given in pages]
+    caches[0].other = other
     cache = caches[0] if len(caches) == 1 else WithCrossAttention(*caches)
     if name is None:
         result = layer.forward(*before, cache, *after, **keywords)

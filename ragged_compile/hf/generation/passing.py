@@ -8,14 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.cache_utils import Cache, DynamicLayer
 
-from ragged_compile import ops
 from ragged_compile._torch.modules import children_of, shallow_copy
-from ragged_compile._torch.tracing import is_being_traced
-from ragged_compile.options import Options
 
 from ..versions import CACHE
 from .checks import Unsupported
@@ -44,13 +40,16 @@ class _Sizes(DynamicLayer):
 
 class Pass:
     def __init__(self, layout: Layout, reaches: Sequence[Reach | None], pages: Any) -> None:
-        """``pages`` has the keys and values of each layer, for each side of the layout."""
+        """For each side and layer, ``pages`` has any keys and values, and then any stock layer."""
         self.layout, self.reaches, self.pages = layout, reaches, pages
         self.layers_run = 0
 
     def run(self, model: nn.Module, inputs: Mapping[str, Any]) -> Any:
         sizes = [_Sizes(*given) for given in zip(self.layout.windows, self.reaches)]
-        sides = [Cache(layers=[sizes[at] for at in places]) for places in self.layout.places]
+        sides = [
+            Cache(layers=[side[i][0] if at is None else sizes[at] for i, at in enumerate(places)])
+            for places, side in zip(self.layout.places, self.pages)
+        ]
         cache = sides[0] if len(sides) == 1 else WithCrossAttention(*sides)
         cache.forward_pass = self
         output = model(**inputs, **{CACHE: cache})
@@ -59,13 +58,16 @@ class Pass:
         output[CACHE] = None
         return output
 
-    def pages_of(self, index: int) -> list[Any]:
-        """For each side, its `layer.Pages` or None."""
-        reaches = [self.reaches[places[index]] for places in self.layout.places]
-        return [
-            None if reach is None else (*side[index], reach)
+    def cache_of(self, index: int) -> tuple[list[Any], Any]:
+        """The last two arguments of `layer.run_layer`."""
+        places = [places[index] for places in self.layout.places]
+        reaches = [None if at is None else self.reaches[at] for at in places]
+        pages = [
+            None if reach is None else (side[index][0], side[index][1], reach)
             for side, reach in zip(self.pages, reaches)
         ]
+        own = self.pages[0][index]
+        return pages, own[-1] if len(own) % 2 else None
 
     def call_layer(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
         """``call`` holds the arguments of `layer.run_layer` that come from the model."""
@@ -95,38 +97,16 @@ class LayerStub:
         return passing.call_layer(self, call)
 
 
-class _Head:
-    """Our kernel for the output layer, in a pass that no graph holds."""
-
-    def __init__(self, head: Any, options: Options) -> None:
-        self.head = head
-        self.settings: dict[str, Any] = {"frozen": options.freeze, "precision": options.precision}
-
-    def forward(self, x: Tensor) -> Tensor:
-        if is_being_traced() or torch.is_autocast_enabled(x.device.type):
-            return self.head.forward(x)
-        return ops.linear(x, [self.head.weight], [self.head.bias], **self.settings)
-
-
 class Twin:
     """Shallow copies of the modules on the way to the layers, so that the model never changes."""
 
-    def __init__(
-        self,
-        modules: Mapping[str, nn.Module],
-        stubs: Mapping[str, LayerStub],
-        options: Options,
-    ) -> None:
-        forwards: dict[str, Any] = dict(stubs)
-        head = modules[""].get_output_embeddings()  # type: ignore[operator]
-        if _is_plain_linear(head) and "linear" not in options.skip_passes:
-            forwards |= {path: _Head(head, options) for path in modules if modules[path] is head}
+    def __init__(self, modules: Mapping[str, nn.Module], stubs: Mapping[str, LayerStub]) -> None:
         copies: dict[str, nn.Module] = {}
         for path, module in modules.items():
-            if any(f"{wanted}.".startswith(f"{path}.") for wanted in forwards) or not path:
+            if any(f"{wanted}.".startswith(f"{path}.") for wanted in stubs) or not path:
                 copy = copies[path] = shallow_copy(module)
                 vars(copy).pop("forward", None)
-                vars(copy).update({"forward": forwards[path].forward} if path in forwards else {})
+                vars(copy).update({"forward": stubs[path].forward} if path in stubs else {})
                 parent, _, name = path.rpartition(".")
                 if path:
                     children_of(copies[parent])[name] = copy
@@ -139,8 +119,3 @@ class Twin:
             for name, held in state.items():
                 if before.get(name, before) is not held:
                     original[name] = before[name] = held
-
-
-def _is_plain_linear(head: Any) -> bool:
-    is_stock = type(head) is nn.Linear and head.forward.__globals__ is vars(nn.modules.linear)
-    return is_stock and type(head.weight) is nn.Parameter and head.weight.is_floating_point()

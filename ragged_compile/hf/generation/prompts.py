@@ -31,6 +31,9 @@ class Prompts:
         if decoder.is_drafted and any(shared.window is not None for shared in self.tables):
             # Its draft may be rejected, and the window must then take back the tokens before it.
             return decoder.step(inputs)
+        recurrent = decoder.state.recurrent
+        if recurrent.has_past:
+            return decoder.step(inputs)
         # Beams of one prompt point at the same pages.
         tensors = prefill.per_sequence(inputs)
         cached = [shared.table for shared in self.tables if shared.table is not None]
@@ -54,7 +57,7 @@ class Prompts:
             output = decoder.step(prefill.select(inputs, tensors, slice(None), None))
         else:
             output = self._run_unpadded(inputs, tensors, paddings, needed)
-        for shared in self.tables:
+        for shared in decoder.state.with_rows:
             shared.reorder(runs)
         output.logits = output.logits[:, -needed:][runs]
         return output
@@ -95,6 +98,8 @@ class Prompts:
         rows: dict[SharedTable, dict[int, Tensor]] = {shared: {} for shared in self.tables}
         logits: dict[int, Tensor] = {}
         decoder.padding_is_dropped = any(paddings)
+        recurrent, states = decoder.state.recurrent, []
+        empty = recurrent.copy()
         for batch in schedule.batches(runs, paddings):
             chosen, known = [run.sequence for run in batch], batch[0].known
             if known:
@@ -108,6 +113,9 @@ class Prompts:
                 assert shared.table is not None
                 done.update(zip(chosen, shared.table))
                 shared.set(None, 0)
+            states.append(recurrent.copy())
+            recurrent.set(empty)
+        recurrent.join(states, list(logits), width)
         for shared, done in rows.items():
             blank = shared.blank_page()
             table = blank.expand(len(paddings), width).clone()

@@ -25,7 +25,8 @@ class Reuse:
         """Copy the known beginning into this call's pool."""
         found = self.store.find(self._state, tokens) if self.store is not None else []
         pages = self.tables[0].pool.allocate((len(found[0]) if found else 0,))
-        for layer, keys, values in zip(self.decoder.state.sides[0], found[::2], found[1::2]):
+        layers = [layer for layer in self.decoder.state.sides[0] if layer.shared]
+        for layer, keys, values in zip(layers, found[::2], found[1::2]):
             layer.store(pages, keys, values)
         return pages
 
@@ -41,8 +42,7 @@ class Reuse:
 
     def label_step(self, inputs: Mapping[str, Any]) -> None:
         """For a step that has just run. If it has other inputs, nothing is kept of this call."""
-        shared = self.tables[0]
-        if self._labels is None or shared.table is None:
+        if self._labels is None or (shared := self.tables[0]).table is None:
             return
         tensors = {name: given for name, given in inputs.items() if isinstance(given, Tensor)}
         mask, places = tensors.pop("attention_mask", None), tensors.get("position_ids")
@@ -57,8 +57,7 @@ class Reuse:
 
     def keep(self, sequences: Tensor | slice = slice(None)) -> None:
         """Hand these rows of the table to the prefix cache."""
-        shared = self.tables[0]
-        if self._labels is None or self.store is None or shared.table is None:
+        if self._labels is None or self.store is None or (shared := self.tables[0]).table is None:
             return
         planes = [plane for layer in self.decoder.state.sides[0] for plane in layer.pages]
         for row in shared.table[sequences]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import sys
@@ -129,6 +130,7 @@ class Search:
             self.ticket.idle_since = time.monotonic()
 
     def _run_pass(self, stock: Any, args: Sequence[Any], inputs: Mapping[str, Any]) -> Any:
+        stock = functools.partial(self.attempt.run_eagerly, stock)
         if not self.is_paged:
             return stock(*args, **inputs)
         if not _is_called_by_the_search():
@@ -154,6 +156,8 @@ class Search:
             output[CACHE] = state.stock
             return output
         except Exception as error:
+            if self.prompts is not None and self.prompts.decoder.state.recurrent.is_spoiled:
+                raise
             failure = error
         if saved is not None:
             saved.restore()
@@ -203,14 +207,17 @@ class Search:
         prompts = Prompts(
             decoder, Reuse(decoder, store, store and attempt.state.identity), obstacles
         )
-        with checks.refusing_randomness(attempt.state.is_training):
+        with (
+            checks.refusing_randomness(attempt.state.is_training),
+            decoder.state.recurrent.kept_on_failure(),
+        ):
             output = prompts.run(inputs)
         if store is not None and prompts.why_not_stored is not None:
             attempt.note("the prefix cache is not used", prompts.why_not_stored)
         self.prompts = prompts
         attempt.engine.budget.token_bytes = decoder.state.token_bytes
         if not obstacles.sequences:
-            self.sequences = finished.LiveSequences(decoder.state.tables, prompts.reuse.keep)
+            self.sequences = finished.LiveSequences(decoder.state.with_rows, prompts.reuse.keep)
         return output
 
 

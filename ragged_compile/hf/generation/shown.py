@@ -8,7 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionLayer,
+)
 
 from ragged_compile.ops.page_pool import PagePool
 
@@ -42,7 +47,8 @@ class LazyLayer(DynamicLayer):
         state = {name: x for name, x in vars(self).items() if name not in ("held", "planes")}
         if self.is_sliding:
             return DynamicSlidingWindowLayer, (self.sliding_window,), state | self._dense()
-        return DynamicLayer, (), state | self._dense()
+        stock = next(kind for kind, lazy in LAZY_FORMS.items() if lazy is type(self))
+        return stock, (), state | self._dense()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.__class__ = DynamicLayer
@@ -73,10 +79,12 @@ class LazyLayer(DynamicLayer):
         if self.held is None or not self.is_paged:
             return super().reorder_cache(beam_idx)
         self.held = self.held.edited(beam_idx.tolist(), lambda t: t.index_select(0, beam_idx))
+        if isinstance(self, LinearAttentionLayer):
+            LinearAttentionLayer.reorder_cache(self, beam_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
         count = -int(tokens_to_remove)
-        can_go_back = not self.is_sliding or self.record_past
+        can_go_back = type(self) is LazyLayer or (self.is_sliding and self.record_past)
         if self.held is None or not (self.is_paged and can_go_back and 0 <= count < self.held.seen):
             return super().crop(tokens_to_remove)
         start = -self.sliding_window + 1 - count if self.is_sliding else None
@@ -89,9 +97,14 @@ class LazySlidingLayer(LazyLayer, DynamicSlidingWindowLayer):
     pass
 
 
+class LazyHybridLayer(LazyLayer, LinearAttentionAndFullAttentionLayer):
+    pass
+
+
 LAZY_FORMS: dict[type, type] = {
     DynamicLayer: LazyLayer,
     DynamicSlidingWindowLayer: LazySlidingLayer,
+    LinearAttentionAndFullAttentionLayer: LazyHybridLayer,
 }
 
 

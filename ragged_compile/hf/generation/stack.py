@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from ragged_compile._torch.modules import BOOKKEEPING, children_of
 from ragged_compile.cache.fingerprints import is_plain
-from ragged_compile.options import Options
 
 from .checks import Unsupported
 from .passing import LayerStub, Twin
@@ -21,7 +20,7 @@ NUMBER = "layer_idx"
 
 
 class Stack:
-    def __init__(self, modules: Mapping[str, Any], options: Options, *, is_sorted: bool) -> None:
+    def __init__(self, modules: Mapping[str, Any], *, is_sorted: bool) -> None:
         """Unless ``is_sorted``, each layer is taken for a kind of its own."""
         for path, layers in _lists_in(modules, modules[""].get_decoder()):
             if numbering := _numbering(layers):
@@ -44,7 +43,7 @@ class Stack:
             LayerStub(layer, at, forms.index(form) if counts[form] > 1 else None)
             for at, (layer, form) in enumerate(zip(layers, forms))
         ]
-        self.twin = Twin(modules, dict(zip(paths, self.stubs)), options)
+        self.twin = Twin(modules, dict(zip(paths, self.stubs)))
 
 
 def _lists_in(modules: Mapping[str, nn.Module], decoder: nn.Module) -> list[tuple[str, Any]]:

@@ -24,11 +24,11 @@ from ragged_compile.cache import remember
 from ragged_compile.cache.fingerprints import Fingerprints, is_plain, nested_code
 from ragged_compile.cache.snapshot import COLLECTIONS, Snapshot
 from ragged_compile.ops.linear_op import refreshes
-from ragged_compile.options import Options
 
 from ..independence import Obstacles
 from ..overrides import Override
 from . import checks
+from .eager import addresses_of
 from .layer import Layout
 from .stack import Stack
 from .step import DecodeStep
@@ -69,9 +69,9 @@ class _Same:
 
 
 class ModelState:
-    def __init__(self, model: Any, options: Options, earlier: Sequence[Known] | None) -> None:
+    def __init__(self, model: Any, earlier: Sequence[Known] | None) -> None:
         """Without ``earlier`` no snapshot is taken, and the state serves one pass."""
-        self.model, self.options = model, options
+        self.model = model
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self.classes = tuple(map(type, self.modules.values()))
         self.is_training = any(module.training for module in self.modules.values())
@@ -101,7 +101,11 @@ class ModelState:
 
     @functools.cached_property
     def stack(self) -> Stack:
-        return Stack(self.modules, self.options, is_sorted=self.is_recorded)
+        return Stack(self.modules, is_sorted=self.is_recorded)
+
+    @functools.cached_property
+    def addresses(self) -> frozenset[int]:
+        return addresses_of(self.modules.values())
 
     def step(self, layout: Layout) -> DecodeStep:
         if layout not in self._steps:

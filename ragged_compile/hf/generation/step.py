@@ -22,6 +22,7 @@ from ragged_compile.rewrite import Refusal
 from ragged_compile.runner import Runner, linking
 from ragged_compile.runner.program import Slot
 
+from ..recurrent import tensors_of
 from .checks import Unsupported
 from .layer import Layout, Reach, run_layer
 from .passing import LayerStub, Pass
@@ -63,17 +64,20 @@ class DecodeStep(nn.Module):
         def run_linked(*given: Any) -> Any:
             if (runner := self._linked.get(bound)) is None:
                 runner = self._linked[bound] = self._link(bound.graph, given, pages)
-            return runner(*given, *(plane for side in pages for layer in side for plane in layer))
+            return runner(*given, *(x for side in pages for layer in side for x in _tensors(layer)))
 
         return bound.with_graph(run_linked)(self, inputs, reaches, pages)
 
     def _link(self, graph: Runner, given: Sequence[Any], pages: Any) -> Runner:
         slots = {id(tensor): at for at, tensor in enumerate(given)}
-        planes = [plane for side in pages for layer in side for plane in layer]
+        planes = [plane for side in pages for layer in side for plane in _tensors(layer)]
         more = {id(plane): Slot(len(given) + at) for at, plane in enumerate(planes)}
 
         def own(index: int) -> list[Tensor]:
-            return [*self.stack.tensors[index], *(plane for side in pages for plane in side[index])]
+            return [
+                *self.stack.tensors[index],
+                *(x for side in pages for x in _tensors(side[index])),
+            ]
 
         def swaps(layer: int, first: int) -> dict[int, Any]:
             pairs = [(x, y) for x, y in zip(own(first), own(layer), strict=True) if x is not y]
@@ -89,6 +93,11 @@ class DecodeStep(nn.Module):
         inner = {id(module) for stub in stubs for module in stub.layer.modules()}
         if any(id(owner) in inner for owner in tracing.owners_asked_for(self.stack.numbering)):
             raise Refusal("a layer computes with its number")
+
+
+def _tensors(held: Sequence[Any]) -> Sequence[Tensor]:
+    """Of one layer's entry in a pass's ``pages``."""
+    return [*held[:-1], *tensors_of(held[-1])] if len(held) % 2 else held
 
 
 def run_step(
@@ -109,12 +118,19 @@ class _TracedPass(Pass):
         if stub.kind is None:
             return self._trace(stub, call)
         index, (before, after, keywords, name) = stub.index, call
-        given, numbers, form = _flattened((*before, *after, *keywords.values()))
+        # A mapping hands keys and values from one layer to later ones.
+        shared = [x for x in keywords.values() if isinstance(x, Mapping)]
+        held = [item for mapping in shared for item in mapping.values()]
+        others = [x for x in keywords.values() if not isinstance(x, Mapping)]
+        given, numbers, form = _flattened((*before, *after, *others))
+        form += f"{len(held)} "
         places = self.layout.places
         form += f"{stub.kind} {places[0][index]} {places[-1][index]} {name} {len(before)}"
         form += " ".join(keywords)
         if form in self.firsts:
-            first, same_numbers, entered, result, made = self.firsts[form]
+            first, same_numbers, same_held, entered, result, made = self.firsts[form]
+            if held and not _are_same(held, same_held):
+                raise Unsupported("layers of one kind read the keys and values of different layers")
             if numbers and numbers != same_numbers:
                 raise Unsupported("layers of one kind are given different numbers")
             found = REPEAT(made, given, index, first)
@@ -124,19 +140,26 @@ class _TracedPass(Pass):
         before, after = _swapped(before, given, entered), _swapped(after, given, entered)
         keywords = {key: _swapped(value, given, entered) for key, value in keywords.items()}
         result = self._trace(stub, (before, after, keywords, name))
+        if shared and not _are_same(held, [x for mapping in shared for x in mapping.values()]):
+            raise Unsupported("several layers of one kind hand on their keys and values")
         inner = [x for x in _flattened((result,))[0] if _swapped(x, entered, given) is x]
         made = list(LEAVE(inner, index))
         result = _swapped(result, inner, made)
-        self.firsts[form] = index, numbers, entered, result, made
+        self.firsts[form] = index, numbers, held, entered, result, made
         return _swapped(result, entered, given)
 
     def _trace(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
         before, after, keywords, name = call
-        pages = self.pages_of(stub.index)
-        result, updates, _ = run_layer(stub.layer, before, after, keywords, name, pages)
-        if len(updates[0]) != 1:
+        pages, other = self.cache_of(stub.index)
+        result, updates, _ = run_layer(stub.layer, before, after, keywords, name, pages, other)
+        if len(updates[0]) != (0 if pages[0] is None else 1):
             raise Unsupported("a layer does not update the cache once in each step")
         return result
+
+
+def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    ours, theirs = _flattened(first)[0], _flattened(second)[0]
+    return len(ours) == len(theirs) and all([x is y for x, y in zip(ours, theirs)])  # noqa: C419
 
 
 def _flattened(values: Sequence[Any]) -> tuple[list[Tensor], list[Any], str]:

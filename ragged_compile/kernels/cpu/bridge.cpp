@@ -110,8 +110,8 @@ struct Call : Host {
     *version = tensor->is_inference() ? 0 : tensor->version_counter().current_version();
   }
 
-  void start_watching(int64_t handle) {
-    torch::jit::Stack stack{tensor_of(handle)};
+  void start_watching(int64_t handle, const char* start, int64_t bytes) {
+    torch::jit::Stack stack{tensor_of(handle), reinterpret_cast<int64_t>(start), bytes};
     find_op("ragged::_watch_prepacked").callBoxed(stack);
   }
 

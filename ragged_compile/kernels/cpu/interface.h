@@ -42,8 +42,9 @@ struct Host {
   void (*convert)(Host*, int64_t handle, ScalarType, Tensor* result);
   // The address of a tensor's storage object, and its version counter.
   void (*identify)(Host*, int64_t handle, int64_t* storage, int64_t* version);
-  // Arranges for ragged_forget_prepacked to be called when that storage dies.
-  void (*watch)(Host*, int64_t handle);
+  // Arranges for ragged_forget_prepacked to be called when that storage dies. These bytes of it
+  // now have a narrow copy, and are not read again.
+  void (*watch)(Host*, int64_t handle, const char* start, int64_t bytes);
   // product[rows, outputs] = x[rows, inputs] @ weight[outputs, inputs].T, each contiguous
   void (*multiply)(Host*, ScalarType, int64_t rows, int64_t inputs, int64_t outputs, const void* x,
                    const void* weight, void* product);

@@ -34,11 +34,11 @@ inline Matrix row_major(const void* data, Dtype dtype, int64_t rows, int64_t col
 
 enum class Activation { None, Gelu, GeluTanh, Relu, Silu };
 
-enum class Precision { Full, Int8, BFloat16 };
+enum class Precision { Full, Int8, BFloat16, Int4 };
 
 // Which code multiplies a weight, and so which layout its prepacked copy has.
 struct Arithmetic {
-  enum Kind { Floats, RoundedFloats, Bf16x2, Int8, Library } kind;
+  enum Kind { Floats, RoundedFloats, Bf16x2, Int8, Int4, Library } kind;
   Dtype dtype = Dtype::Float;  // of the library's operands
 };
 
@@ -46,6 +46,7 @@ struct Arithmetic {
 struct Prepacked {
   std::shared_ptr<const float> words;
   bool stored_as_bf16 = false;  // floats whose lower 16 bits are zero, and are left out
+  bool has_nibbles = false;     // bytes that are stored in four bits
 };
 
 struct Projection {
@@ -99,6 +100,7 @@ struct Scoring {
   bool nan_if_empty;
   std::optional<float> softcap;
   std::optional<int64_t> window;
+  bool sink;
 };
 
 struct AttentionCall {

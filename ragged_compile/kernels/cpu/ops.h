@@ -103,6 +103,7 @@ int64_t entry(interface::Host* caller, const interface::Value* arguments, int64_
 constexpr interface::Op kOps[] = {
     {"_linear", entry<run_linear>},
     {"_linear_of_each", entry<run_linear_of_each>},
+    {"_grouped_linear", entry<run_grouped_linear>},
     {"_attention", entry<run_attention<false>>},
     {"_attention_with_stats", entry<run_attention<true>>},
     {"_attention_backward", entry<run_attention_backward>},

@@ -178,7 +178,9 @@ class Forward {
                  (head_end - head) * width * sizeof(T));
         for (int64_t h = 0; h < head_end - head; h += group_) {
           for (int64_t i = 0, row = h * count + query * group_; i < group_; ++i, ++row, ++place) {
-            const float total = sum_lanes(vload(running.totals + row * kLanes));
+            if (call_.scoring.sink) running.raise_peak(row, 0);
+            float total = sum_lanes(vload(running.totals + row * kLanes));
+            if (call_.scoring.sink) total += std::exp(-running.peaks[row]);
             const float inverse = total == 0 ? 0.f : 1 / total;
             float* sums = running.weighted + row * value_stride_;
             if (total == 0) std::fill_n(sums, width, call_.scoring.nan_if_empty ? NAN : 0.f);

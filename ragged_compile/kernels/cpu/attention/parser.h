@@ -27,7 +27,7 @@ enum {
 
 // Gives nothing for a value that is out of range, or if Python has a setting that this lacks.
 inline std::optional<Scoring> parse_scoring(Arguments settings, int64_t width) {
-  enum { kFill, kScale, kCausal, kDropout, kNanIfEmpty, kSoftcap, kWindow, kSettings };
+  enum { kFill, kScale, kCausal, kDropout, kNanIfEmpty, kSoftcap, kWindow, kSink, kSettings };
   if (settings.size() != kSettings) return std::nullopt;
   const double scale = settings[kScale].toOptional<double>().value_or(1 / std::sqrt(width));
   const Scoring scoring{
@@ -38,6 +38,7 @@ inline std::optional<Scoring> parse_scoring(Arguments settings, int64_t width) {
       .nan_if_empty = settings[kNanIfEmpty].toBool(),
       .softcap = settings[kSoftcap].toOptional<double>(),
       .window = settings[kWindow].toOptional<int64_t>(),
+      .sink = settings[kSink].toBool(),
   };
   const float cap = scoring.softcap.value_or(1);
   const bool valid = 0 <= scoring.dropout_p && scoring.dropout_p <= 1 && cap > 0 &&

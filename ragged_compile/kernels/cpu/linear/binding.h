@@ -9,7 +9,7 @@ namespace {
 
 // The names are in the order of their enums.
 constexpr std::string_view kActivations[] = {"none", "gelu", "gelu_tanh", "relu", "silu"};
-constexpr std::string_view kPrecisions[] = {"full", "int8", "bfloat16"};
+constexpr std::string_view kPrecisions[] = {"full", "int8", "bfloat16", "int4"};
 
 template <typename Enum>
 std::optional<Enum> named(std::span<const std::string_view> names, Value given) {
@@ -83,12 +83,15 @@ std::optional<BoundLinear> bind_linear(const Tensor& x, Arguments arguments) {
       projection.bias = *bias;
     }
     if (frozen && prepacking_pays(call, *weight, *precision)) {
-      projection.prepacked =
-          PrepackedWeights::instance().get(weights[i].toTensor(), *weight, call.arithmetic);
+      projection.prepacked = PrepackedWeights::instance().get(weights[i].toTensor(), *weight,
+                                                              call.arithmetic, *precision);
     }
     outputs += weight->rows;
   }
-  if (gated && outputs != 2 * call.projections[0].weight.rows) return {};
+  const Projection &first = call.projections[0], &last = call.projections.back();
+  const bool is_pair = first.weight.rows == last.weight.rows &&
+                       first.prepacked.has_nibbles == last.prepacked.has_nibbles;
+  if (gated && !is_pair) return {};
 
   std::vector<int64_t> shape(x.shape, x.shape + x.dim());
   shape.back() = gated ? outputs / 2 : outputs;
@@ -148,6 +151,47 @@ std::vector<Tensor> run_linear_of_each(Arguments arguments) {
   }
   for (const auto& parts : alike) run_as_one(parts);
   return outputs;
+}
+
+Results run_grouped_linear(Arguments arguments) {
+  const Tensor x = arguments[0].toTensor(), weights = arguments[1].toTensor();
+  const auto precision = named<Precision>(kPrecisions, arguments[4]);
+  const bool frozen = arguments[3].toBool();
+  const auto dtype = dtype_of(x);
+  if (!dtype || !precision || (precision != Precision::Full && !frozen) || x.dim() != 2 ||
+      weights.dim() != 3 || dtype_of(weights) != dtype || !x.numel() || !weights.numel() ||
+      weights.size(2) != x.size(1)) {
+    return {};
+  }
+  const Tensor given = arguments[2].toTensor().to(kLong);
+  const Shape ends(given.const_data_ptr<int64_t>(), given.numel());
+  if (given.dim() != 1 || given.size(0) != weights.size(0) || !std::ranges::is_sorted(ends) ||
+      ends.front() < 0 || ends.back() > x.size(0)) {
+    return {};
+  }
+  const Matrix rows = as_rows(x, *dtype);
+  const Tensor output = empty({rows.rows, weights.size(1)}, x.scalar_type());
+  const int64_t row_bytes = weights.size(1) * size_of(*dtype);
+  Matrix weight{bytes_of(weights), *dtype,           weights.size(1),
+                weights.size(2),   weights.stride(1), weights.stride(2)};
+  int64_t start = 0;
+  for (const int64_t end : ends) {
+    if (start < end) {
+      LinearCall call{.x = rows.block(start, 0, end - start, rows.columns),
+                      .projections = {{.weight = weight}},
+                      .lone_rows = end - start,
+                      .output = output.data + start * row_bytes};
+      call.arithmetic = choose_arithmetic(call.x, *precision);
+      if (frozen && prepacking_pays(call, weight, *precision)) {
+        call.projections[0].prepacked =
+            PrepackedWeights::instance().get(weights, weight, call.arithmetic, *precision);
+      }
+      linear(call);
+    }
+    start = end, weight.data += weights.stride(0) * size_of(*dtype);
+  }
+  std::memset(output.data + start * row_bytes, 0, (rows.rows - start) * row_bytes);
+  return {output};
 }
 
 }  // namespace

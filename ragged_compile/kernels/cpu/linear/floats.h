@@ -180,7 +180,7 @@ class FloatLinear {
       copy_bias(projection, strip.first, strip.count, bias, stride);
       sums[part] = sums_are_output ? const_cast<float*>(words_at(output, 0))
                                    : scratch.sums[part].reserve(rows * stride);
-      const auto& [words, stored_as_bf16] = projection.prepacked;
+      const auto& [words, stored_as_bf16, _] = projection.prepacked;
       // sums[rows, strip] = bias + x[rows, :] @ weight[strip, :].T
       const Pass pass{
           .product = {.a = words_at(x_, row),

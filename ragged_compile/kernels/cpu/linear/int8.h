@@ -6,6 +6,7 @@
 
 #include "../common/functions.h"
 #include "byte_products.h"
+#include "nibbles.h"
 
 namespace ragged {
 namespace {
@@ -21,7 +22,7 @@ struct Int8Product {
   int64_t ahead_step;
 };
 
-template <Dot dot, int rows, bool streaming>
+template <Dot dot, int rows, bool streaming, bool has_nibbles = false>
 void int8_tile(const Int8Product& p) {
   const int64_t a_row = p.layout.words, step = p.ahead_step, gap = step / kTileVectors;
   const float *a = p.a, *a_steps = a + p.layout.steps, *b = p.panel;
@@ -42,8 +43,10 @@ void int8_tile(const Int8Product& p) {
       streaming ? fetch_ahead<kTileVectors>(ahead, gap) : __builtin_prefetch(ahead, 0, 2);
       ahead += step;
     };
-    sum_group<dot>(a, a_row, b, fetch, sums);
-    a += kGroupWords, b += kGroupWords * kTileColumns;
+    alignas(kCacheLine) float bytes[has_nibbles ? kGroupWords * kTileColumns : 1];
+    if constexpr (has_nibbles) widen_group(b, bytes);
+    sum_group<dot>(a, a_row, has_nibbles ? bytes : b, fetch, sums);
+    a += kGroupWords, b += (has_nibbles ? kNibbleGroupWords : kGroupWords) * kTileColumns;
     UNROLLED for (int i = 0; i < rows; ++i) {
       const Vec a_step(a_steps[i * a_row]);
       UNROLLED for (int j = 0; j < kTileVectors; ++j) {
@@ -65,10 +68,11 @@ void int8_tile(const Int8Product& p) {
 using Int8Tile = void (*)(const Int8Product&);
 
 template <Dot dot>
-Int8Tile find_int8_tile(int64_t rows, bool streaming) {
+Int8Tile find_int8_tile(int64_t rows, bool streaming, bool has_nibbles) {
   Int8Tile tile = nullptr;
   with_constant<int8_tile_rows(dot)>(rows, [&](auto height) {
     tile = streaming ? int8_tile<dot, height(), true> : int8_tile<dot, height(), false>;
+    if (has_nibbles) tile = int8_tile<dot, height(), true, true>;
   });
   return tile;
 }
@@ -130,8 +134,9 @@ class Int8Linear {
   }
 
   const float* panel_of(const Strip& strip, int64_t part) const {
-    const int64_t index = strip.first / kTileColumns;
-    return strip.projection[part].prepacked.words.get() + index * int8_panel_words(call_.x.columns);
+    const Prepacked& copy = strip.projection[part].prepacked;
+    const int64_t size = panel_words(call_.x.columns, copy.has_nibbles);
+    return copy.words.get() + strip.first / kTileColumns * size;
   }
 
   template <Dot dot>
@@ -145,20 +150,28 @@ class Int8Linear {
     // The tiles fetch the next panel between them. A lone one has no time for that.
     const float *a = quantised_rows(row, rows), *panels[2];
     const char* ahead[2];
+    const bool has_nibbles = strip.projection->prepacked.has_nibbles;
     for (int64_t part = 0; part < parts; ++part) {
       copy_bias(strip.projection[part], strip.first, strip.count, biases[part], kTileColumns);
       panels[part] = panel_of(strip, part);
       ahead[part] = tiles == 1 ? reinterpret_cast<const char*>(panels[part]) + kStreamingLead
                                : reinterpret_cast<const char*>(panel_of(next, part));
+      // Several tiles share the work of widening a panel. A lone one widens it group by group.
+      static thread_local Buffer widened[2];
+      if (has_nibbles && tiles > 1) {
+        panels[part] = widen_nibbles(panels[part], layout_.groups, widened[part]);
+      }
     }
-    const int64_t ahead_step = ceil_div(kWordBytes, tiles);
+    const int64_t bytes = has_nibbles ? kWordBytes * kNibbleGroupWords / kGroupWords : kWordBytes;
+    const int64_t ahead_step = ceil_div(bytes, tiles);
 
     for_tiles<int8_tile_rows(dot)>(rows, [&](int64_t first, int64_t count) {
       const Matrix target = output.block(first, 0, count, strip.count);
       for (int64_t i = 0; i < count; ++i) {
         prefetch(target.at(i, 0), strip.count * size_of(target.dtype));
       }
-      const Int8Tile tile = find_int8_tile<dot>(count, ahead_step > kCacheLine);
+      const Int8Tile tile =
+          find_int8_tile<dot>(count, ahead_step > kCacheLine, has_nibbles && tiles == 1);
       for (int64_t part = 0; part < parts; ++part) {
         tile({.a = a + first * layout_.words,
               .layout = layout_,

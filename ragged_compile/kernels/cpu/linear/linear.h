@@ -10,6 +10,7 @@ namespace ragged {
 // Torch's libraries reach matrix units that vector code cannot, once there are rows to fill them.
 Arithmetic choose_arithmetic(const Matrix& x, Precision precision) {
   if (precision == Precision::Int8) return {Arithmetic::Int8};
+  if (precision == Precision::Int4) return {Arithmetic::Int4};
   const bool is_bf16 = precision == Precision::BFloat16 || x.dtype == Dtype::BFloat16;
   if (is_bf16 && has_bf16_matrix_unit && x.rows > kFewRows) {
     return {Arithmetic::Library, Dtype::BFloat16};
@@ -31,7 +32,8 @@ bool prepacking_pays(const LinearCall& call, const Matrix& weight, Precision pre
 
 Prepacked prepack_weight(const Matrix& weight, Arithmetic arithmetic) {
   const Arithmetic::Kind kind = arithmetic.kind;
-  if (kind == Arithmetic::Int8) return quantise_weight(weight);
+  if (kind == Arithmetic::Int8) return quantise_weight(weight, false);
+  if (kind == Arithmetic::Int4) return quantise_weight(weight, takes_four_bits(weight));
   if (kind == Arithmetic::Library) return dense_copy(weight, arithmetic.dtype);
   if (kind == Arithmetic::RoundedFloats || (kind == Arithmetic::Floats && may_fit_bf16(weight))) {
     if (Prepacked halved = prepack_panels(weight, kind, true); halved.words) return halved;
@@ -52,6 +54,7 @@ bool sum_alike(const LinearCall& one, const LinearCall& other) {
 void linear(const LinearCall& call) {
   switch (call.arithmetic.kind) {
     case Arithmetic::Int8:
+    case Arithmetic::Int4:
       return Int8Linear(call).run();
     case Arithmetic::Library:
       return linear_by_library(call);

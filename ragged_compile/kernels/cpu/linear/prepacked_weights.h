@@ -18,7 +18,9 @@ class PrepackedWeights {
     return *cache;
   }
 
-  Prepacked get(const Tensor& tensor, const Matrix& weight, Arithmetic arithmetic) {
+  Prepacked get(const Tensor& tensor, const Matrix& weight, Arithmetic arithmetic,
+                Precision precision) {
+    const bool is_narrow = precision != Precision::Full;
     int64_t storage, version;
     ask_host(&interface::Host::identify, tensor.handle, &storage, &version);
     const Key key = {storage,
@@ -30,15 +32,15 @@ class PrepackedWeights {
                      static_cast<int64_t>(weight.dtype),
                      arithmetic.kind,
                      static_cast<int64_t>(arithmetic.dtype)};
-    const Stamp stamp = stamp_of(weight, version);
+    const Stamp stamp = stamp_of(weight, version, is_narrow);
     {
       std::lock_guard lock(mutex_);
       const auto found = entries_.find(key);
       if (found != entries_.end() && found->second.stamp == stamp) return found->second.prepacked;
     }
     // Python calls forget() when the storage dies, which is before its address can be used again.
-    ask_host(&interface::Host::watch, tensor.handle);
     auto prepacked = prepack_weight(weight, arithmetic);
+    ask_host(&interface::Host::watch, tensor.handle, weight.data, is_narrow ? span_of(weight) : 0);
     std::lock_guard lock(mutex_);
     entries_[key] = {.stamp = stamp, .prepacked = prepacked};
     return prepacked;
@@ -65,12 +67,19 @@ class PrepackedWeights {
     Prepacked prepacked;
   };
 
+  static int64_t span_of(const Matrix& weight) {
+    return weight.at(weight.rows - 1, weight.columns - 1) - weight.data;
+  }
+
   // The version counter misses writes through `.data`, and the views that Inductor makes have their
-  // own. A few values along the diagonal catch a whole update in those cases too.
-  static Stamp stamp_of(const Matrix& weight, int64_t version) {
+  // own. A few values along the diagonal catch a whole update in those cases too. Behind a
+  // narrow copy, only the first values are kept in memory.
+  static Stamp stamp_of(const Matrix& weight, int64_t version, bool is_narrow) {
     Stamp stamp = {};
     for (int64_t i = 0; i < kSamples; ++i) {
       const char* sample = weight.at(weight.rows * i / kSamples, weight.columns * i / kSamples);
+      const int64_t early = i % (weight.column_stride == 1 ? weight.columns : weight.rows);
+      if (is_narrow) sample = weight.column_stride == 1 ? weight.at(0, early) : weight.at(early, 0);
       std::memcpy(&stamp[i], sample, size_of(weight.dtype));
     }
     stamp[kSamples] = version;

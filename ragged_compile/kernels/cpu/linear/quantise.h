@@ -104,10 +104,6 @@ inline void quantise_row(const float* x, const RowLayout& layout, float* row) {
 }
 
 // A panel is [word][output], with four inputs in each word, and then the step of each output.
-inline int64_t int8_panel_words(int64_t inputs) {
-  return (ceil_div(inputs, kGroup) * kGroupWords + 1) * kTileColumns;
-}
-
 // A weight that is integers already keeps them.
 inline void quantise_panel(const float* wide, int64_t depth, bool is_integers, float* panel) {
   for (int64_t column = 0; column < kTileColumns; column += kLanes) {
@@ -124,23 +120,6 @@ inline void quantise_panel(const float* wide, int64_t depth, bool is_integers, f
     }
     vstore(panel + depth / 4 * kTileColumns + column, scale.step);
   }
-}
-
-Prepacked quantise_weight(const Matrix& weight) {
-  const int64_t depth = round_up(weight.columns, kGroup), size = int8_panel_words(depth);
-  const int64_t panels = ceil_div(weight.rows, kTileColumns);
-  const std::shared_ptr<float> words = allocate_prepacked(panels * size);
-  in_parallel(panels, usable_threads(), [&](int64_t begin, int64_t end) {
-    Buffer buffer;
-    float* wide = buffer.reserve(depth * kTileColumns);
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t first = i * kTileColumns, count = min(kTileColumns, weight.rows - first);
-      std::fill_n(wide, depth * kTileColumns, 0.f);
-      copy_matrix(weight.block(first, 0, count, weight.columns).transposed(), wide, kTileColumns);
-      quantise_panel(wide, depth, weight.dtype == Dtype::Int8, words.get() + i * size);
-    }
-  });
-  return {.words = words};
 }
 
 }  // namespace
