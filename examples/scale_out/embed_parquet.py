@@ -82,7 +82,8 @@ def main() -> None:
                 f"'embedding'. They have {', '.join(f'{n} ({t})' for n, t in types.items())}."
             )
         start, count = time.perf_counter(), rows.count()
-        rows.map_batches(
+        # Ray cuts blocks by their bytes, of which text has few for the work that it takes.
+        rows.repartition(target_num_rows_per_block=given.batch).map_batches(
             Embedder,
             fn_constructor_args=([ray.put(model)], given.column, given.cpus),
             compute=ray.data.ActorPoolStrategy(size=given.workers),

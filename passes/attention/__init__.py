@@ -178,7 +178,8 @@ def _attend(
             bias = None if bias is None else bias.clamp_min(given)
         elif isinstance(edit, Mask) and edit.fill is not None:
             visible = ~given if edit.hides else given
-            bias = torch.where(visible, query.new_zeros(()) if bias is None else bias, edit.fill)
+            bias = torch.zeros_like(visible, dtype=dtype) if bias is None else bias
+            bias = torch.where(visible, bias, edit.fill)
         elif isinstance(edit, Mask):
             visible = ~given if edit.hides else given
             mask = visible if mask is None else mask & visible

@@ -38,6 +38,7 @@ _CONVOLUTIONS = frozenset(
 )
 # For each product, the operand whose last dimension is summed over.
 _PRODUCTS = dict.fromkeys([*MATMULS, aten.linear.default, ragged._linear.default], 0)
+_PRODUCTS[ragged._grouped_linear.default] = 0
 _PRODUCTS |= dict.fromkeys(overloads("addmm baddbmm"), 1)
 _ATTENTIONS = (aten.scaled_dot_product_attention.default, ragged._attention.default)
 # Inductor generates no code for these either.

@@ -1,5 +1,9 @@
 """The option ``precision``, through the whole backend."""
 
+import copy
+import sys
+
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,7 +97,7 @@ def test_refresh_quantises_the_new_weights():
     ("options", "message"),
     [
         ({"precision": "int8"}, "needs freeze=True"),
-        ({"precision": "int4", "freeze": True}, "'full', 'int8', 'bfloat16'"),
+        ({"precision": "int2", "freeze": True}, "'full', 'int8', 'bfloat16'"),
         ({**INT8, "skip_passes": "linear"}, 'needs the pass "linear"'),
     ],
 )
@@ -120,3 +124,45 @@ def test_a_model_in_bfloat16_may_run_in_int8():
     found = hf.accelerate(model, **INT8)(ids, attention_mask=mask).last_hidden_state
     assert found.dtype == torch.bfloat16
     assert torch.cosine_similarity(found.float(), expected.float(), -1).min() > 0.999
+
+
+def resident_bytes(tensor):
+    """Of the mapping that the tensor lies in, and whether that is of a file."""
+    for mapping in psutil.Process().memory_maps(grouped=False):
+        start, end = (int(bound, 16) for bound in mapping.addr.split("-"))
+        if start <= tensor.data_ptr() < end:
+            return mapping.rss, mapping.path != "[anon]" and mapping.path != "[heap]"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_originals_leave_memory_and_stay_whole():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(3)))
+    original, x = copy.deepcopy(model.state_dict()), torch.randn(2, 2048)
+    viewed = model[2].weight.data
+    compiled = ragged_compile.compile(model, **INT8)
+    before = compiled(x)
+    size, is_file = resident_bytes(model[0].weight)
+    assert is_file and size < model[0].weight.nbytes / 2
+    assert viewed.data_ptr() == model[2].weight.data_ptr()
+    torch.testing.assert_close(model.state_dict(), original, rtol=0, atol=0)
+
+    model[0].weight[1000:] *= 2
+    ragged_compile.refresh()
+    assert torch.cosine_similarity(compiled(x), model(x)).min() > 0.999
+    assert not torch.allclose(compiled(x), before, atol=0.01)
+    assert torch.equal(model[0].weight[1000:], original["0.weight"][1000:] * 2)
+
+
+def test_experts_get_the_precision():
+    weights = torch.nn.Parameter(torch.randn(3, 32, 16).bfloat16())
+    x, ends = torch.randn(9, 16).bfloat16(), torch.tensor([2, 2, 9], dtype=torch.int32)
+
+    def experts(x):
+        return F.grouped_mm(x, weights.transpose(1, 2), offs=ends)
+
+    with recording() as report:
+        found = ragged_compile.compile(experts, **INT8)(x)
+    assert report.fired("linear") == [
+        "ran the chosen experts on the tuned kernel, with int8 weights"
+    ]
+    assert torch.cosine_similarity(found.float(), experts(x).float()).min() > 0.995

@@ -36,6 +36,7 @@ def written_out(
     causal=False,
     softcap=None,
     window=None,
+    sink=False,
 ):
     """The contract, one sequence at a time."""
     query, key, value = (t.flatten(0, -3).double() for t in (query, key, value))
@@ -67,6 +68,8 @@ def written_out(
             scores = scores.masked_fill((j - i[:, None]).abs() > window, -math.inf)
         empty = (scores == -math.inf).all(-1, keepdim=True)
         weights = scores.masked_fill(empty, 0).softmax(-1) * ~empty
+        if sink:
+            weights = torch.nn.functional.pad(scores, (0, 1)).softmax(-1)[..., :-1]
         values = value[rows if value_rows is None else value_rows[entries]]
         output[queries] = torch.einsum("hqk,khd->qhd", weights, values)
     return output
@@ -154,6 +157,7 @@ def random_call(seed, dtype):
     value = random_rows(rng, rows, value_heads, value_width, dtype)
     options["softcap"] = rng.choice([None, None, None, 0.7, 30.0])
     options["window"] = rng.choice([None, None, None, 0, 9, 140])
+    options["sink"] = seed % 5 == 4
     return (query, key, value, query_offsets, key_offsets), options
 
 
@@ -210,6 +214,7 @@ def test_the_reference_is_right_in_small_tiles(dtype, monkeypatch):
         if seed % 2:  # a call that torch can fuse
             arguments = (*arguments[:2], torch.randn_like(arguments[1]), *arguments[3:])
             options |= {"fill": -math.inf, "softcap": None, "value_rows": None, "bias": None}
+            options["sink"] = False
         expected = with_gradients(written_out, arguments, options)
         actual = with_gradients(ops.attention, arguments, options)
         assert_all_close(actual, expected, TOLERANCE[dtype])

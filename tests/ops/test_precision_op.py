@@ -10,6 +10,7 @@ import torch
 from test_linear_op import assert_near, random_call, written_out
 
 from ragged_compile import ops
+from ragged_compile.kernels.build import count_prepacked
 from ragged_compile.ops.quantise import GROUP, rounded_input, rounded_weight
 
 DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float16]
@@ -21,7 +22,7 @@ def in_int8(x, *weights, **settings):
 
 
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)
-@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+@pytest.mark.parametrize("precision", ["int8", "bfloat16", "int4"])
 def test_it_multiplies_the_rounded_operands(precision, threads):
     for seed in range(60):
         dtype = DTYPES[seed % 4]
@@ -50,6 +51,42 @@ def test_a_row_is_the_same_to_the_bit_in_any_batch(threads):
     whole = in_int8(x, *weights, activation="silu", gated=True)
     for rows in (slice(0, 1), slice(7, 9), slice(50, 57), slice(100, 131), slice(299, 300)):
         assert torch.equal(in_int8(x[rows], *weights, activation="silu", gated=True), whole[rows])
+
+
+@pytest.mark.parametrize("rows", [1, 6, 40])
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_four_bits_are_the_references(rows, is_gated):
+    x, weights = torch.randn(rows, 200), [torch.randn(150, 200) ** power for power in (1, 3)]
+    weights[0][3], weights[0][4, :40], weights[0][5, 0] = 0, 1, 100
+    call = x, weights, [None] * 2, "silu", is_gated, True, "int4"
+    expected = torch.ops.ragged._linear_reference(*call)
+    torch.testing.assert_close(torch.ops.ragged._linear(*call), expected, rtol=1e-3, atol=1e-2)
+
+
+def test_four_bits_have_sixteen_levels_in_a_run_but_spare_a_head_and_a_router():
+    def levels(*shape):
+        runs = rounded_weight(torch.randn(shape), "int4")[:8].reshape(-1, 32)
+        return max(len(run.unique()) for run in runs)
+
+    assert levels(256, 256) <= 16 < min(levels(20_000, 256), levels(16, 256))
+    weight = torch.randn(256, 256)
+    assert (rounded_weight(weight, "int4") - weight).std() < 0.08
+
+
+@pytest.mark.parametrize("precision", ["full", "int8", "int4", "bfloat16"])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_only_the_experts_with_rows_are_read(precision, is_transposed):
+    x, weights = torch.randn(50, 70), torch.randn(5, 130, 70)
+    weights = weights.mT.contiguous().mT if is_transposed else weights
+    weights[1] = weights[4] = math.nan
+    ends, before = torch.tensor([1, 1, 8, 48, 48], dtype=torch.int32), count_prepacked()
+    found = ops.GROUPED_LINEAR(x, weights, ends, True, precision)
+    assert count_prepacked() - before <= 3 and not found[48:].any()
+    for expert, rows in ((0, slice(1)), (2, slice(1, 8)), (3, slice(8, 48))):
+        alone = ops.linear(x[rows], [weights[expert]], [None], frozen=True, precision=precision)
+        assert torch.equal(found[rows], alone)
+    with pytest.raises(ValueError, match="the ends must rise"):
+        ops.GROUPED_LINEAR(x, weights, ends.flip(0), True, precision)
 
 
 @pytest.mark.parametrize("sign", [1, -1])

@@ -63,7 +63,17 @@ def mix(scores, v):
     return scores.softmax(-1) @ v
 
 
+def beside_a_sink(scores, sinks, v, kept=slice(-1)):
+    joined = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
+    return (joined - joined.max(-1, keepdim=True).values).softmax(-1)[..., kept] @ v
+
+
+def hiding(keep):
+    return torch.where(keep, 0.0, LOWEST)
+
+
 SPELLINGS = {
+    "a sink": lambda q, k, v, b, m: beside_a_sink(q @ k.mT + hiding(m), b[:, :1, :1].sigmoid(), v),
     "masked": masked,
     "three dims": in_three_dims,
     "baddbmm": with_baddbmm,
@@ -175,6 +185,22 @@ def test_a_query_with_every_key_masked_gets_what_eager_gives(fill):
         assert check(attend, given).fired("attention")
 
 
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda q, k, v, b, m: mix(torch.where(m, q @ k.mT, LOWEST) + hiding(b > 0), v),
+        lambda q, k, v, b, m: mix((q @ k.mT + hiding(m) + hiding(b > 0)).clamp_min(LOWEST), v),
+        lambda q, k, v, b, m: mix(torch.max(q @ k.mT + hiding(m), torch.full((), LOWEST)), v),
+    ],
+)
+def test_masked_scores_may_be_edited_again_where_no_gradient_flows(attend):
+    given = inputs()
+    given[-1][0, 0, 1] = False
+    with torch.no_grad():
+        assert check(attend, given).fired("attention")
+    assert "changes a gradient" in check(attend, given).refused("attention")[0]
+
+
 def test_dropout_is_passed_on():
     def attend(q, k, v):
         return F.dropout((q @ k.mT).softmax(-1), 0.25) @ v
@@ -209,6 +235,9 @@ NEAR_MISSES = {
     "another cap": lambda q, k, v, b, m: mix(((q @ k.mT).tanh() * 2).tanh(), v),
     "cap of the scores is not": lambda q, k, v, b, m: mix((q @ k.mT).tanh() * b[0, 0, 0], v),
     "capped at 0": lambda q, k, v, b, m: mix((q @ k.mT).tanh() * 0, v),
+    "has a sink": lambda q, k, v, b, m: beside_a_sink(
+        (q @ k.mT).masked_fill(m, -2.0), b[:, :1, :1].tanh(), v
+    ),
     "rounded": lambda q, k, v, b, m: mix((q @ k.mT).bfloat16().float(), v),
     "several sets of values": lambda q, k, v, b, m: mix(q[0] @ k[0].mT, v),
     "no fast path": lambda q, k, v, b, m: mix(q.double() @ k.double().mT, v.double()),
@@ -228,6 +257,9 @@ def test_near_misses_are_refused(reason):
     [
         lambda q, k, v, b, m: (q @ k.mT).softmax(-2) @ v,
         lambda q, k, v, b, m: mix(b - q @ k.mT, v),
+        lambda q, k, v, b, m: mix((q @ k.mT).clamp_min(-1), v),
+        lambda q, k, v, b, m: beside_a_sink(q @ k.mT, b[:, :1, :1].tanh(), v, slice(1, None)),
+        lambda q, k, v, b, m: beside_a_sink(q @ k.mT, hiding(m[..., 1:2]), v),
         lambda q, k, v, b, m: mix(q @ k.mT * b, v),
         lambda q, k, v, b, m: mix((q @ k.mT).flatten(2).view(2, 3, 7, 5).mT, v),
     ],

@@ -45,10 +45,9 @@ def test_every_row_comes_out_once_although_a_worker_is_killed(tmp_path):
     with open(tmp_path / "log", "w") as log:
         job = subprocess.Popen(command, env=os.environ | settings, stdout=log, stderr=log)
     try:
-        while not any(target.glob("*.parquet")):
+        while not any(target.glob("*.parquet")) or len(actors := list(actors_of(job))) < 2:
             assert job.poll() is None, (tmp_path / "log").read_text()[-3000:]
             time.sleep(0.05)
-        actors = list(actors_of(job))
         listening = {
             socket.laddr.ip
             for process in psutil.Process(job.pid).children(recursive=True)

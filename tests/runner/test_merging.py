@@ -20,7 +20,7 @@ from ragged_compile import ops
 from ragged_compile.runner import Runner
 from ragged_compile.runner.program import ARITHMETIC, Instruction, Program, Slot
 
-SETTINGS = [(False, "full"), (True, "full"), (True, "bfloat16"), (True, "int8")]
+SETTINGS = [(False, "full"), (True, "full"), (True, "bfloat16"), (True, "int8"), (True, "int4")]
 
 
 @pytest.fixture(autouse=True)

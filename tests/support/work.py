@@ -42,6 +42,8 @@ def _own_work(event, pair_counts):
         if not shapes[1]:
             pytest.skip("this torch's profiler does not see the shapes of the weights")
         return math.prod(shapes[0]) * sum(weight[0] for weight in shapes[1])
+    if library == "ragged" and name == "_grouped_linear":
+        return math.prod(shapes[0]) * shapes[1][1]
     if library == "ragged" and name in _PACKED:
         query, key, value, offsets = shapes[:4]
         sequences = max(offsets[0] - 1, 1)

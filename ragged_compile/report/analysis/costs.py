@@ -93,6 +93,7 @@ _FLOPS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _product("self")),
     "_grouped_mm": _product("self"),
     **dict.fromkeys(("linear", "transformers::grouped_mm_fallback"), _product("input")),
+    "ragged::_grouped_linear": _product("x"),
     "addmm": _product("mat1"),
     "addmv": _product("mat"),
     "baddbmm": _product("batch1"),
