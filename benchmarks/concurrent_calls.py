@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import copy
 import random
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,20 +29,27 @@ TEXTS, ENCODING_THREADS = 256, 16
 CHATS, NEW_TOKENS, SECONDS_APART = 8, 64, 0.02
 
 
+def from_threads(call: Callable[[Any], Any], jobs: Sequence[Any], threads: int) -> list[Any]:
+    """The threads end with the run. While they live, OpenMP would slow the other contenders."""
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(call, jobs))
+
+
 def contenders(
     model: Any, call: Callable[[Any, Any], Any], jobs: Sequence[Any], threads: int, precision: str
 ) -> tuple[Any, dict[str, Callable[[], Any]]]:
-    merging, apart = (
-        hf.accelerate(copy.deepcopy(model), freeze=True, precision=precision, merge=merge)
-        for merge in (True, False)
-    )
-    pool = ThreadPoolExecutor(threads)
-    return merging, {
-        "one by one": lambda: [call(merging, job) for job in jobs],
-        "one by one, merge=False": lambda: [call(apart, job) for job in jobs],
-        "threads": lambda: list(pool.map(partial(call, merging), jobs)),
-        "threads, merge=False": lambda: list(pool.map(partial(call, apart), jobs)),
+    calls = {
+        name: partial(call, hf.accelerate(copy.deepcopy(model), freeze=True, **options))
+        for name, options in (
+            ("merged", {"precision": precision}),
+            ("merge=False", {"precision": precision, "merge": False}),
+        )
     }
+    some = jobs[: len(jobs) // 8]
+    alone = {name: lambda run=run: list(map(run, some)) for name, run in calls.items()}
+    show(f"one call after another, {precision}", race(alone, rounds=15, tolerance=0), "merge=False")
+    runs = {name: partial(from_threads, run, jobs, threads) for name, run in calls.items()}
+    return calls["merged"].args[0], runs
 
 
 def encode(arguments: argparse.Namespace, precision: str) -> None:
@@ -53,13 +59,13 @@ def encode(arguments: argparse.Namespace, precision: str) -> None:
     stock = SentenceTransformer(ENCODER, device="cpu")
     model, runs = contenders(stock, SentenceTransformer.encode, texts, ENCODING_THREADS, precision)
     runs["batches"] = partial(model.encode, texts)
-    np.testing.assert_allclose(runs["batches"](), runs["one by one"](), atol=1e-5)
+    np.testing.assert_allclose(runs["batches"](), runs["merged"](), atol=1e-5)
     seconds = race(runs, rounds=arguments.rounds, tolerance=0, unchecked=("batches",))
     show(f"{TEXTS} texts from {ENCODING_THREADS} threads, {precision}", seconds, "batches")
 
 
 def chat(arguments: argparse.Namespace, precision: str) -> None:
-    stock, tokenizer = generation.load(generation.MODEL)
+    stock, tokenizer = generation.load(arguments.model)
     prompts = generation.prompts_of(tokenizer, arguments, [30 + 8 * at for at in range(CHATS)])
     settings = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
 
@@ -69,7 +75,7 @@ def chat(arguments: argparse.Namespace, precision: str) -> None:
         )
 
     def arriving(model: Any, at: int) -> Any:
-        time.sleep(at * SECONDS_APART * (threading.current_thread() is not threading.main_thread()))
+        time.sleep(at * SECONDS_APART)
         return answer(model, [prompts[at]])
 
     model, runs = contenders(stock, arriving, range(CHATS), CHATS, precision)
@@ -90,6 +96,7 @@ def main() -> None:
     parser.add_argument("job", choices=("encode", "chat"))
     parser.add_argument("questions", type=Path)
     parser.add_argument("--encoding", help=ENCODING_HELP)
+    parser.add_argument("--model", default=generation.MODEL, help="to chat with")
     parser.add_argument("--precisions", nargs="+", default=["int8", "full"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--llama-cpp", action="store_true")

@@ -15,12 +15,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from ragged_compile import ops
-from ragged_compile.aten import CASTS, GROUPED_PRODUCTS, overloads
+from ragged_compile.aten import CASTS, GROUPED_PRODUCTS, RESHAPES, overloads
+from ragged_compile.ops.head_loss import HEAD_LOSS
 from ragged_compile.ops.support import LINEAR
 from ragged_compile.rewrite import Editor, Refusal, Replacement, apply, arguments, hint
 from ragged_compile.rewrite.match import (
     activation_name,
     calls,
+    data_users,
     fake_value,
     is_one,
     is_tensor,
@@ -39,6 +41,9 @@ from ragged_compile.rewrite.match.products import match_product
 aten = torch.ops.aten
 
 _LAYERS = frozenset(overloads("linear addmm matmul mm einsum"))
+# With fewer, the logits take less memory than a layer's activations.
+_LEAST_CLASSES = 4096
+_MEAN, _SUM = 1, 2
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv3d.default)
 
 
@@ -90,11 +95,50 @@ def _before_rounding(node: Node) -> Node:
 
 
 def speed_up_linears(editor: Editor) -> None:
+    if editor.options.precision == "full":
+        apply(editor, _fuse_loss)
     # In a convolutional network the few linears are no part of the time.
     has_convolutions = any(node.target in _CONVOLUTIONS for node in editor.graph.nodes)
     if not has_convolutions or _is_mostly_linear(editor):
         apply(editor, functools.partial(_rewrite, editor))
     apply(editor, functools.partial(_rewrite_experts, editor))
+
+
+def _fuse_loss(node: Node) -> Replacement | None:
+    """cross_entropy(linear(x, w), labels) -> head_loss(x, w, labels)"""
+    if not calls(node, (aten.cross_entropy_loss.default,)) or rank(operand(node)) != 2:
+        return None
+    named, path = arguments(node), [operand(node)]
+    while _keeps_rows(path[-1]):
+        path.append(operand(path[-1]))
+    head, labels = match_linear(path[-1]), named["target"]
+    if head is None or not isinstance(head.width, int) or head.width < _LEAST_CLASSES:
+        return None
+    if any(len(data_users(step)) > 1 for step in path):
+        raise Refusal("the logits are also read elsewhere, so they are held whole")
+    dtypes = {fake_value(given).dtype for given in (head.x, head.weight, head.node)}
+    is_plain = not (head.bias or named["weight"] or named["label_smoothing"] or len(dtypes) > 1)
+    is_plain = is_plain and named["reduction"] in (_MEAN, _SUM) and rank(labels) == 1
+    if not (is_plain and LINEAR.is_tuned_for(fake_value(head.x))):
+        raise Refusal("only a plain head under a plain mean or sum of losses is fused")
+    if fake_value(node).dtype != torch.float32 or not isinstance(named["ignore_index"], int):
+        return None
+
+    def run(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        ignored = named["ignore_index"]
+        weight = weight.t() if head.transposed else weight
+        total = HEAD_LOSS(x.flatten(0, -2), weight, labels.long(), ignored)
+        return total / (labels != ignored).sum() if named["reduction"] == _MEAN else total
+
+    message = "fused the head with its loss, on the rows that have a label"
+    return Replacement(run, (head.x, head.weight, labels), message)
+
+
+def _keeps_rows(node: Node) -> bool:
+    if calls(node, CASTS):
+        return fake_value(node).dtype == torch.float32 and fake_value(operand(node)).is_cpu
+    is_still = calls(node, RESHAPES) or permutation(node) in ([0, 1], (0, 1))
+    return is_still and same_sizes(shape(node)[-1:], shape(operand(node))[-1:])
 
 
 def _rewrite_experts(editor: Editor, node: Node) -> Replacement | None:

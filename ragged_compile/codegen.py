@@ -153,6 +153,8 @@ def only_runner(
 ) -> Callable[..., Any]:
     """For a graph that is of use only as a program. Raises `Refusal`."""
     _check_runnable(module, rewrite)
+    if needs_gradients(module):
+        raise Refusal("the graph needs gradients")
     compiled, _ = _with_runner(rewrite, has_choice=False)
     if not isinstance(compiled, Runner):
         raise Refusal("the graph holds a tensor of its own")
@@ -169,8 +171,6 @@ def _check_runnable(module: GraphModule, rewrite: Rewrite) -> None:
         raise Refusal("the graph is differentiated in forward mode")
     if device := other_device(module):
         raise Refusal(f"the graph has a tensor on {device}")
-    if needs_gradients(module):
-        raise Refusal("the graph needs gradients")
 
 
 def _values(nodes: Iterable[Node]) -> list[torch.Tensor]:
@@ -189,19 +189,20 @@ def needs_gradients(module: GraphModule) -> bool:
 
 def _with_runner(rewrite: Rewrite, has_choice: bool = True) -> tuple[Callable[..., Any], str]:
     ops.start_build()
+    has_backward = needs_gradients(rewrite.capture.module)
     graph = rewrite().graph
     if graph is None:
         raise Refusal("the graph could not be traced")
     try:
-        prepared = lowering.prepare(graph)
+        prepared = lowering.prepare(graph, has_backward)
         estimate = cost.estimate(prepared)
         reason = f"it is estimated at {estimate.runner / estimate.inductor:.2f}x Inductor's time"
         if has_choice and not (estimate.favours_runner and native.is_built()):
             if compiler.has_cpp_compiler():
                 raise Refusal("it is not built" if estimate.favours_runner else reason)
             reason = "there is no C++ compiler for Inductor"
-        program = lowering.encode(prepared, rewrite.capture.traced)
-        runner = Runner(program._replace(merges=rewrite.options.merge))
+        program = lowering.encode(prepared, rewrite.capture.traced, has_backward)
+        runner = Runner(program._replace(merges=rewrite.options.merge and not has_backward))
     except Refusal:
         raise
     except Exception as error:

@@ -128,14 +128,16 @@ def compile_graph(
         action()
     _interrupts.raise_if_interrupted()
     can_be_stored = can_be_stored and not (failed or rewrite.new_failures)
+    can_be_stored = can_be_stored and isinstance(compiled, Runner)
+    # Without a rewrite, these are eager's own ops, which autograd sees.
+    if behind and (options.codegen != "aten" or rewrite().steps):
+        compiled = inner_outputs.RefusingPartialGradients(compiled, behind)
     frames.note_graph(
-        compiled if can_be_stored and isinstance(compiled, Runner) else None,
+        compiled if can_be_stored else None,
         is_pure=not tracing.changes_python_state(),
         is_packed=rewrite.result is not None and rewrite.result.is_packed,
     )
-    if options.codegen == "aten" and not rewrite().steps:
-        return compiled  # eager's own ops, which autograd sees
-    return inner_outputs.refusing_partial_gradients(compiled, behind) if behind else compiled
+    return compiled
 
 
 def _check_cpu_options(module: GraphModule, options: Options) -> None:

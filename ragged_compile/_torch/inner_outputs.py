@@ -74,15 +74,16 @@ class _Watched(NamedTuple):
     hooks: Mapping[int, Callable[..., Any]] | None
 
 
-def refusing_partial_gradients(
-    compiled: Callable[..., Any], behind: Mapping[int, Sequence[int]]
-) -> Callable[..., Any]:
+class RefusingPartialGradients:
     """The error comes only if the other result does get a gradient."""
 
-    def run(*inputs: Any) -> Any:
-        results = list(compiled(*inputs))
+    def __init__(self, compiled: Callable[..., Any], behind: Mapping[int, Sequence[int]]) -> None:
+        self.compiled, self.behind = compiled, behind
+
+    def __call__(self, *inputs: Any) -> Any:
+        results = list(self.compiled(*inputs))
         watch = functools.cache(lambda at: _watch(results[at]))
-        for at, sources in behind.items():
+        for at, sources in self.behind.items():
             later, earlier = results[at], [n for n in sources if results[n].requires_grad]
             if later.requires_grad and earlier:
                 check = functools.partial(_check, list(map(watch, earlier)))
@@ -94,8 +95,6 @@ def refusing_partial_gradients(
                     check = functools.partial(_check, [_Watched(weakref.ref(apart), None)])
                     apart.register_hook(unserializable_hook(check))
         return results
-
-    return run
 
 
 def _watch(tensor: Tensor) -> _Watched:

@@ -23,7 +23,8 @@ _dynamo_config: Any = torch._dynamo.config
 _compiler_config: Any = torch.compiler.config
 
 _PATCHERS = (
-    _dynamo_config._make_closure_patcher(specialize_float=True),
+    # A graph that was split at DDP's buckets would hand padded values from one part to the next.
+    _dynamo_config._make_closure_patcher(specialize_float=True, optimize_ddp=False),
     # Sizes that merely happen to be equal in the first call get symbols of their own.
     shape_config._make_closure_patcher(use_duck_shape=False),  # type: ignore[attr-defined]
 )

@@ -28,7 +28,7 @@ def load_or_generate(
     """
     frame, key, generate = frames.current(), None, codegen.CODEGENS[options.codegen]
     is_wanted = options.codegen == "auto" and store.size_limit() and not rewrite.failed
-    if frame is None or not is_wanted or codegen.needs_gradients(module) or not frame.may_be_stored:
+    if frame is None or not is_wanted or not frame.may_be_stored:
         return generate(module, inputs, options, rewrite)
     with captured.tolerating(frame):
         known = tracing.known_of_sizes()

@@ -13,6 +13,7 @@ import functools
 import gc
 import itertools
 import operator
+import sys
 import weakref
 from array import array
 from collections.abc import Callable
@@ -35,7 +36,9 @@ COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 @functools.cache
 def _python() -> array[int]:
     found = (getattr(ctypes.pythonapi, name) for name in _FUNCTIONS)
-    return array("q", [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found])
+    addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found]
+    has_versions = sys.version_info < (3, 13) and not hasattr(sys, "getobjects")  # as in PEP 509
+    return array("q", [*addresses, has_versions])
 
 
 class Snapshot:

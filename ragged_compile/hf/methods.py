@@ -19,7 +19,7 @@ from ragged_compile.api import compile_with
 from ragged_compile.frontend.quantised import untraceable_layer
 from ragged_compile.options import Options
 
-from . import features, independence, libraries, outputs_used
+from . import features, independence, libraries, outputs_used, trainers
 from .graphs import Graphs
 from .outputs_used import Selection
 from .overrides import Override, routes
@@ -96,7 +96,7 @@ class CompiledForward(Compiling):
             # A plain dict, whatever kind of mapping the tokenizer returned.
             given = dict(*args)
             features.drop_unused(self.owner, given, inputs)
-            is_lone = not inputs and features.is_lone_sequence(given)
+            is_lone = not (inputs or self.owner.training) and features.is_lone_sequence(given)
             result = self._run_lone(graphs, given) if is_lone else graphs(forward, given, inputs)
         else:
             result = graphs(forward, args, inputs)
@@ -121,6 +121,8 @@ class CompiledForward(Compiling):
     def _selection(self) -> Selection:
         use = _use.get()
         selection = use.selection if use is not None and use.module is self.owner else None
+        if selection is None and self.owner.training:
+            selection = trainers.selection_of_caller()
         # A hook is a second user of the output, and may keep the input.
         if selection and (selection is outputs_used.everything or not forward_hooks_of(self.owner)):
             return selection

@@ -68,6 +68,11 @@ def logits(forward: Forward, args: Sequence[Any], inputs: Keywords) -> Any:
     return {"logits": output["logits"]} if isinstance(output, dict) else output
 
 
+def loss(forward: Forward, args: Sequence[Any], inputs: Keywords) -> Any:
+    output = forward(*args, **inputs)
+    return {"loss": output["loss"]} if isinstance(output, dict) and "loss" in output else output
+
+
 def token_logits(forward: Forward, args: Sequence[Any], inputs: Keywords) -> Any:
     output = forward(*args, **inputs)
     mask = inputs.get("attention_mask")

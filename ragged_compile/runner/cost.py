@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from .._torch.graphs import schema, tensors_in
+from .._torch.graphs import arguments, schema, tensors_in
 from .._torch.shapes import SizeGuess
 from ..aten import MATMULS, SHAPE_ONLY, overloads
+from ..ops.head_loss import HEAD_LOSS
 from ..rewrite.effects import viewed_by, written_by
 from ..rewrite.match import fake_value, is_tensor, nodes_in, operand, rank
 
@@ -38,7 +39,7 @@ _CONVOLUTIONS = frozenset(
 )
 # For each product, the operand whose last dimension is summed over.
 _PRODUCTS = dict.fromkeys([*MATMULS, aten.linear.default, ragged._linear.default], 0)
-_PRODUCTS[ragged._grouped_linear.default] = 0
+_PRODUCTS |= dict.fromkeys((ragged._grouped_linear.default, ragged.linear.default), 0)
 _PRODUCTS |= dict.fromkeys(overloads("addmm baddbmm"), 1)
 _ATTENTIONS = (aten.scaled_dot_product_attention.default, ragged._attention.default)
 # Inductor generates no code for these either.
@@ -121,8 +122,10 @@ def _multiply_adds(node: Node, guess: Callable[[Any], int]) -> float:
     given = [fake_value(read) for read in nodes_in(node.args)]
     outputs = sum(guess(result.numel()) for result in tensors_in(fake_value(node)))
     if node.target in _PRODUCTS:
-        gated = node.target is ragged._linear.default and bool(node.args[4])
+        gated = arguments(node).get("gated", False)
         return outputs * guess(given[_PRODUCTS[node.target]].shape[-1]) * (1 + gated)
+    if node.target is HEAD_LOSS:
+        return guess(given[0].numel()) * guess(given[1].shape[0])
     if node.target in _CONVOLUTIONS:
         return outputs * math.prod(map(guess, given[1].shape[1:]))
     if node.target is aten.scaled_dot_product_attention.default:

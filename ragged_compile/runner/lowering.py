@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ..options import Options
 from ..rewrite import Editor, Refusal
 from ..rewrite.cleanup import UNINITIALIZED, dce_and_cse
 from ..rewrite.effects import Effects, is_pure, is_random, viewed_by, written_by
-from ..rewrite.match import fake_value, is_tensor, op_name, operand
+from ..rewrite.match import fake_value, is_tensor, needs_grad, op_name, operand
 from .expansion import expand_public_ops
 from .fusions import fuse
 from .program import ARITHMETIC, GETITEM, Instruction, Program, Slot, slots_in, with_frees
@@ -31,17 +32,20 @@ _CONSTANTS = (type(None), bool, int, float, complex, str)
 _CONSTANTS += (torch.dtype, torch.device, torch.layout, torch.memory_format)  # type: ignore[assignment]
 
 
-def prepare(graph: Graph) -> Graph:
-    """A copy of the graph in the form in which it runs best."""
+def prepare(graph: Graph, has_backward: bool = False) -> Graph:
+    """A copy of the graph in the form in which it runs best.
+
+    The backward pass is autograd's, over the ops as they run. Only our public ops have one.
+    """
     for node in graph.nodes:
         _check(node)
     editor = Editor(copy_graph(graph), Options())
-    expand_public_ops(editor)
+    if not has_backward:
+        expand_public_ops(editor)
     # A size that tracing has only assumed must reach the op that raises if it is wrong.
     has_assumptions = bool(graph.find_nodes(op="call_function", target=ASSERT_SCALAR))
-    for step in (
-        () if has_assumptions else (share_sizes, dce_and_cse, fuse, dce_and_cse, fold_views)
-    ):
+    steps = (share_sizes, dce_and_cse, *(() if has_backward else (fuse, dce_and_cse, fold_views)))
+    for step in () if has_assumptions else steps:
         step(Editor(editor.graph, Options()))
     return editor.graph
 
@@ -56,14 +60,18 @@ def _check(node: Node) -> None:
             raise Refusal(f"it holds {name}, which is not an op")
 
 
-def encode(graph: Graph, constants: torch.nn.Module) -> Program:
+def encode(graph: Graph, constants: torch.nn.Module, has_backward: bool = False) -> Program:
     """``constants`` holds the tensors that the graph reads as attributes."""
-    encoder = _Encoder(graph)
+    encoder = _Encoder(graph, has_backward)
+    spans: dict[int, tuple[int, int]] = {}
     for node in graph.nodes:
         if node.op == "get_attr":
             encoder.operands[node] = operator.attrgetter(node.target)(constants)
         elif node.op == "call_function":
+            start = len(encoder.instructions)
             encoder.add(node)
+            if has_backward and needs_grad(node) and (tag := node.meta.get("ac_graph_id")):
+                spans[tag] = spans.get(tag, (start,))[0], len(encoder.instructions)
     returned: Any = graph.output_node().args[0]
     outputs = tuple(encoder.operand(output) for output in returned)
     return Program(
@@ -71,12 +79,26 @@ def encode(graph: Graph, constants: torch.nn.Module) -> Program:
         instructions=with_frees(encoder.instructions, outputs),
         outputs=outputs,
         slots=encoder.slots,
+        checkpoints=_apart(spans.values(), encoder.writes),
     )
 
 
+def _apart(spans: Iterable[tuple[int, int]], writes: list[int]) -> tuple[tuple[int, int], ...]:
+    """An inner checkpoint is a part of the outer one. A write must not run twice."""
+    found = [(0, 0)]
+    for start, end in sorted(spans):
+        if start < found[-1][1]:
+            start, end = found[-1][0], max(end, found.pop()[1])
+        found.append((start, end))
+    if any(start <= at < end for start, end in found for at in writes):
+        raise Refusal("a checkpoint edits a tensor in place")
+    return tuple(found[1:])
+
+
 class _Encoder:
-    def __init__(self, graph: Graph) -> None:
-        self.effects = Effects(graph)
+    def __init__(self, graph: Graph, has_backward: bool) -> None:
+        self.effects, self.has_backward = Effects(graph), has_backward
+        self.writes: list[int] = []  # the instructions that edit a tensor
         self.returned = {self.effects.memory_of(n) for n in graph.output_node().all_input_nodes}
         inputs = graph.find_nodes(op="placeholder")
         # For each node its slot, a tuple of slots if it has several results, or a constant.
@@ -95,6 +117,8 @@ class _Encoder:
 
     def add(self, node: Node) -> None:
         given = self.operand(node.args)
+        if written_by(node):
+            self.writes.append(len(self.instructions))
         if node.target is operator.getitem:
             whole = self.operands[operand(node)]
             found = whole[given[1]] if isinstance(whole, tuple) else self._emit(GETITEM, given)
@@ -116,7 +140,7 @@ class _Encoder:
         return self.effects.is_input(node) or self.effects.memory_of(node) in self.returned
 
     def _is_tracked(self, node: Node) -> bool:
-        if getattr(node.target, "namespace", "") not in ("aten", "ragged"):
+        if self.has_backward or getattr(node.target, "namespace", "") not in ("aten", "ragged"):
             return True
         return any(map(self._is_seen, [*viewed_by(node), *written_by(node)]))
 

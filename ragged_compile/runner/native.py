@@ -32,7 +32,8 @@ LIBRARY.impl(
 def can_run(program: Program) -> bool:
     """A few ops are known to TorchScript alone."""
     names = {instruction.op for instruction in program.instructions if "::" in instruction.op}
-    return is_built() and all(is_in_dispatcher(find_op(name)) for name in names)
+    is_whole = not program.checkpoints
+    return is_whole and is_built() and all(is_in_dispatcher(find_op(name)) for name in names)
 
 
 def is_built() -> bool:

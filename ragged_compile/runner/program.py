@@ -51,6 +51,8 @@ class Program(NamedTuple):
     outputs: tuple[Any, ...]  # slots and constants
     slots: int
     merges: bool = False  # whether runs from several threads may share their linear layers
+    # Runs of instructions whose values are computed again in the backward pass, and not kept.
+    checkpoints: tuple[tuple[int, int], ...] = ()
 
 
 def slots_in(operands: Any) -> list[int]:

@@ -23,6 +23,7 @@ struct Python {
   Object (*attribute)(Object, Object name);
   Object (*iterate)(Object);
   Object (*next)(Object);
+  intptr_t has_versions;  // whether a dict has a number that each change makes new
 
   // For a new reference, of which only the address is wanted.
   bool is(Object found, Object expected) const {
@@ -36,8 +37,8 @@ enum Kind : intptr_t { kType, kDict, kEntries, kEntry, kItems, kAttribute };
 struct Record {
   Kind kind;
   Object object, first, second;  // for kEntries and kItems: a type and a count
-  // Where a dict's entries lay when it was last compared. This only guides the prefetches.
-  const char* entries;
+  // From when a dict was last compared: its version, or else where its entries lay, to fetch them.
+  const char* seen;
 };
 
 inline bool has_entries(const Python& python, Object dict, intptr_t count, const Object*& expected) {
@@ -59,21 +60,25 @@ inline bool has_items(const Python& python, Object items, intptr_t count, const 
   return is_same;
 }
 
-inline bool holds(const Python& python, const Record& record, const Object*& contents) {
-  const auto [kind, object, first, second, entries] = record;
+// In CPython, a dict ends with its version, a pointer to its entries, and one to any other values.
+inline const char* seen_of(const Python& python, Object dict) {
+  const auto* words = static_cast<const char* const*>(dict);
+  return python.has_versions ? words[3] : words[5] ? words[5] : words[4];
+}
+
+inline bool holds(const Python& python, Record& record, const Object*& contents) {
+  const auto [kind, object, first, second, seen] = record;
   if (kind == kDict) return python.is(python.dict_of(object, nullptr), first);
   if (kind == kEntry) return python.dict_get(object, first) == second;
   if (kind == kAttribute) return python.is(python.attribute(object, first), second);
   if (!python.is(python.type_of(object), first)) return false;
   const auto count = reinterpret_cast<intptr_t>(second);
-  if (kind == kEntries) return has_entries(python, object, count, contents);
+  if (kind == kEntries) {
+    const char* now = seen_of(python, object);
+    if (python.has_versions && seen && now == seen) return contents += 2 * count, true;
+    return has_entries(python, object, count, contents) && (record.seen = now, true);
+  }
   return kind == kType || has_items(python, object, count, contents);
-}
-
-// In CPython, a dict ends with a pointer to its entries, and one to its values if those lie apart.
-inline const char* guess_entries(Object dict) {
-  const auto* words = static_cast<const char* const*>(dict);
-  return words[5] ? words[5] : words[4];
 }
 
 inline bool holds(const Python& python, Record* records, intptr_t count, const Object* contents) {
@@ -81,13 +86,11 @@ inline bool holds(const Python& python, Record* records, intptr_t count, const O
   for (intptr_t at = 0; at < count; ++at) {
     const Record& later = records[at + kAhead < count ? at + kAhead : at];
     __builtin_prefetch(later.object);
-    if (later.entries) {
+    if (later.seen && later.second && !python.has_versions) {
       const intptr_t bytes = 32 + 16 * reinterpret_cast<intptr_t>(later.second);
-      for (intptr_t i = 0; i < bytes && i < 256; i += 64) __builtin_prefetch(later.entries + i);
+      for (intptr_t i = 0; i < bytes && i < 256; i += 64) __builtin_prefetch(later.seen + i);
     }
-    Record& record = records[at];
-    if (!holds(python, record, contents)) return false;
-    if (record.kind == kEntries && record.second) record.entries = guess_entries(record.object);
+    if (!holds(python, records[at], contents)) return false;
   }
   return true;
 }

@@ -53,6 +53,12 @@ def _merged_linear(node: Node) -> Any:
     return 2 * math.prod(_shape(named["x"])[:-1]) * weights
 
 
+def _head_loss(node: Node) -> Any:
+    """As if every row had a label."""
+    named = arguments(node)
+    return 2 * _shape(named["x"])[0] * math.prod(_shape(named["weight"]))
+
+
 def _chain(node: Node) -> Any:
     """In the order that the op chooses at the example's sizes."""
     factors = arguments(node)["factors"]
@@ -94,6 +100,7 @@ _FLOPS: dict[str, Callable[[Node], Any]] = {
     "_grouped_mm": _product("self"),
     **dict.fromkeys(("linear", "transformers::grouped_mm_fallback"), _product("input")),
     "ragged::_grouped_linear": _product("x"),
+    "ragged::head_loss": _head_loss,
     "addmm": _product("mat1"),
     "addmv": _product("mat"),
     "baddbmm": _product("batch1"),
