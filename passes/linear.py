@@ -43,7 +43,7 @@ aten = torch.ops.aten
 _LAYERS = frozenset(overloads("linear addmm matmul mm einsum"))
 # With fewer, the logits take less memory than a layer's activations.
 _LEAST_CLASSES = 4096
-_MEAN, _SUM = 1, 2
+_MEAN = 1  # among the reductions
 _CONVOLUTIONS = (aten.conv2d.default, aten.conv3d.default)
 
 
@@ -112,22 +112,22 @@ def _fuse_loss(node: Node) -> Replacement | None:
     while _keeps_rows(path[-1]):
         path.append(operand(path[-1]))
     head, labels = match_linear(path[-1]), named["target"]
-    if head is None or not isinstance(head.width, int) or head.width < _LEAST_CLASSES:
+    if head is None or hint(head.width) < _LEAST_CLASSES:
         return None
     if any(len(data_users(step)) > 1 for step in path):
         raise Refusal("the logits are also read elsewhere, so they are held whole")
     dtypes = {fake_value(given).dtype for given in (head.x, head.weight, head.node)}
     is_plain = not (head.bias or named["weight"] or named["label_smoothing"] or len(dtypes) > 1)
-    is_plain = is_plain and named["reduction"] in (_MEAN, _SUM) and rank(labels) == 1
-    if not (is_plain and LINEAR.is_tuned_for(fake_value(head.x))):
-        raise Refusal("only a plain head under a plain mean or sum of losses is fused")
+    if not (is_plain and rank(labels) == 1 and LINEAR.is_tuned_for(fake_value(head.x))):
+        raise Refusal("the head has a bias, or its loss has weights or smoothing")
     if fake_value(node).dtype != torch.float32 or not isinstance(named["ignore_index"], int):
         return None
 
     def run(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         ignored = named["ignore_index"]
         weight = weight.t() if head.transposed else weight
-        total = HEAD_LOSS(x.flatten(0, -2), weight, labels.long(), ignored)
+        losses = HEAD_LOSS(x.flatten(0, -2), weight, labels.long(), ignored)
+        total = losses.sum() if named["reduction"] else losses
         return total / (labels != ignored).sum() if named["reduction"] == _MEAN else total
 
     message = "fused the head with its loss, on the rows that have a label"

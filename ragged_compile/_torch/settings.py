@@ -25,6 +25,8 @@ _compiler_config: Any = torch.compiler.config
 _PATCHERS = (
     # A graph that was split at DDP's buckets would hand padded values from one part to the next.
     _dynamo_config._make_closure_patcher(specialize_float=True, optimize_ddp=False),
+    # Otherwise a context manager inside a checkpoint splits the graph at every layer.
+    _dynamo_config._make_closure_patcher(skip_fwd_side_effects_in_bwd_under_checkpoint=True),
     # Sizes that merely happen to be equal in the first call get symbols of their own.
     shape_config._make_closure_patcher(use_duck_shape=False),  # type: ignore[attr-defined]
 )

@@ -55,7 +55,8 @@ class Bound:
 class Shelf:
     """The graphs of a function that no other model shares."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
         self.bounds: list[Bound] = []  # the last used first
         # Each `Captured`, with its key, by its name. A pickle of the model carries them.
         self.captured: dict[str, tuple[str, bytes]] = {}

@@ -75,6 +75,8 @@ def capture(
 ) -> Any:
     """Without ``options`` nothing is stored or loaded. A fault in the cache costs only a trace."""
     key = result = None
+    # After a graph break, the same backend gets the frames of other functions.
+    shelf = shelf if shelf is not None and frame.code is shelf.function.__code__ else None
     with ExitStack() as turn:
         if options is not None and frame.is_ordinary and (store.size_limit() or shelf is not None):
             with tolerating(frame):

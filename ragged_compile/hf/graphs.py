@@ -20,8 +20,8 @@ class Graphs(Shelf):
     is_one_layer = False
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        super().__init__()
-        self.function, self.options = tracing.with_own_graphs(function), options
+        super().__init__(tracing.with_own_graphs(function))
+        self.options = options
         self._names = function.__code__.co_varnames[: function.__code__.co_argcount]
 
     def compile(self) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """A linear head and its cross-entropy, for which the logits of a whole batch are never held.
 
-Only the rows whose label counts are computed, a chunk at a time. The gradients of the summed loss
-are taken while a chunk's logits are at hand, and the backward pass only scales them.
+Only the rows whose label counts are computed, a chunk at a time. If the weight needs no gradient,
+that of the input is taken while a chunk's logits are at hand. Otherwise they are computed again.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ CHUNK, FEWEST_ROWS = 1 << 23, 128
 
 
 def _written_out(x: Tensor, weight: Tensor, labels: Tensor, ignored: int) -> Tensor:
-    return F.cross_entropy(
-        F.linear(x, weight).float(), labels, ignore_index=ignored, reduction="sum"
-    )
+    logits = F.linear(x, weight).float()
+    return F.cross_entropy(logits, labels, ignore_index=ignored, reduction="none")
 
 
-def _with_gradients(
-    x: Tensor, weight: Tensor, labels: Tensor, ignored: int, of_x: bool, of_weight: bool
+def _in_chunks(
+    x: Tensor, weight: Tensor, labels: Tensor, ignored: int, of_x: bool, grad: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    total, grad_x, grad_weight = _fake(x, weight, labels, ignored, of_x, of_weight)
+    """Each row's loss, its gradient for that row of ``x``, and given ``grad``, the weight's."""
+    losses, grad_x, grad_weight = _fake(x, weight, labels, ignored, of_x, grad)
     counted = (labels != ignored).nonzero().flatten()
     chunks = -(-len(counted) // max(CHUNK // max(len(weight), 1), FEWEST_ROWS))
     with torch.autocast("cpu", enabled=False):
@@ -36,33 +36,32 @@ def _with_gradients(
             given, wanted = x[rows], labels[rows]
             logits = linear(given, [weight], [None]).float()
             logs = torch.log_softmax(logits, 1, out=logits)
-            total += F.nll_loss(logs, wanted, ignore_index=ignored, reduction="sum")
-            if of_x or of_weight:
+            losses[rows] = F.nll_loss(logs, wanted, ignore_index=ignored, reduction="none")
+            if of_x or grad is not None:
                 slopes = logs.exp_()
                 slopes[torch.arange(len(rows)), wanted] -= 1
-                slopes = slopes.to(x.dtype)
                 if of_x:
-                    grad_x[rows] = linear(slopes, [weight.t()], [None])
-                if of_weight:
-                    grad_weight.addmm_(slopes.t().float(), given.float())
-    return total, grad_x, grad_weight
+                    grad_x[rows] = linear(slopes.to(x.dtype), [weight.t()], [None])
+                if grad is not None:
+                    grad_weight.addmm_(slopes.t(), given * grad[rows, None])
+    return losses, grad_x, grad_weight
 
 
 def _fake(
-    x: Tensor, weight: Tensor, labels: Tensor, ignored: int, of_x: bool, of_weight: bool
+    x: Tensor, weight: Tensor, labels: Tensor, ignored: int, of_x: bool, grad: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     return (
-        x.new_zeros((), dtype=torch.float32),
+        x.new_zeros(x.shape[0], dtype=torch.float32),
         x.new_zeros(x.shape if of_x else 0),
-        x.new_zeros(weight.shape if of_weight else 0, dtype=torch.float32),
+        x.new_zeros(0 if grad is None else weight.shape, dtype=torch.float32),
     )
 
 
-_WITH_GRADIENTS = define_opaque_op(
+_IN_CHUNKS = define_opaque_op(
     "_head_loss",
-    "(Tensor x, Tensor weight, Tensor labels, int ignored, bool of_x, bool of_weight)"
+    "(Tensor x, Tensor weight, Tensor labels, int ignored, bool of_x, Tensor? grad)"
     " -> (Tensor, Tensor, Tensor)",
-    _with_gradients,
+    _in_chunks,
     _fake,
     differentiable=lambda *given: (_written_out(*given[:4]), *_fake(*given)[1:]),
 )
@@ -71,31 +70,37 @@ _WITH_GRADIENTS = define_opaque_op(
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, ignored: int) -> Tensor:
-        total, *gradients = _WITH_GRADIENTS(x, weight, labels, ignored, *ctx.needs_input_grad[:2])
-        ctx.save_for_backward(x, weight, labels, *gradients)
+        losses, grad_x, _ = _IN_CHUNKS(
+            x, weight, labels, ignored, not ctx.needs_input_grad[1], None
+        )
+        ctx.save_for_backward(x, weight, labels, grad_x)
         ctx.ignored = ignored
-        return total
+        return losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, labels, *gradients), needs = ctx.saved_tensors, ctx.needs_input_grad
+        (x, weight, labels, grad_x), needs = ctx.saved_tensors, ctx.needs_input_grad
         if torch.is_grad_enabled():  # for a second derivative
-            loss = _written_out(x, weight, labels, ctx.ignored)
-            gradients = [
-                need and torch.autograd.grad(loss, given, create_graph=True)[0]
-                for need, given in zip(needs, (x, weight))
-            ]
-        found = [(own * grad).to(x.dtype) if need else None for need, own in zip(needs, gradients)]
-        return *found, None, None
+            losses = _written_out(x, weight, labels, ctx.ignored)
+            wanted = [given for need, given in zip(needs, (x, weight)) if need]
+            found = iter(torch.autograd.grad(losses, wanted, grad, create_graph=True))
+            return tuple(next(found) if need else None for need in needs)
+        grad_weight = None
+        if needs[1]:
+            _, grad_x, grad_weight = _IN_CHUNKS(x, weight, labels, ctx.ignored, needs[0], grad)
+            grad_weight = grad_weight.to(weight.dtype)
+        # With no label at all, a mean hands back an infinite gradient.
+        grad = grad.masked_fill(labels == ctx.ignored, 0)
+        return (grad_x * grad[:, None]).to(x.dtype) if needs[0] else None, grad_weight, None, None
 
 
 def _dispatch_autograd(x: Tensor, weight: Tensor, labels: Tensor, ignored: int) -> Tensor:
     if needs_gradient(x, weight):
         return _HeadLoss.apply(x, weight, labels, ignored)
-    return _WITH_GRADIENTS(x, weight, labels, ignored, False, False)[0]
+    return _IN_CHUNKS(x, weight, labels, ignored, False, None)[0]
 
 
-# The sum of the losses in float32, for x of [rows, inputs] and labels of [rows].
+# Each row's loss in float32, for x of [rows, inputs] and labels of [rows].
 HEAD_LOSS = define_public_op(
     "head_loss",
     "(Tensor x, Tensor weight, Tensor labels, int ignored) -> Tensor",

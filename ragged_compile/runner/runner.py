@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 # A program may name their ops.
-from ..ops import chain, equal_rows, gather_op, head_loss, layer_marks, paged  # noqa: F401
+from ..ops import chain, equal_rows, gather_op, head_loss, layer_marks, paged, recurrence  # noqa: F401
 from . import native, reference
 from .program import Program
 

@@ -7,10 +7,19 @@ from ragged_compile.rewrite import Editor
 
 from .activations import fuse_activation, fuse_gate, name_gelu
 from .norms import fuse_norm
+from .recurrence import fuse_delta_step, fuse_short_convolution
 from .rotary import fuse_rotary
 
 # Each looks at one node, and either replaces what ends or begins there or does nothing.
-FUSIONS = (name_gelu, fuse_activation, fuse_gate, fuse_norm, fuse_rotary)
+FUSIONS = (
+    name_gelu,
+    fuse_activation,
+    fuse_gate,
+    fuse_norm,
+    fuse_rotary,
+    fuse_delta_step,
+    fuse_short_convolution,
+)
 
 
 def fuse(editor: Editor) -> None:
