@@ -1,4 +1,4 @@
-"""A Llama model on llama.cpp, in BF16 and in Q8_0.
+"""A Llama model on llama.cpp, in BF16, Q8_0 and Q4_0.
 
 Build it for your CPU, since a prebuilt one is several times slower:
 
@@ -51,7 +51,7 @@ def _write(model: Any, path: Path, kind: str) -> None:
     writer.close()
 
 
-def _generate(llama: Any, prompts: list[list[int]], count: int) -> list[list[int]]:
+def generate(llama: Any, prompts: list[list[int]], count: int) -> list[list[int]]:
     answers = []
     for prompt in prompts:
         llama.reset()  # or it would reuse the prompt of the last round
@@ -83,25 +83,27 @@ def _decode_together(context: Any, prompts: list[list[int]], count: int) -> list
     return [text[-count:] for text in texts]
 
 
-def _load(model: Any, kind: str) -> Any:
-    from llama_cpp import Llama
+def load(model: Any, kind: str, **settings: Any) -> Any:
+    import llama_cpp as low
 
     threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
     with tempfile.TemporaryDirectory() as folder:
-        _write(model, path := Path(folder, f"{kind}.gguf"), kind)
-        return Llama(str(path), n_ctx=1024, verbose=False, **threads)
+        _write(model, path := Path(folder, "wide.gguf"), "BF16" if kind == "Q4_0" else kind)
+        if kind == "Q4_0":  # by its own tool, which keeps the head wider
+            how, wide = low.llama_model_quantize_default_params(), path
+            how.ftype, path = low.LLAMA_FTYPE_MOSTLY_Q4_0, Path(folder, "narrow.gguf")
+            assert low.llama_model_quantize(bytes(wide), bytes(path), how) == 0
+        return low.Llama(str(path), n_ctx=1024, verbose=False, **threads, **settings)
 
 
 def generators(model: Any) -> dict[str, Generate]:
-    return {
-        name: functools.partial(_generate, _load(model, kind)) for name, kind in FORMATS.items()
-    }
+    return {name: functools.partial(generate, load(model, kind)) for name, kind in FORMATS.items()}
 
 
 def batched_generator(model: Any, kind: str, sequences: int) -> Generate:
     import llama_cpp as low
 
-    llama = _load(model, kind)
+    llama = load(model, kind)
     settings = llama.context_params
     settings.n_seq_max, settings.n_ctx, settings.n_batch = sequences, sequences * 256, 2048
     context = low.llama_init_from_model(llama.model, settings)

@@ -195,7 +195,7 @@ def _with_runner(rewrite: Rewrite, has_choice: bool = True) -> tuple[Callable[..
         raise Refusal("the graph could not be traced")
     try:
         prepared = lowering.prepare(graph, has_backward)
-        estimate = cost.estimate(prepared)
+        estimate = cost.estimate(prepared, has_backward)
         reason = f"it is estimated at {estimate.runner / estimate.inductor:.2f}x Inductor's time"
         if has_choice and not (estimate.favours_runner and native.is_built()):
             if compiler.has_cpp_compiler():

@@ -56,7 +56,7 @@ from ragged_compile.rewrite.match.products import (
 )
 from ragged_compile.rewrite.replace import is_lossless
 
-from .masks import split_mask_from_bias, state_structure
+from .masks import skip_other_sequences, split_mask_from_bias, state_structure
 from .sinks import Sink, is_softmax_of_rows, match_sink
 
 aten = torch.ops.aten
@@ -109,6 +109,7 @@ def fuse_attention(editor: Editor) -> None:
     apply(editor, _fuse)
     apply(editor, split_mask_from_bias)
     apply(editor, partial(state_structure, editor))
+    apply(editor, partial(skip_other_sequences, editor))
 
 
 def _fuse(node: Node) -> Replacement | None:

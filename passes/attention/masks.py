@@ -120,6 +120,27 @@ def state_structure(editor: Editor, node: Node) -> Replacement | None:
     return Replacement(attend, ([call.query, call.key, call.value], call.seeds, rest), message)
 
 
+def skip_other_sequences(editor: Editor, node: Node) -> Replacement | None:
+    """SDPA(mask=(own[query] == own[key]) & rest) -> dense_attention(mask=the same)
+
+    Such a mask keeps the sequences of one row apart. Our kernel skips the blocks that it hides.
+    """
+    call = match_attention(node) if node.target is SDPA else None
+    if call is None or call.mask is None or call.bias or not _takes_settings(call, node):
+        return None
+    prover = MaskProver(editor.effects.writes, shape(call.query)[-2], shape(call.key)[-2])
+    terms = [mask for mask, negated in prover.structure(call.mask).rest if not negated]
+    is_segmented = any(calls(mask, (aten.eq.Tensor,)) for mask in terms)
+    if not is_segmented or not ATTENTION_KERNEL.runs_on(fake_value(node).device):
+        return None
+
+    def attend(operands: list[Tensor], mask: Tensor, seeds: Tensor | None) -> Tensor:
+        return ops.dense_attention(*operands, mask=mask, seeds=seeds, **call.settings)
+
+    inputs = [call.query, call.key, call.value], call.mask, call.seeds
+    return Replacement(attend, inputs, "skips the keys of the other sequences in a packed row")
+
+
 def _takes_settings(call: Attention, node: Node) -> bool:
     result, operands = fake_value(node), (call.query, call.key, call.value)
     return (

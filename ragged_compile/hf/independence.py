@@ -130,7 +130,8 @@ def _of_generator(model: Any, dependence: Dependence, outputs: Any) -> Obstacles
                     "decoder_input_ids": ids[rows, span],
                     "attention_mask": mask[rows, start:],
                 }
-                inputs["encoder_outputs"] = with_first(outputs, encoded[rows, start:])
+                fields = encoded[rows, start:], mask[rows, start:]
+                inputs["encoder_outputs"] = with_first(outputs, *fields)
             inputs = {name: given for name, given in inputs.items() if name in takes}
             output = model(**inputs, **{CACHE: cache}, use_cache=True, return_dict=True)
             cache = output[CACHE]

@@ -65,11 +65,13 @@ def module_of(target: Any) -> nn.Module:
     return module
 
 
-def with_first(outputs: Any, hidden: Tensor) -> Any:
-    """An encoder's outputs, of the same class and with the same fields, but for the first."""
+def with_first(outputs: Any, hidden: Tensor, mask: Tensor | None = None) -> Any:
+    """An encoder's outputs with another first field, and another mask if they can hold one."""
     if isinstance(outputs, tuple):
         return hidden, *outputs[1:]
-    return type(outputs)(**{**outputs, next(iter(outputs)): hidden})
+    has_mask = mask is not None and hasattr(outputs, "attention_mask")
+    fields = {**outputs, next(iter(outputs)): hidden}
+    return type(outputs)(**fields | ({"attention_mask": mask} if has_mask else {}))
 
 
 def length_limit(model: Any) -> int | None:

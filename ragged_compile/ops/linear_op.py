@@ -185,13 +185,12 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         needs_x, *needs = ctx.needs_input_grad[1:]
-        grad_x = None
-        if needs_x:
-            merged = weights[0] if len(weights) == 1 else torch.cat(weights)
-            grad_x = linear(grad, [merged.t()], [None])
-
         rows = math.prod(grad.shape[:-1])
         parts = grad.reshape(rows, grad.shape[-1]).split([w.shape[0] for w in weights], dim=1)
+        grad_x = None
+        if needs_x:
+            first, *rest = (linear(part, [w.t()], [None]) for part, w in zip(parts, weights))
+            grad_x = sum(rest, first).view(*grad.shape[:-1], first.shape[-1])
         columns = None if x is None else x.reshape(rows, x.shape[-1]).t()
         grads: list[Tensor | None] = []
         for part, needs_weight, needs_bias in zip(parts, needs[0::2], needs[1::2]):

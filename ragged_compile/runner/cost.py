@@ -31,6 +31,8 @@ _INDUCTORS_WRAPPERS = 300_000
 _GAIN_ON_CONVOLUTIONS = 0.25
 # The estimate is no finer than this, and Inductor's compile is not free.
 _TOLERANCE = 0.05
+# With a backward pass it takes minutes, which a smaller gain repays only after thousands of steps.
+_TOLERANCE_IN_TRAINING = 0.25
 # A graph that is traced on a small call may go on to serve large ones.
 _LEAST_SYMBOLIC_SIZE = 32
 
@@ -49,13 +51,14 @@ _OTHER_LIBRARY_CALLS = frozenset(overloads("einsum nonzero sort sort.stable topk
 class Estimate(NamedTuple):
     inductor: float
     runner: float
+    tolerance: float
 
     @property
     def favours_runner(self) -> bool:
-        return self.runner <= self.inductor * (1 + _TOLERANCE)
+        return self.runner <= self.inductor * (1 + self.tolerance)
 
 
-def estimate(graph: Graph) -> Estimate:
+def estimate(graph: Graph, has_backward: bool = False) -> Estimate:
     """For a graph that `lowering.prepare` has made."""
     guess = SizeGuess(_LEAST_SYMBOLIC_SIZE)
     shared, inductor, runner = 0.0, float(_INDUCTORS_WRAPPERS), 0.0
@@ -81,7 +84,8 @@ def estimate(graph: Graph) -> Estimate:
                 runner += _bytes(node, guess)
             else:
                 shared += 2 * _bytes(node, guess)
-    return Estimate(shared + inductor, shared + runner)
+    tolerance = _TOLERANCE_IN_TRAINING if has_backward else _TOLERANCE
+    return Estimate(shared + inductor, shared + runner, tolerance)
 
 
 def _is_view(node: Node) -> bool:
@@ -130,9 +134,9 @@ def _multiply_adds(node: Node, guess: Callable[[Any], int]) -> float:
         return outputs * math.prod(map(guess, given[1].shape[1:]))
     if node.target is aten.scaled_dot_product_attention.default:
         return 2 * outputs * guess(given[1].shape[-2])
-    if node.target is ragged._attention.default:
+    if node.target in (ragged._attention.default, ragged.attention.default):
         _, key, _, _, offsets, *_ = given
-        table: Any = node.args[5]
+        table: Any = arguments(node)["key_rows"]
         entries = math.prod(key.shape[:-2]) if table is None else fake_value(table).shape[0]
         return 2 * outputs * guess(entries) / max(guess(offsets.shape[0]) - 1, 1)
     return 0

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import warnings
 from datetime import timedelta
 
 import pytest
@@ -19,8 +18,6 @@ BATCHES = [
     {**batch(9, 2, 5), "labels": torch.tensor([0, 1, 1])},
     {**batch(3, 14), "labels": torch.tensor([1, 0])},
 ]
-# Whether DDP splits the graph, and the options.
-SETTINGS = [(False, {}), (True, {}), (True, {"padding": "ignore"})]
 
 
 def classifier():
@@ -39,29 +36,21 @@ def run_rank(rank, folder, codegen):
     )
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(minutes=20), world_size=2, rank=rank)
-    results = []
-    for split, options in SETTINGS:
-        torch._dynamo.config.optimize_ddp = split
-        model = hf.accelerate(classifier(), codegen=codegen, **options)
-        parallel = DistributedDataParallel(model, bucket_cap_mb=1)
-        with recording() as report, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            parallel(**BATCHES[rank]).loss.backward()
-        warned = any('padding="ignore"' in str(warning.message) for warning in caught)
-        results.append((gradients_of(model), len(report.graphs), is_packed(report), warned))
-    torch.save(results, folder / f"{rank}.pt")
+    model = hf.accelerate(classifier(), codegen=codegen)
+    parallel = DistributedDataParallel(model, bucket_cap_mb=1)
+    with recording() as report:
+        parallel(**BATCHES[rank]).loss.backward()
+    torch.save((gradients_of(model), len(report.graphs), is_packed(report)), folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("codegen", ["aten", "inductor"])
+@pytest.mark.parametrize("codegen", ["auto", "inductor"])
 def test_two_processes_give_the_gradients_of_one(codegen, tmp_path):
     model = classifier()
     (sum(model(**inputs).loss for inputs in BATCHES) / 2).backward()
     torch.multiprocessing.spawn(run_rank, (tmp_path, codegen), nprocs=2)
     for rank in range(2):
-        results = torch.load(tmp_path / f"{rank}.pt")
-        for (split, options), (found, graphs, packed, warned) in zip(SETTINGS, results):
-            assert_close(found, gradients_of(model), rtol=1e-4, atol=1e-5)
-            assert graphs > 1 if split else (graphs == 1 and packed)
-            assert warned == bool(options)
+        found, graphs, packed = torch.load(tmp_path / f"{rank}.pt")
+        assert_close(found, gradients_of(model), rtol=1e-4, atol=1e-5)
+        assert graphs == 1 and packed

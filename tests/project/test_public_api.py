@@ -48,6 +48,7 @@ def test_options_and_their_defaults():
         "inductor": {},
         "mode": None,
         "precision": "full",
+        "merge": True,
     }
 
 

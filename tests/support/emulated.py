@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 VARIABLE = "RAGGED_TEST_CORE"
 KERNELS = "linear attention attention_with_stats attention_backward equal_rows norm rotary".split()
-KERNELS += ["grouped_linear", "delta_step", "short_convolution"]
+KERNELS += ["grouped_linear", "delta_step", "short_convolution", "dropout"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool, torch.int8]
 DOTS = ["none", "vnni", "sdot", "i8mm"]
 CONVERT = -9

@@ -60,12 +60,12 @@ class LiveSequences:
             for shared in self.tables:
                 shared.reorder(order[:kept])
             self.live, self.count = live[order[:kept]], len(ended)
-            encoded = {name: tensors[name] for name in tensors.keys() & {"encoder_outputs"}}
-            given = {name: inputs[name] for name in encoded}
+            encoded = {name: tensors[name] for name in tensors.keys() & prefill.ENCODED}
+            given = {name: inputs[name] for name in inputs.keys() & encoded}
             self.encoded = prefill.select(given, encoded, self.live, None)
         if self.live is None:
             return inputs
-        tensors.pop("encoder_outputs", None)
+        tensors = {name: tensors[name] for name in tensors.keys() - prefill.ENCODED}
         return prefill.select(inputs, tensors, self.live, None) | self.encoded
 
     def spread(self, logits: Tensor) -> Tensor:

@@ -14,6 +14,9 @@ from .checks import OTHER_MODALITIES, PER_TOKEN_INPUTS, Unsupported
 
 # The inputs, apart from tensors, that are known not to count tokens.
 _FLAGS = (CACHE, "logits_to_keep", "return_dict", "use_cache")
+# A speech encoder shortens its mask with its input, and returns both.
+_ENCODER_MASK = "encoder_outputs.attention_mask"
+ENCODED = frozenset({"encoder_outputs", _ENCODER_MASK})
 
 
 def new_tokens(inputs: Mapping[str, Any]) -> Tensor:
@@ -33,7 +36,11 @@ def per_sequence(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     """The inputs that differ between sequences. Any that is not understood is refused."""
     sequences, found = len(new_tokens(inputs)), {}
     for name, given in inputs.items():
-        if name == "encoder_outputs" and isinstance(given, Mapping | tuple) and len(given) == 1:
+        mask = getattr(given, "attention_mask", None) if name == "encoder_outputs" else None
+        is_record = name == "encoder_outputs" and isinstance(given, Mapping | tuple)
+        if is_record and len(given) == 1 + (mask is not None):
+            if mask is not None:
+                found[_ENCODER_MASK] = mask.expand(sequences, -1)
             given = given[0]
         elif given is None or name == CACHE or isinstance(given, bool | int | float | str):
             continue
@@ -92,5 +99,6 @@ def select(
     if padding is not None:
         chosen["attention_mask"] = None
     if "encoder_outputs" in chosen:
-        chosen["encoder_outputs"] = with_first(inputs["encoder_outputs"], chosen["encoder_outputs"])
+        fields = chosen["encoder_outputs"], chosen.pop(_ENCODER_MASK, None)
+        chosen["encoder_outputs"] = with_first(inputs["encoder_outputs"], *fields)
     return {**inputs, **chosen}

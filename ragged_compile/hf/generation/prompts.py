@@ -53,7 +53,8 @@ class Prompts:
                 self.why_not_stored = Unsupported(
                     obstacles.padding or "its positions are not given"
                 )
-            tensors = {name: t for name, t in tensors.items() if inputs.get(name) is not None}
+            given = prefill.ENCODED | {name for name in inputs if inputs[name] is not None}
+            tensors = {name: tensor for name, tensor in tensors.items() if name in given}
             output = decoder.step(prefill.select(inputs, tensors, slice(None), None))
         else:
             output = self._run_unpadded(inputs, tensors, paddings, needed)

@@ -9,6 +9,7 @@
 #include "attention/parser.h"
 #include "common/workers.h"
 #include "fused/binding.h"
+#include "fused/dropout.h"
 #include "fused/recurrence.h"
 #include "linear/binding.h"
 #include "sharing/equal_rows.h"
@@ -111,6 +112,7 @@ constexpr interface::Op kOps[] = {
     {"_equal_rows", entry<run_equal_rows>},
     {"_norm", entry<run_norm>},
     {"_rotary", entry<run_rotary>},
+    {"_dropout", entry<run_dropout>},
     {"_delta_step", entry<run_delta_step>},
     {"_short_convolution", entry<run_short_convolution>},
     {},

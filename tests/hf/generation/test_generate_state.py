@@ -130,8 +130,12 @@ def test_an_encoder_keeps_every_field_of_its_output():
     inputs = {"input_values": torch.randn(2, 4000)}
     assert_same_generation(stock, fast, inputs, num_beams=2)
     inputs["attention_mask"] = (torch.arange(4000) < torch.tensor([[4000], [2000]])).long()
-    with pytest.warns(UserWarning, match="the model is given encoder_outputs"):
-        assert_same_generation(stock, fast, inputs)
+    assert_same_generation(stock, fast, inputs, num_beams=2)
+    inputs = {name: torch.cat([given, given.flip(0)]) for name, given in inputs.items()}
+    ends = {"prefix_allowed_tokens_fn": lambda row, _: list(range(3, 48)) if row else [2]}
+    ends |= {"eos_token_id": 2, "pad_token_id": 0, "max_new_tokens": 5}
+    assert torch.equal(fast.generate(**inputs, **ends), stock.generate(**inputs, **ends))
+    assert not hf.status(fast).fallbacks
 
 
 def test_a_new_lora_strength_compiles_once_more_and_never_again():

@@ -1,0 +1,75 @@
+"""Int4 beside llama.cpp's Q4_0: the KL divergence, the time of a step, and private memory.
+
+python benchmarks/four_bits.py QUESTIONS.txt [--model NAME]
+
+It reads /proc, so it needs Linux.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import re
+from functools import partial
+from pathlib import Path
+
+import llama_cpp_peer
+import torch
+from generation import NEW_TOKENS, load, prompts_of
+from race import machine, race, show
+
+from ragged_compile import hf
+from ragged_compile._text import ENCODING_HELP
+from ragged_compile.cli.accuracy import divergence
+
+
+def private_mib() -> float:
+    gc.collect()
+    return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("questions", type=Path)
+    parser.add_argument("--encoding", help=ENCODING_HELP)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("--precision", default="int4", choices=("int4", "int8"))
+    arguments = parser.parse_args()
+    print(machine())
+
+    before = private_mib()
+    model, tokenizer = load(arguments.model)
+    prompt, *texts = prompts_of(tokenizer, arguments, [8] + [128] * 6)
+    expected = model(torch.tensor(texts)).logits.flatten(0, 1)
+    before += expected.nbytes / 2**20
+    print(f"float32 holds {private_mib() - before:.0f} MiB of private memory")
+    hf.accelerate(model, freeze=True, precision=arguments.precision)
+    ours = partial(model.generate, torch.tensor([prompt]), do_sample=False)
+    ours(max_new_tokens=3)
+    print(f"{arguments.precision} holds {private_mib() - before:.0f} MiB, with its compiler")
+
+    kind = "Q4_0" if arguments.precision == "int4" else "Q8_0"
+    found = {"ragged": model(torch.tensor(texts), use_cache=False).logits.flatten(0, 1)}
+    scorer, scores = llama_cpp_peer.load(model, kind, logits_all=True), []
+    for text in texts:
+        scorer.reset()
+        scorer.eval(text)
+        scores.append(torch.tensor(scorer.scores[: len(text)]))
+    found[kind] = torch.cat(scores)
+    for name, logits in found.items():
+        same = (logits.argmax(1) == expected.argmax(1)).float().mean()
+        print(f"{name}: KL {divergence(logits, expected).mean():.4f}, same top token {same:.1%}")
+
+    theirs, runs = partial(llama_cpp_peer.generate, scorer, [prompt]), {}
+    scorer._logits_all = False  # as when it only generates
+    for count in (1, NEW_TOKENS + 1):
+        runs[f"ragged {count}"] = partial(ours, min_new_tokens=count, max_new_tokens=count)
+        runs[f"{kind} {count}"] = partial(theirs, count)
+    seconds = race(runs, rounds=5, unchecked=tuple(runs))
+    each = {n: (seconds[f"{n} {NEW_TOKENS + 1}"] - seconds[f"{n} 1"]) / NEW_TOKENS for n in found}
+    show("a step", each, kind)
+
+
+if __name__ == "__main__":
+    main()
