@@ -10,8 +10,7 @@ import transformers
 from torch import Tensor
 
 import ragged_compile
-from ragged_compile._text import ENCODING_HELP, read_lines
-from ragged_compile.testing import record_graphs
+from ragged_compile.testing import read_lines, record_graphs
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZE = 32
@@ -41,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sample = Path(__file__).with_name("sentences.txt")
     parser.add_argument("file", nargs="?", default=sample, help="one text a line")
-    parser.add_argument("--encoding", help=ENCODING_HELP)
+    parser.add_argument("--encoding", help="of the file, such as cp1252")
     arguments = parser.parse_args()
     try:
         lines = read_lines(arguments.file, arguments.encoding)

@@ -6,12 +6,12 @@ from pathlib import Path
 from sentence_transformers import SentenceTransformer
 
 from ragged_compile import hf
-from ragged_compile._text import ENCODING_HELP, read_lines
+from ragged_compile.testing import read_lines
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("query", nargs="?", default="My delivery is late")
 parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).with_name("sentences.txt"))
-parser.add_argument("--encoding", help=ENCODING_HELP)
+parser.add_argument("--encoding", help="of the file, such as cp1252")
 arguments = parser.parse_args()
 try:
     sentences = read_lines(arguments.file, arguments.encoding)

@@ -1,4 +1,4 @@
-"""Runs a rewritten inference graph with no code generation. See docs/runner.md."""
+"""Runs a rewritten graph with no code generation."""
 
 from __future__ import annotations
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ragged_compile._text import read_lines
+
 if TYPE_CHECKING:
     from ragged_compile.testing.eager import assert_matches_eager
     from ragged_compile.testing.graphs import (
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = ["Compilation", "GraphLog", "assert_matches_eager", "assert_max_graphs", "record_graphs"]
+__all__ += ["read_lines"]
 
 
 def __getattr__(name: str) -> Any:

@@ -46,7 +46,7 @@ ASKING = {
 }
 
 
-@pytest.mark.parametrize("codegen", ["auto", "aten"])
+@pytest.mark.parametrize("codegen", ["auto", "inductor", "aten"])
 @pytest.mark.parametrize("way", ASKING)
 def test_a_returned_hidden_state_gets_its_whole_gradient_or_an_error(way, codegen):
     model = Classifier()
@@ -57,7 +57,7 @@ def test_a_returned_hidden_state_gets_its_whole_gradient_or_an_error(way, codege
         return ASKING[way](sum(results[at].sum() for at in used), results[1])
 
     # Nothing is missing if the logits get no gradient.
-    if (way, codegen) != ("a gradient", "aten"):
+    if way != "a gradient" or codegen == "inductor":
         assert_close(gradient(compiled, 1, 2), gradient(model, 1, 2))
     with pytest.raises(RuntimeError, match=f"{way}.* would get only a part"):
         gradient(compiled, 0, 1)

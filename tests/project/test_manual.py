@@ -60,10 +60,24 @@ def test_a_short_soak(run):
     assert printed.count("with 0 compiles") == 2 and "Every answer was right." in printed
 
 
-def test_links_lead_to_files():
+def anchors_of(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_links_lead_to_files_and_headings():
     for page in PAGES:
-        for link in re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name} links to {link}"
+        for link, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page.name} links to {link}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {link}#{anchor}"
+
+
+def test_users_are_shown_only_public_names():
+    programs = [code_of(page) for page in PAGES if page.name != "CONTRIBUTING.md"]
+    for program in programs + [file.read_text() for file in ROOT.glob("examples/**/*.py")]:
+        inner = re.findall(r"^\s*from ragged_compile\.(?!testing |hf )\S+", program, re.M)
+        assert not inner and not re.search(r"from ragged_compile import .*\bops\b", program)
 
 
 def test_the_readme_lists_every_page():

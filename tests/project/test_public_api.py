@@ -14,7 +14,8 @@ NAMES = {
     "": """CategoricalTensor PagedCache StringTensor VarLenTensor compile explain hf matprod
         multi_dot refresh testing""",
     "hf": "accelerate report restore status warm_up",
-    "testing": "Compilation GraphLog assert_matches_eager assert_max_graphs record_graphs",
+    "testing": """Compilation GraphLog assert_matches_eager assert_max_graphs read_lines
+        record_graphs""",
 }
 
 
