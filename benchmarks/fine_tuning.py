@@ -21,6 +21,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from encoder import peak_bytes
 from generation import MODEL
 from race import machine, race, show
 
@@ -62,15 +63,16 @@ def steps(trainer: Any, count: int = BATCHES) -> torch.Tensor:
 
 
 def first_steps(arguments: argparse.Namespace) -> None:
-    """In a process of its own: the first step's seconds, and the peak of the later ones in MiB."""
+    """In a process of its own: the first step's seconds, and the peaks of later ones in MiB."""
     trainer = make_trainer(arguments, arguments.child != "stock")
     start = time.perf_counter()
     steps(trainer, 1)
     seconds = time.perf_counter() - start
     Path("/proc/self/clear_refs").write_text("5")
-    steps(trainer)
+    steps(trainer, 2)
     status = Path("/proc/self/status").read_text()
-    print(seconds, int(status.partition("VmHWM:")[2].split()[0]) / 1024)
+    peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
+    print(seconds, peak, peak_bytes(partial(steps, trainer, 1)) / 2**20)
 
 
 def curves(arguments: argparse.Namespace) -> None:
@@ -98,13 +100,12 @@ def measure(arguments: argparse.Namespace) -> None:
         runs = {
             n: partial(steps, make_trainer(arguments, n == "ragged")) for n in ("stock", "ragged")
         }
-        each = {name: taken / BATCHES for name, taken in race(runs, rounds=3).items()}
+        each = {name: taken / BATCHES for name, taken in race(runs, rounds=2).items()}
     show("a step", each, "stock")
-    for name, (seconds, peak) in started.items():
+    for name, (seconds, peak, tensors) in started.items():
         paid = (seconds - started["stock"][0]) / (each["stock"] - each["ragged"])
-        print(
-            f"{name}: first step {seconds:.1f} s, paid after {paid:.0f} more, peak {peak:.0f} MiB"
-        )
+        print(f"{name}: first step {seconds:.1f} s, paid after {paid:.0f} more steps")
+        print(f"  peak MiB: {peak:.0f} for the process, {tensors:.0f} for a step's own tensors")
 
 
 def main() -> None:

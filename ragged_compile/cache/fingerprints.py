@@ -72,6 +72,10 @@ def _name_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+class TracedThrough:
+    """An object of ours whose code Dynamo enters, with a guard on each attribute that it reads."""
+
+
 class Fingerprints:
     """Remembers what it has described, so it serves only while none of that can change."""
 
@@ -126,7 +130,7 @@ class Fingerprints:
         if kind is re.Pattern:
             return value.pattern, value.flags
         # Dynamo guards what it reads from a module, whether or not it guards the module's identity.
-        if kind is object or isinstance(value, torch.nn.Module):
+        if kind is object or isinstance(value, torch.nn.Module | TracedThrough):
             return "instance", self.of(kind)
         raise NotStorable(f"it depends on the identity of a {kind.__qualname__}")
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ragged_compile._torch.modules import REPLICATE
 from ragged_compile._torch.tracing import is_being_traced
+from ragged_compile.cache.fingerprints import TracedThrough
 
 from . import pickles
 
@@ -22,7 +23,7 @@ Kind = TypeVar("Kind", bound="Override")
 routes: ContextVar[Mapping[tuple[int, str], Callable[..., Any]]] = ContextVar("routes", default={})  # noqa: B039
 
 
-class Override:
+class Override(TracedThrough):
     """An object and not a closure, so that a pickle or a deep copy of the owner gets its own."""
 
     saved: tuple[str, ...] = ("owner", "name", "replaced", "is_active")  # what those get

@@ -257,7 +257,7 @@ def test_as_strided_reaches_outside_a_slice(codegen):
     x = torch.randn(3, 4, requires_grad=True)
     with recording() as report:
         torch.testing.assert_close(ragged_compile.compile(program, codegen=codegen)(x), program(x))
-    assert "misreads as_strided" in str(report)
+    assert ("misreads as_strided" in str(report)) == (codegen == "inductor")
 
 
 def heads_first(x):
@@ -318,9 +318,9 @@ CALLS = torch.zeros(())
         (fills_a_transposed_view, "cannot functionalize"),
         (writes_by_address, "cannot functionalize"),
         (writes_to_windows, "between the windows"),
-        (scales_its_heads, "runs under Inductor"),
+        (scales_its_heads, ""),
         (saves_the_input_that_it_writes, "may read an input"),
-        (counts_its_calls, "runs under Inductor"),
+        (counts_its_calls, ""),
     ],
 )
 def test_only_the_writes_that_inductor_gets_wrong_are_kept_from_it(program, reason):
@@ -331,9 +331,12 @@ def test_only_the_writes_that_inductor_gets_wrong_are_kept_from_it(program, reas
         result = function(given, weight)
         return result, result.stride(), given, torch.autograd.grad(result.sum(), [x, weight])
 
+    torch.testing.assert_close(observe(ragged_compile.compile(program)), observe(program))
     with recording() as report:
-        torch.testing.assert_close(observe(ragged_compile.compile(program)), observe(program))
-    assert reason in " ".join(remark.message for remark in report.remarks)
+        compiled = ragged_compile.compile(program, codegen="inductor")
+        torch.testing.assert_close(observe(compiled), observe(program))
+    refusals = " ".join(report.refused("runner"))
+    assert reason in refusals if reason else not refusals
 
 
 @pytest.mark.filterwarnings("ignore:Use of masked_fill_")

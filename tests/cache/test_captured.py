@@ -106,7 +106,7 @@ def fates(*arguments, **options):
 
 
 def entries(folder):
-    return sorted((folder / "graphs").glob("*"))
+    return sorted(path for path in (folder / "graphs").glob("*") if path.suffix != ".lock")
 
 
 def shifted(x):

@@ -2,14 +2,16 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers
+from forcing import runner_forced
 from hf_models import NO_DROPOUT, TEXTS, batch, is_packed, tiny
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-from ragged_compile import hf
+from ragged_compile import cache, hf
 from ragged_compile.report import recording
 
 
@@ -55,6 +57,20 @@ def test_the_logits_are_computed_only_for_a_trainer_that_reads_them(
     torch.testing.assert_close(
         fast(**examples()).logits, stock(**examples()).logits, rtol=1e-3, atol=1e-3
     )
+
+
+def test_a_restart_loads_the_program_of_a_model_with_adapters():
+    fates = []
+    for seed in range(2):
+        torch.compiler.reset()
+        model, adapters = language_model(), peft.LoraConfig(r=2, init_lora_weights=False)
+        torch.manual_seed(seed)
+        stock = peft.get_peft_model(model, adapters)
+        fast = hf.accelerate(copy.deepcopy(stock))
+        with runner_forced(), cache.outcomes() as found:
+            torch.testing.assert_close(fast(**examples()).loss, stock(**examples()).loss)
+        fates += [outcome.what for outcome in found]
+    assert fates == ["stored", "loaded"]
 
 
 def test_a_loss_of_sentence_transformers_under_a_trainer(saved, tmp_path):

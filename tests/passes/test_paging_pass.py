@@ -195,7 +195,7 @@ graph(beams: i64[3], past_0_table: i64[s22, s64], past_0_pool_handle: i64[1], pa
   %10: i64[3, s64 + 1] = cat([%7, %9], 1)
   %11: i64[3, s64 + 1] = ragged.paged_keep(past_1_pool_handle, %10, [%7, %9])
   %12: f32[3, 1, 4, 8] = permute(q, [0, 2, 1, 3])
-  %13: f32[3, 1, 4, 8] = ragged.paged_attention(%12, [past_0_pool_handle, past_1_pool_handle], [%5, %11], [0, 2, 8, 8, s64 + 1, 0, 3*s64 + 3, 1], [0, 2, 8, 8, s64 + 1, 0, 3*s64 + 3, 1], None, None, -inf, 0.2, False, 0.0, False, None, None)
+  %13: f32[3, 1, 4, 8] = ragged.paged_attention(%12, [past_0_pool_handle, past_1_pool_handle], [%5, %11], [0, 2, 8, 8, s64 + 1, 0, 3*s64 + 3, 1], [0, 2, 8, 8, s64 + 1, 0, 3*s64 + 3, 1], None, None, -inf, 0.2, False, 0.0, False, None, None, False)
   %14: f32[3, 4, 1, 8] = permute(%13, [0, 2, 1, 3])""",  # noqa: E501
     )
     assert {remark.message for remark in remarks_of(report)} == {

@@ -70,18 +70,21 @@ def in_an_autocast_block(x):
 
 
 @pytest.mark.parametrize(
-    ("function", "given", "grad", "reason"),
+    ("function", "given", "reason"),
     [
-        (MLP, torch.randn(2, 256), True, "needs gradients"),
-        (F.gelu, torch.randn(2, device="meta"), False, "a tensor on meta"),
-        (MLP, VarLenTensor.from_list([torch.randn(2, 256)]), False, "an input is a VarLenTensor"),
-        (in_an_autocast_block, torch.randn(2, 256), False, "an autocast block"),
+        (F.gelu, torch.randn(2, device="meta"), "a tensor on meta"),
+        (MLP, VarLenTensor.from_list([torch.randn(2, 256)]), "an input is a VarLenTensor"),
+        (in_an_autocast_block, torch.randn(2, 256), "an autocast block"),
     ],
 )
-def test_what_the_runner_cannot_run(function, given, grad, reason, choice):
-    assert reason in choice(lambda x: function(x), given, grad=grad).message
+def test_what_the_runner_cannot_run(function, given, reason, choice):
+    assert reason in choice(lambda x: function(x), given).message
     # Otherwise the passes wait for Inductor's cache to miss.
     assert choice.rewritten_first == (function is in_an_autocast_block)
+
+
+def test_a_training_graph_is_estimated_too(choice):
+    assert choice(MLP, torch.randn(2, 256), grad=True).fired
 
 
 @pytest.mark.parametrize("options", [{"mode": "default"}, {"inductor": {"size_asserts": False}}])

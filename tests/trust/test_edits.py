@@ -82,7 +82,7 @@ def cases():
 
 
 @pytest.mark.sampled(one_in=13)
-@pytest.mark.parametrize(("way", "edit"), cases())
+@pytest.mark.parametrize(("way", "edit"), list(cases()))
 @torch.no_grad()
 def test_an_edit_is_seen(way, edit, tmp_path):
     build, speed_up, call = WAYS[way]

@@ -31,7 +31,11 @@ class PagedGenerate(Compiling):
     latest_notices: tuple[str, ...] = ()  # those of the last call that ended
 
     def __init__(
-        self, model: Any, options: Options, prefix_cache_tokens: int, token_budget: int | None
+        self,
+        model: Any,
+        options: Options,
+        prefix_cache_tokens: int,
+        token_budget: int | None = None,
     ) -> None:
         super().__init__(model, "generate", options)
         self.prefix_cache_tokens, self.token_budget = prefix_cache_tokens, token_budget

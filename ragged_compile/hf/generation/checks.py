@@ -16,11 +16,15 @@ from ragged_compile.ops import support
 
 
 class Unsupported(Exception):
-    """Why a call has to run the stock way, worded to follow "because"."""
+    """Why a call has to run the stock way, worded to follow "because", and then any advice."""
 
-    def __init__(self, reason: str, advice: str = "") -> None:
-        super().__init__(reason)
-        self.advice = advice
+    # Dynamo cannot trace a constructor that calls the base's.
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    @property
+    def advice(self) -> str:
+        return "".join(self.args[1:])
 
 
 # The model's inputs that have one entry for each sequence and token.
