@@ -12,6 +12,7 @@ from transformers.cache_utils import (
     DynamicLayer,
     DynamicSlidingWindowLayer,
     LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
     LinearAttentionLayer,
 )
 
@@ -45,10 +46,8 @@ class LazyLayer(DynamicLayer):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is a stock layer, and holds no page but its own."""
         state = {name: x for name, x in vars(self).items() if name not in ("held", "planes")}
-        if self.is_sliding:
-            return DynamicSlidingWindowLayer, (self.sliding_window,), state | self._dense()
         stock = next(kind for kind, lazy in LAZY_FORMS.items() if lazy is type(self))
-        return stock, (), state | self._dense()
+        return stock, (self.sliding_window,) if self.is_sliding else (), state | self._dense()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.__class__ = DynamicLayer
@@ -84,7 +83,9 @@ class LazyLayer(DynamicLayer):
 
     def crop(self, tokens_to_remove: int) -> None:
         count = -int(tokens_to_remove)
-        can_go_back = type(self) is LazyLayer or (self.is_sliding and self.record_past)
+        can_go_back = type(self) is LazyLayer or (
+            type(self) is LazySlidingLayer and self.record_past
+        )
         if self.held is None or not (self.is_paged and can_go_back and 0 <= count < self.held.seen):
             return super().crop(tokens_to_remove)
         start = -self.sliding_window + 1 - count if self.is_sliding else None
@@ -101,10 +102,15 @@ class LazyHybridLayer(LazyLayer, LinearAttentionAndFullAttentionLayer):
     pass
 
 
+class LazySlidingHybridLayer(LazyLayer, LinearAttentionAndSlidingWindowAttentionLayer):
+    pass
+
+
 LAZY_FORMS: dict[type, type] = {
     DynamicLayer: LazyLayer,
     DynamicSlidingWindowLayer: LazySlidingLayer,
     LinearAttentionAndFullAttentionLayer: LazyHybridLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer: LazySlidingHybridLayer,
 }
 
 

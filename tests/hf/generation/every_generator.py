@@ -47,6 +47,9 @@ _SMALL = SMALL | {
     **dict.fromkeys(["qk_rope_head_dim", "qk_nope_head_dim", "hidden_size_per_layer_input"], 8),
     **dict.fromkeys(["ffn_hidden_size", "expert_ffn_hidden_size", "intermediate_size_mlp"], 48),
     **dict.fromkeys(["embed_dim", "projection_dim", "out_hidden_size"], 32),
+    # At their usual sizes, these make Mamba's scan take tens of gigabytes.
+    **dict.fromkeys(["mamba_d_state", "state_size", "ssm_state_size"], 8),
+    **dict.fromkeys(["mamba_chunk_size", "chunk_size"], 8),
     "vocab_size_per_layer_input": SMALL["vocab_size"],
     "num_kv_shared_layers": 0,
     "max_source_positions": 10,
