@@ -38,16 +38,15 @@ def main() -> None:
     arguments = parser.parse_args()
     print(machine())
 
-    before = private_mib()
     model, tokenizer = load(arguments.model)
     prompt, *texts = prompts_of(tokenizer, arguments, [8] + [128] * 6)
     expected = model(torch.tensor(texts)).logits.flatten(0, 1)
-    before += expected.nbytes / 2**20
-    print(f"float32 holds {private_mib() - before:.0f} MiB of private memory")
+    weights = sum(weight.nbytes for weight in model.parameters()) / 2**20
+    others = private_mib() - weights
     hf.accelerate(model, freeze=True, precision=arguments.precision)
     ours = partial(model.generate, torch.tensor([prompt]), do_sample=False)
     ours(max_new_tokens=3)
-    print(f"{arguments.precision} holds {private_mib() - before:.0f} MiB, with its compiler")
+    print(f"Private memory falls from {weights:.0f} MiB to {private_mib() - others:.0f}.")
 
     kind = "Q4_0" if arguments.precision == "int4" else "Q8_0"
     found = {"ragged": model(torch.tensor(texts), use_cache=False).logits.flatten(0, 1)}
@@ -66,7 +65,7 @@ def main() -> None:
     for count in (1, NEW_TOKENS + 1):
         runs[f"ragged {count}"] = partial(ours, min_new_tokens=count, max_new_tokens=count)
         runs[f"{kind} {count}"] = partial(theirs, count)
-    seconds = race(runs, rounds=5, unchecked=tuple(runs))
+    seconds = race(runs, rounds=3, unchecked=tuple(runs))
     each = {n: (seconds[f"{n} {NEW_TOKENS + 1}"] - seconds[f"{n} 1"]) / NEW_TOKENS for n in found}
     show("a step", each, kind)
 

@@ -34,8 +34,12 @@ def rounded_weight(weight: Tensor, precision: str) -> Tensor:
 
 
 def takes_four_bits(outputs: int, inputs: int) -> bool:
-    """A vocabulary's head is too sensitive. So is a router or a gate, which is also small."""
-    return outputs >= 128 and not (outputs >= 20_000 and outputs > 7 * inputs)
+    """Too sensitive are a vocabulary's head, a router, and a layer that narrows its input."""
+    return (
+        outputs >= 128
+        and inputs <= 2 * outputs
+        and not (outputs >= 20_000 and outputs > 7 * inputs)
+    )
 
 
 def _on_sixteen_levels(integers: Tensor) -> Tensor:

@@ -63,12 +63,12 @@ def test_four_bits_are_the_references(rows, is_gated):
     torch.testing.assert_close(torch.ops.ragged._linear(*call), expected, rtol=1e-3, atol=1e-2)
 
 
-def test_four_bits_have_sixteen_levels_in_a_run_but_spare_a_head_and_a_router():
+def test_four_bits_have_sixteen_levels_in_a_run_but_spare_sensitive_layers():
     def levels(*shape):
         runs = rounded_weight(torch.randn(shape), "int4")[:8].reshape(-1, 32)
         return max(len(run.unique()) for run in runs)
 
-    assert levels(256, 256) <= 16 < min(levels(20_000, 256), levels(16, 256))
+    assert levels(256, 256) <= 16 < min(levels(20_000, 256), levels(16, 256), levels(128, 512))
     weight = torch.randn(256, 256)
     assert (rounded_weight(weight, "int4") - weight).std() < 0.08
 

@@ -15,7 +15,8 @@ constexpr int64_t kRunWords = kGroupWords / 2, kNibbleGroupWords = 1 + kRunWords
 
 inline bool takes_four_bits(const Matrix& weight) {
   const bool is_head = weight.rows >= 20000 && weight.rows > 7 * weight.columns;
-  return weight.dtype != Dtype::Int8 && weight.rows >= 128 && !is_head;
+  return weight.dtype != Dtype::Int8 && weight.rows >= 128 && !is_head &&
+         weight.columns <= 2 * weight.rows;
 }
 
 inline int64_t panel_words(int64_t inputs, bool has_nibbles) {
