@@ -169,7 +169,7 @@ def _attend(
     query, scale, mask, bias = queries.build(), 1.0, None, None
     dtype, value, of_rows = query.dtype, values.build(), None
     for edit in edits:
-        given = edit[0].build() if isinstance(edit[0], View) else edit[0]
+        given: Any = edit[0].build() if isinstance(edit[0], View) else edit[0]
         if isinstance(edit, Weighing):
             if edit.by_query:
                 of_rows = partial(edit.apply, given)
@@ -380,8 +380,8 @@ def _without_scales(view: View) -> tuple[View, list[Scale]]:
 
 def _regrouped(edit: ScoreEdit, batch: Sequence[Size], groups: Sequence[Size]) -> Edit:
     """The edit with its tensor as small as it can be, and broadcasting to the 4-D scores."""
-    given = edit[0]
-    if not is_tensor(given):
+    given: Any = edit[0]
+    if isinstance(edit, Floor) or not is_tensor(given):
         return edit
     hides = isinstance(edit, Mask) and edit.hides
     while True:

@@ -110,7 +110,8 @@ class PagedState:
         self.tables = list(self._layers)
         self.own_tables = [t for t in self.tables if any(x.shared is t for x in self.sides[0])]
         self.recurrent = RecurrentState([layer.stock for layer in self.sides[0]])
-        self.with_rows = [*self.tables, self.recurrent]  # all that has a row for each sequence
+        # All that has a row for each sequence.
+        self.with_rows: list[SharedTable | RecurrentState] = [*self.tables, self.recurrent]
         places = [[x.shared and self.tables.index(x.shared) for x in side] for side in self.sides]
         windows = tuple(shared.window for shared in self.tables)
         self.layout = Layout(tuple(map(tuple, places)), windows)

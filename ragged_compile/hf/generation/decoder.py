@@ -147,7 +147,7 @@ class _LayerByLayer(Pass):
         with self.kernels:
             return self.run(self.decoder.attempt.state.stack.twin.model, inputs)
 
-    def call_layer(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
+    def call_layer(self, stub: LayerStub, call: tuple[Any, Any, Any, Any]) -> Any:
         decoder, compiled = self.decoder, self.decoder.attempt.compiled
         pages, other = self.cache_of(stub.index)
         # A recurrent layer loops over the length of a prompt, so that no one graph could serve.

@@ -47,7 +47,9 @@ _PRODUCTS: dict[Any, Callable[..., tuple[Any, ...] | None]] = {
     F.linear: _linear,
     torch.addmm: _addmm,
     GROUPED_MM: _grouped,
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
 }
 
 

@@ -58,8 +58,8 @@ class Prompts:
             output = decoder.step(prefill.select(inputs, tensors, slice(None), None))
         else:
             output = self._run_unpadded(inputs, tensors, paddings, needed)
-        for shared in decoder.state.with_rows:
-            shared.reorder(runs)
+        for part in decoder.state.with_rows:
+            part.reorder(runs)
         output.logits = output.logits[:, -needed:][runs]
         return output
 
