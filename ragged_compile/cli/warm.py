@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import json
-import multiprocessing
-import pickle
 from argparse import Namespace
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import torch
 
@@ -33,21 +29,6 @@ def _run_checkpoint(target: Target, arguments: Namespace) -> None:
         raise CommandError(str(error)) from None
 
 
-def _warm_as_a_worker(pickled: bytes) -> list[cache.Outcome]:
-    with cache.outcomes() as outcomes:
-        hf.warm_up(pickle.loads(pickled))
-    return outcomes
-
-
-def _run_in_a_worker(model: Any) -> list[cache.Outcome]:
-    """The workers of sentence-transformers' pool unpickle the model, and construct none.
-
-    transformers' constructors fill tables that a graph reads, so the workers need their own graphs.
-    """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_warm_as_a_worker, pickle.dumps(model)).result()
-
-
 def _run_examples(target: Target, arguments: Namespace) -> None:
     model = target.model
     is_library = isinstance(model, torch.nn.Module) or libraries.is_pipeline(model)
@@ -63,8 +44,6 @@ def _run_examples(target: Target, arguments: Namespace) -> None:
 def run(target: Target, arguments: Namespace, console: Console) -> int:
     with cache.outcomes() as outcomes, torch.set_grad_enabled(False):
         (_run_examples if arguments.hf is None else _run_checkpoint)(target, arguments)
-    if arguments.hf and libraries.is_text_encoder(target.model) and arguments.call != "forward":
-        outcomes += _run_in_a_worker(target.model)
     ops.kernels_available()  # builds them, if they did not come with the package
 
     stored, loaded = (

@@ -23,6 +23,7 @@ from . import features, independence, libraries, outputs_used, trainers
 from .graphs import Graphs
 from .outputs_used import Selection
 from .overrides import Override, routes
+from .quirks import register_classes
 from .settled import WALKS, Settled
 
 
@@ -52,6 +53,7 @@ class Compiling(Override):
         self.shelves = {}
 
     def shelve(self, name: str, graphs: Graphs) -> Any:
+        register_classes(self.owner)
         graphs.captured = self.programs.setdefault(name, {})
         return self.shelves.setdefault(name, graphs)
 

@@ -7,6 +7,8 @@ import os
 import sys
 from types import ModuleType
 
+from torch import nn
+
 from ragged_compile import _quirks
 from ragged_compile._torch import tracing
 
@@ -17,7 +19,19 @@ def allow_for_transformers(_: ModuleType) -> None:
     _quirks.notices += filter(None, [getattr(logging.Logger, "warning_once", None)])
     # It adds this to nn.Module when it first initialises a model's weights.
     _quirks.idle_members.add("smart_apply")
+    # A model's constructor memoises these on its class.
+    for part in ("attn", "experts"):
+        _quirks.idle_members.add(f"_can_set_{part}_implementation_cached_value")
     _quirks.after_compile.append(_settle_problem_type)
+
+
+def register_classes(model: nn.Module) -> None:
+    """A constructor does this, but unpickling does not, and a graph reads the table."""
+    library = sys.modules.get("transformers.modeling_utils")
+    if (table := getattr(library, "_CAN_RECORD_REGISTRY", None)) is not None:
+        for module in model.modules():
+            if isinstance(module, library.PreTrainedModel):  # type: ignore[union-attr]
+                table.setdefault(str(type(module)), module._can_record_outputs)
 
 
 def _settle_problem_type() -> None:

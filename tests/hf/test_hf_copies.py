@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,6 +70,22 @@ def test_a_pickle_carries_its_programs(saved, monkeypatch):
     with cache.outcomes() as found:
         assert_close(answers(*pickle.loads(stored)), expected)
     assert [outcome.what for outcome in found] == ["loaded"] * 3
+
+
+def test_a_new_process_answers_from_a_pickle_without_tracing(saved, monkeypatch):
+    """The parent is new too, since a graph depends on the classes of model that it has built."""
+    monkeypatch.setenv("RAGGED_COMPILE_CACHE_MB", "0")
+    monkeypatch.setenv("CXX", "none")  # which leaves even a tiny graph to the runner
+    start = "import pickle, sys; from ragged_compile import cache, hf\n"
+    parent = """from sentence_transformers import SentenceTransformer
+hf.warm_up(model := hf.accelerate(SentenceTransformer(sys.argv[1], device="cpu")))
+sys.stdout.buffer.write(pickle.dumps(model))"""
+    worker = """with cache.outcomes() as found:
+    pickle.load(sys.stdin.buffer).encode(["it", "of in"])
+print(*(outcome.what for outcome in found))"""
+    pickled = subprocess.check_output([sys.executable, "-c", start + parent, saved("BertModel")])
+    printed = subprocess.check_output([sys.executable, "-c", start + worker], input=pickled)
+    assert printed.split() == [b"loaded"]
 
 
 def test_version_1_opens_whole():
