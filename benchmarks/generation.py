@@ -191,18 +191,22 @@ def steps(arguments: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def accuracy(arguments: argparse.Namespace) -> None:
-    """Each step's distribution in int8, beside the float32 model's after the same tokens."""
+    """Each step's distribution, beside the float32 model's after the same tokens."""
     model, tokenizer = load(arguments.model)
-    rounded, found, expected = variant(model, "ragged, int8"), [], []
-    for question in read_lines(arguments.questions, arguments.encoding)[:24]:
-        inputs = tokenizer(question + "\n", return_tensors="pt")
-        settings = {"max_new_tokens": 48, "return_dict_in_generate": True, "output_logits": True}
-        result = rounded.generate(**inputs, **settings, do_sample=False)
-        found.append(torch.cat(result.logits))
-        expected.append(model(result.sequences[:, :-1]).logits[0, -len(result.logits) :])
-    ours, eager = torch.cat(found), torch.cat(expected)
-    same = (ours.argmax(1) == eager.argmax(1)).float().mean()
-    print(f"{len(ours)} steps: KL {divergence(ours, eager).mean():.4f}, same top token {same:.1%}")
+    halved = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+    contenders = {"ragged, int8": variant(model, "ragged, int8"), "loaded in bfloat16": halved}
+    contenders["ragged, loaded in bfloat16"] = variant(halved, "ragged")
+    settings = {"max_new_tokens": 32, "return_dict_in_generate": True, "output_logits": True}
+    for name, rounded in contenders.items():
+        found, expected = [], []
+        for question in read_lines(arguments.questions, arguments.encoding)[:12]:
+            inputs = tokenizer(question + "\n", return_tensors="pt")
+            result = rounded.generate(**inputs, **settings, do_sample=False)
+            found.append(torch.cat(result.logits))
+            expected.append(model(result.sequences[:, :-1]).logits[0, -len(result.logits) :])
+        ours, eager = torch.cat(found), torch.cat(expected)
+        same, loss = (ours.argmax(1) == eager.argmax(1)).float(), divergence(ours, eager)
+        print(f"{name}: {len(ours)} steps, KL {loss.mean():.4f}, same top token {same.mean():.1%}")
 
 
 def lookup(arguments: argparse.Namespace) -> None:

@@ -72,7 +72,7 @@ def test_a_checkpoint_is_stored_for_the_application_that_loads_it(cli, cache_fol
     SentenceTransformer("bare").save("encoder")
 
     status, out, _ = cli("warm --hf encoder --freeze")
-    assert status == 0 and "SentenceTransformer.encode" in out and "2 graphs stored" in out
+    assert status == 0 and "SentenceTransformer.encode" in out and "1 graph stored" in out
     model = SentenceTransformer("encoder", device="cpu")
     expected = model.encode("the the")
     with cache.outcomes() as found:

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(
     reason="needs Debian's g++-aarch64-linux-gnu and qemu-user",
 )
 CPUS = {"cortex-a72": "none", "neoverse-n1": "sdot", "max": "i8mm"}
-FILES = ["linear", "precision", "attention", "fused", "equal_rows"]
+FILES = ["linear", "precision", "attention", "fused", "equal_rows", "dropout"]
 # These are about torch's side of the bridge, its threads or its memory.
 NOT_ARITHMETIC = "prepack or copy or copies or memory or opcheck or thread or profil or reference"
 
