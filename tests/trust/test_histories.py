@@ -6,7 +6,6 @@ from histories import WEIGHTS, History
 
 from ragged_compile.cache.snapshot import Snapshot
 from ragged_compile.hf import overrides
-from ragged_compile.hf.generation.attempt import Attempt
 
 
 def test_a_short_history():
@@ -25,7 +24,7 @@ def test_a_long_history(seed):
     [
         (1, "edit", Snapshot, "holds", lambda _: True),
         (0, "edit", Snapshot, "holds", lambda _: True),
-        (0, "callback", Attempt, "follow_changes", lambda _: False),
+        (0, "callback", Snapshot, "holds", lambda _: True),
         (1, "shallow", overrides, "_follow_copies", lambda _: None),
     ],
 )
