@@ -16,10 +16,11 @@ pytestmark = [
 ]
 
 HERE = Path(__file__).parent
-OPS = ("attention", "linear", "precision", "fused", "equal_rows")
+OPS = ("attention", "linear", "precision", "fused", "equal_rows", "dropout")
 TESTS = [
     *(HERE.parent / "ops" / f"test_{op}_op.py" for op in OPS),
     HERE.parent / "runner" / "test_runner_execution.py",
+    HERE.parent / "runner" / "test_recurrence.py",
     f"{HERE / 'test_kernel_build.py'}::test_threads_may_call_the_kernels_at_once",
 ]
 # The sets go from the newest to the oldest, and a CPU that has one has all that follow.
