@@ -63,6 +63,14 @@ def test_four_bits_are_the_references(rows, is_gated):
     torch.testing.assert_close(torch.ops.ragged._linear(*call), expected, rtol=1e-3, atol=1e-2)
 
 
+@pytest.mark.parametrize("rows", [1, 6, 40])
+def test_one_call_may_mix_four_bits_with_eight(rows):
+    x, weights = torch.randn(rows, 320), [torch.randn(outputs, 320) for outputs in (320, 130, 170)]
+    call = x, weights, [None] * 3, "none", False, True, "int4"
+    expected = torch.ops.ragged._linear_reference(*call)
+    torch.testing.assert_close(torch.ops.ragged._linear(*call), expected, rtol=1e-3, atol=1e-2)
+
+
 def test_four_bits_have_sixteen_levels_in_a_run_but_spare_sensitive_layers():
     def levels(*shape):
         runs = rounded_weight(torch.randn(shape), "int4")[:8].reshape(-1, 32)
