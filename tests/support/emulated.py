@@ -66,8 +66,8 @@ class Core(TorchDispatchMode):
         namespace, _, name = op.name().partition("::_")
         if namespace != "ragged" or name not in KERNELS or types:
             return op(*args, **kwargs or {})
-        # The pipe cannot name this dtype, which the core only ever has converted.
-        args = [x.long() if getattr(x, "dtype", None) == torch.int32 else x for x in args]
+        if name == "grouped_linear":  # whose ends may have a dtype that the pipe cannot name
+            args = (*args[:2], args[2].long(), *args[3:])
         defaults = [formal.default_value for formal in op._schema.arguments[len(args) :]]
         self.write(encoded(f"_{name}")[8:] + encoded([*args, *defaults]))
         while (count := self.read()[0]) == CONVERT:
