@@ -26,7 +26,7 @@ from generation import MODEL
 from race import machine, race, show
 
 from ragged_compile import hf
-from ragged_compile._cache_folder import cache_root
+from ragged_compile._cache_folder import cache_root, make_folder
 from ragged_compile._text import ENCODING_HELP, read_lines
 
 BATCH, BATCHES = 4, 4
@@ -89,7 +89,7 @@ def curves(arguments: argparse.Namespace) -> None:
 
 
 def measure(arguments: argparse.Namespace) -> None:
-    cache_root().mkdir(parents=True, exist_ok=True)
+    make_folder(cache_root())
     with tempfile.TemporaryDirectory(dir=cache_root()) as cache:
         os.environ["RAGGED_COMPILE_CACHE_DIR"] = os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         started = {}

@@ -177,13 +177,13 @@ def _attend(
                 value = edit.apply(given.mT, value)
         elif isinstance(edit, Floor):
             bias = None if bias is None else bias.clamp_min(given)
-        elif isinstance(edit, Mask) and edit.fill is not None:
-            visible = ~given if edit.hides else given
-            bias = torch.zeros_like(visible, dtype=dtype) if bias is None else bias
-            bias = torch.where(visible, bias, edit.fill)
         elif isinstance(edit, Mask):
             visible = ~given if edit.hides else given
-            mask = visible if mask is None else mask & visible
+            if edit.fill is None:
+                mask = visible if mask is None else mask & visible
+            else:
+                bias = torch.zeros_like(visible, dtype=dtype) if bias is None else bias
+                bias = torch.where(visible, bias, edit.fill)
         elif isinstance(edit, Bias):
             if not isinstance(given, Tensor):
                 given = query.new_ones(()) * given

@@ -19,8 +19,14 @@ if TYPE_CHECKING:
         record_graphs,
     )
 
-__all__ = ["Compilation", "GraphLog", "assert_matches_eager", "assert_max_graphs", "record_graphs"]
-__all__ += ["read_lines"]
+__all__ = [
+    "Compilation",
+    "GraphLog",
+    "assert_matches_eager",
+    "assert_max_graphs",
+    "read_lines",
+    "record_graphs",
+]
 
 
 def __getattr__(name: str) -> Any:

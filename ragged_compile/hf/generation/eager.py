@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ragged_compile._torch.kernels import GROUPED_MM, may_have_tangents
+from ragged_compile.ops import GROUPED_LINEAR
 from ragged_compile.ops.support import LINEAR
 from ragged_compile.options import Options
 
@@ -92,7 +93,7 @@ class EagerKernels(TorchFunctionMode):
         settings = self.options.freeze, self.options.precision
         self.calls += 1
         if ends is not None:
-            return torch.ops.ragged._grouped_linear.default(x, weight, ends, *settings)
+            return GROUPED_LINEAR(x, weight, ends, *settings)
         if torch.is_autocast_enabled("cpu"):
             x = x.to(torch.get_autocast_dtype("cpu"))
             if weight.dtype not in (x.dtype, torch.float32):

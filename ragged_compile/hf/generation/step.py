@@ -64,13 +64,13 @@ class DecodeStep(nn.Module):
         def run_linked(*given: Any) -> Any:
             if (runner := self._linked.get(bound)) is None:
                 runner = self._linked[bound] = self._link(bound.graph, given, pages)
-            return runner(*given, *(x for side in pages for layer in side for x in _tensors(layer)))
+            return runner(*given, *_every_tensor(pages))
 
         return bound.with_graph(run_linked)(self, inputs, reaches, pages)
 
     def _link(self, graph: Runner, given: Sequence[Any], pages: Any) -> Runner:
         slots = {id(tensor): at for at, tensor in enumerate(given)}
-        planes = [plane for side in pages for layer in side for plane in _tensors(layer)]
+        planes = _every_tensor(pages)
         more = {id(plane): Slot(len(given) + at) for at, plane in enumerate(planes)}
 
         def own(index: int) -> list[Tensor]:
@@ -98,6 +98,11 @@ class DecodeStep(nn.Module):
 def _tensors(held: Sequence[Any]) -> Sequence[Tensor]:
     """Of one layer's entry in a pass's ``pages``."""
     return [*held[:-1], *tensors_of(held[-1])] if len(held) % 2 else held
+
+
+def _every_tensor(pages: Any) -> list[Tensor]:
+    """In the order in which a linked program takes them."""
+    return [x for side in pages for layer in side for x in _tensors(layer)]
 
 
 def run_step(
