@@ -38,8 +38,12 @@ def from_threads(call: Callable[[Any], Any], jobs: Sequence[Any], threads: int) 
 def contenders(
     model: Any, call: Callable[[Any, Any], Any], jobs: Sequence[Any], threads: int, precision: str
 ) -> tuple[Any, dict[str, Callable[[], Any]]]:
+    def twin() -> Any:
+        """With the same weights, since where those lie in memory moves the time."""
+        return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
     calls = {
-        name: partial(call, hf.accelerate(copy.deepcopy(model), freeze=True, **options))
+        name: partial(call, hf.accelerate(twin(), freeze=True, **options))
         for name, options in (
             ("merged", {"precision": precision}),
             ("merge=False", {"precision": precision, "merge": False}),
@@ -47,7 +51,7 @@ def contenders(
     }
     some = jobs[: len(jobs) // 8]
     alone = {name: lambda run=run: list(map(run, some)) for name, run in calls.items()}
-    show(f"one call after another, {precision}", race(alone, rounds=15, tolerance=0), "merge=False")
+    show(f"one call after another, {precision}", race(alone, rounds=25, tolerance=0), "merge=False")
     runs = {name: partial(from_threads, run, jobs, threads) for name, run in calls.items()}
     return calls["merged"].args[0], runs
 

@@ -51,6 +51,15 @@ def is_under_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def dispatch_state() -> tuple[int, int, bool] | None:
+    """What this thread's ops are dispatched by, or None if that includes a mode or a transform."""
+    has_mode = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+    if has_mode or is_under_func_transform() or torch._C._autograd._profiler_enabled():
+        return None
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return keys[0].raw_repr(), keys[1].raw_repr(), torch.is_grad_enabled()
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

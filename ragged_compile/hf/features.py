@@ -36,6 +36,15 @@ def _has_stock_steps(model: nn.Module) -> bool:
     )
 
 
+def is_stock_encoder(model: Any) -> bool:
+    """Whether only the library's own code lies between the texts and the model, and takes text."""
+    if not _has_stock_steps(model) or not {*model.modalities} <= {"text", "message"}:
+        return False
+    first = next(iter(children_of(model).values()))
+    is_inherited = type(model).preprocess is libraries.library_class(model).preprocess  # type: ignore[union-attr]
+    return is_inherited and not any("preprocess" in vars(owner) for owner in (model, first))
+
+
 def drop_unused(model: Any, features: Features, settings: dict[str, Any]) -> None:
     """Remove what ``encode_query`` and ``prompt=`` add, where no step would see it."""
     if ("task" not in settings and "prompt_length" not in features) or not _has_stock_steps(model):
@@ -89,3 +98,11 @@ def with_dummy(features: Features) -> Features:
         found[name] = torch.cat((features[name], features[name]))
     found["attention_mask"][1, 1:].zero_()
     return found
+
+
+def shortest_sequence(features: Features) -> tuple[int, Features]:
+    """Its place in the batch, and its features without the padding."""
+    mask = features["attention_mask"] != 0
+    at = int(mask.sum(1).argmin())
+    own = {name: features[name][at, mask[at]][None] for name in _PER_TOKEN & features.keys()}
+    return at, features | own

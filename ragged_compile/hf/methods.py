@@ -7,24 +7,29 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ragged_compile._torch.frames import Frame
 from ragged_compile._torch.modules import forward_hooks_of
 from ragged_compile.api import compile_with
+from ragged_compile.cache import Bound
 from ragged_compile.frontend.quantised import untraceable_layer
 from ragged_compile.options import Options
+from ragged_compile.runner.program import MOST_SEQUENCES
 
 from . import features, independence, libraries, outputs_used, trainers
 from .graphs import Graphs
+from .merging import NotBatched, check_invariant
 from .outputs_used import Selection
 from .overrides import Override, routes
 from .quirks import register_classes
-from .settled import WALKS, Settled
+from .settled import WALKS, Known, Settled
 
 
 class _Use(NamedTuple):
@@ -32,6 +37,7 @@ class _Use(NamedTuple):
 
     module: nn.Module
     selection: Selection
+    is_merged: bool = False  # whether its batch is made of several calls
 
 
 _use: ContextVar[_Use | None] = ContextVar("use", default=None)
@@ -66,6 +72,8 @@ class _Selected(Graphs):
         padding = options.padding if selection is outputs_used.unknown else "exact"
         super().__init__(selection, dataclasses.replace(options, padding=padding))
         self.selection, self.fullgraph = selection, fullgraph
+        # For each graph, the widest merged batch that has been compared with a text alone.
+        self.widest: weakref.WeakKeyDictionary[Bound, int] = weakref.WeakKeyDictionary()
 
     def compile(self) -> Callable[..., Any]:
         settings = {"fullgraph": self.fullgraph, "isolated": True}
@@ -98,6 +106,8 @@ class CompiledForward(Compiling):
             # A plain dict, whatever kind of mapping the tokenizer returned.
             given = dict(*args)
             features.drop_unused(self.owner, given, inputs)
+            if (use := _use.get()) is not None and use.is_merged and use.module is self.owner:
+                return self._run_merged(graphs, given, inputs)
             is_lone = not (inputs or self.owner.training) and features.is_lone_sequence(given)
             result = self._run_lone(graphs, given) if is_lone else graphs(forward, given, inputs)
         else:
@@ -119,6 +129,26 @@ class CompiledForward(Compiling):
         if bound is None or not (bound.notes["is_independent"] and bound.notes["is_packed"]):
             return graphs(*lone)
         return {name: found[:1] for name, found in bound.run(*paired).items()}
+
+    def _run_merged(self, graphs: _Selected, given: outputs_used.Features, settings: Any) -> Any:
+        """Raises unless each sequence gets the bits that it gets alone."""
+        if settings or not features.is_batch(given):
+            raise NotBatched("the model is given more than tokens")
+        at, shortest = features.shortest_sequence(given)
+        batch, alone = ((self.stock(), x, settings) for x in (given, features.with_dummy(shortest)))
+        bound = graphs.bind(*batch)
+        if bound is None or graphs.bind(*alone) is not bound:
+            raise LookupError("the batch needs another graph than its shortest text")
+        check_invariant(bound)
+        if not (bound.notes["is_independent"] and bound.notes["is_packed"]):
+            raise NotBatched("its texts are not proven independent, or keep their padding")
+        found, width = bound.run(*batch), given["attention_mask"].shape[1]
+        # A model may use its batch's width, but only a greater one could show anything new.
+        if width > max(graphs.widest.get(bound, 0), shortest["attention_mask"].shape[1]):
+            if not all(torch.equal(x[0], found[name][at]) for name, x in bound.run(*alone).items()):
+                raise NotBatched("a text's result depends on its padding")
+            graphs.widest[bound] = width
+        return found
 
     def _selection(self) -> Selection:
         use = _use.get()
@@ -157,18 +187,35 @@ class Entry(Override):
                 Override(self.owner, name).install()
 
     def run(self, /, *args: Any, **keywords: Any) -> Any:
-        selection, is_encoder = self.selection(args, keywords), self.name == "_inference"
-        shortcuts = self._settled.routes(self.owner) if is_encoder else {}
-        token = _use.set(selection and _Use(libraries.module_of(self.owner), selection))
-        routed = routes.set({**routes.get(), **shortcuts})
+        is_encoder = self.name == "_inference"
+        known = self._settled.known(self.owner) if is_encoder else None
+        if known is not None and (kind := self._kind_of(known, args, keywords)) is not None:
+            alone = functools.partial(self._run, known, args, keywords)
+            settings = keywords | {"batch_size": MOST_SEQUENCES}
+            return known.batches.run(
+                args[0], kind, alone, lambda texts: self._run(known, (texts,), settings, True)
+            )
+        result = self._run(known, args, keywords)
+        if is_encoder and known is None and keywords.get("device") is None:
+            self._settled.note(self.owner)
+        return result
+
+    def _kind_of(self, known: Known, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        # A call from inside another would wait for that one.
+        kind = None if _use.get() else known.batches.kind_of(self.owner, args, keywords)
+        forward = vars(self.owner).get("forward")
+        merges = isinstance(forward, CompiledForward) and forward.options.merge
+        return kind if merges and not forward_hooks_of(self.owner) else None
+
+    def _run(self, known: Known | None, args: Any, keywords: Any, is_merged: bool = False) -> Any:
+        selection, module = self.selection(args, keywords), libraries.module_of(self.owner)
+        token = _use.set(selection and _Use(module, selection, is_merged))
+        routed = routes.set({**routes.get(), **(known.routes(self.owner) if known else {})})
         try:
-            result = self.stock()(*args, **keywords)
+            return self.stock()(*args, **keywords)
         finally:
             routes.reset(routed)
             _use.reset(token)
-        if is_encoder and not shortcuts and keywords.get("device") is None:
-            self._settled.note(self.owner)
-        return result
 
 
 class Encode(Entry):

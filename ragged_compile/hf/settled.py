@@ -7,36 +7,46 @@ they take about as long as a short text does.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ragged_compile._torch.modules import attribute_tables
 from ragged_compile.cache.snapshot import Snapshot
 
+from .text_batches import TextBatches
+
 WALKS = ("eval", "_resolve_inference_device")
 _LIBRARIES = ("torch.", "transformers.", "sentence_transformers.")
 
 
-class Settled:
-    def __init__(self) -> None:
-        self._known: tuple[int, Snapshot, Any] | None = None  # for a model's id: with its device
-        self._misses = 0
+class Known(NamedTuple):
+    """A model as the walks have left it."""
+
+    identity: int
+    snapshot: Snapshot
+    device: Any
+    batches: TextBatches
 
     def routes(self, model: nn.Module) -> dict[tuple[int, str], Callable[..., Any]]:
-        """Empty unless the model is as the walks last left it."""
-        known = self._known
-        if known is None or known[0] != id(model) or not known[1].holds():
-            return {}
-
         def resolve(stock: Callable[..., Any], device: Any) -> Any:
-            return known[2] if device is None else stock(device)
+            return self.device if device is None else stock(device)
 
         def set_eval(stock: Callable[[], Any]) -> Any:
             return model if next(first, False) else stock()
 
         first = iter([True])  # a later call comes from the user's code, which may have set train()
         return dict(zip(((id(model), name) for name in WALKS), (set_eval, resolve)))
+
+
+class Settled:
+    def __init__(self) -> None:
+        self._known: Known | None = None
+        self._misses = 0
+
+    def known(self, model: nn.Module) -> Known | None:
+        known = self._known
+        return known if known and known.identity == id(model) and known.snapshot.holds() else None
 
     def note(self, model: Any) -> None:
         """After a call that has made the walks. A model that keeps changing is seldom recorded."""
@@ -53,7 +63,7 @@ class Settled:
                     if tensor is not None and tensor.device != device:
                         return
                     snapshot.hold(tensor)
-        self._known = id(model), snapshot.finish(), device
+        self._known = Known(id(model), snapshot.finish(), device, TextBatches())
 
 
 def _has_stock_modes(module: nn.Module, model: nn.Module) -> bool:

@@ -97,16 +97,20 @@ class _Loader:
                 "because its C++ kernels could not be built for this CPU and this release of "
                 f"torch. {self.core.failure or self.bridge.failure}"
             )
-        features = torch.cpu.get_capabilities()
         core.ragged_start.restype = ctypes.c_void_p
         table = core.ragged_start(
             stable_function("torch_parallel_for"),
             stable_function("torch_get_num_threads"),
-            bool(features.get("amx_bf16") or features.get("bf16")),
+            has_bf16_matrix_unit(),
         )
-        bridge.ragged_register(ctypes.c_void_p(table))
+        bridge.ragged_register(ctypes.c_void_p(table), core.ragged_with_team)
         self.is_connected = True
         return None
+
+
+def has_bf16_matrix_unit() -> bool:
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("amx_bf16") or features.get("bf16"))
 
 
 _loader = _Loader()

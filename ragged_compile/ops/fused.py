@@ -86,6 +86,11 @@ def _rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (wide * cos + turned * sin).to(x.dtype).contiguous()
 
 
+def _pooled_sum(x: Tensor) -> Tensor:
+    """Of ``[batch, length, width]``. Torch's sum takes an order that depends on all three."""
+    return x.sum(1, dtype=torch.float64).to(x.dtype).contiguous()
+
+
 define_raw_op(
     "_norm",
     "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, float eps, bool centered, "
@@ -97,6 +102,14 @@ define_raw_op(
 define_raw_op(
     "_rotary", "(Tensor x, Tensor cos, Tensor sin) -> Tensor", _rotary, _fake_rotary, _rotary
 )
+define_raw_op(
+    "_pooled_sum",
+    "(Tensor x) -> Tensor",
+    _pooled_sum,
+    lambda x: x.new_empty(x.shape[::2]),
+    _pooled_sum,
+)
 
+POOLED_SUM = torch.ops.ragged._pooled_sum.default
 NORM = torch.ops.ragged._norm.default
 ROTARY = torch.ops.ragged._rotary.default

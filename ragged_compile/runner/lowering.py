@@ -19,6 +19,7 @@ from ..rewrite.effects import Effects, is_pure, is_random, viewed_by, written_by
 from ..rewrite.match import fake_value, is_tensor, needs_grad, op_name, operand
 from .expansion import expand_public_ops
 from .fusions import fuse
+from .invariance import op_that_varies
 from .program import ARITHMETIC, GETITEM, Instruction, Program, Slot, slots_in, with_frees
 from .reference import find_function
 from .sizes import share_sizes
@@ -80,6 +81,7 @@ def encode(graph: Graph, constants: torch.nn.Module, has_backward: bool = False)
         outputs=outputs,
         slots=encoder.slots,
         checkpoints=_apart(spans.values(), encoder.writes),
+        varies="autograd" if has_backward else op_that_varies(graph),
     )
 
 

@@ -10,6 +10,8 @@ import torch
 
 from .. import _machine
 from .._torch.kernels import is_in_dispatcher, schema_of
+from ..aten import SHAPE_ONLY, overloads
+from ..aten.rowwise import ALONG_DIMS, is_pointwise
 from ..ops import kernels_available
 from ..ops.library import LIBRARY
 from .program import ARITHMETIC, Instruction, Program, Slot, find_op
@@ -22,6 +24,9 @@ _MEMORY_FORMATS = (
     torch.channels_last,
     torch.channels_last_3d,
 )
+
+_MOVES = "cat stack pad index.Tensor index_put_ index_copy copy_ arange zeros ones full nonzero"
+_LIGHT = (ALONG_DIMS | SHAPE_ONLY | {*overloads(_MOVES)}) - {*overloads("linear")}
 
 LIBRARY.define("_arithmetic(str name, Any[] operands) -> Any")
 LIBRARY.impl(
@@ -44,7 +49,7 @@ def load(program: Program) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     tensors = [slot for slot, is_tensor in enumerate(program.takes_tensor) if is_tensor]
     numbers = [slot for slot, is_tensor in enumerate(program.takes_tensor) if not is_tensor]
     writer = _Writer()
-    writer.code += [program.slots, *_counted(tensors), *_counted(numbers)]
+    writer.code += [program.slots, _is_light(program), *_counted(tensors), *_counted(numbers)]
     writer.code.append(len(program.instructions))
     for instruction in program.instructions:
         writer.instruction(instruction)
@@ -61,6 +66,15 @@ def load(program: Program) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
         return tuple(run_program(loaded, *given, _machine.count_cores() if merges else 0, is_main))
 
     return run
+
+
+def _is_light(program: Program) -> bool:
+    """Whether torch's own ops between the linear layers do little for each element."""
+    names = [instruction.op for instruction in program.instructions]
+    linears = [at for at, name in enumerate(names) if name == "ragged::_linear"] or [0]
+    others = {name for name in names[linears[0] : linears[-1]] if "::" in name}
+    ops = [find_op(name) for name in others if not name.startswith("ragged::")]
+    return all(op.is_view or is_pointwise(op) or op in _LIGHT for op in ops)
 
 
 def _counted(items: Sequence[int]) -> list[int]:

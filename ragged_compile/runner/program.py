@@ -24,6 +24,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 } | {"round": round, "sqrt": math.sqrt}
 # Takes one tensor from a list.
 GETITEM = "getitem"
+# In a batch for which `Program.varies` holds. It is kFewRows in kernels/cpu/linear/floats.h.
+MOST_SEQUENCES = 30
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Program(NamedTuple):
     merges: bool = False  # whether runs from several threads may share their linear layers
     # Runs of instructions whose values are computed again in the backward pass, and not kept.
     checkpoints: tuple[tuple[int, int], ...] = ()
+    varies: str | None = "an op"  # the first that may round a sequence differently in another batch
 
 
 def slots_in(operands: Any) -> list[int]:

@@ -46,7 +46,7 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.setattr(recipes, "SOURCES", tmp_path)
     monkeypatch.setattr(recipes, "PREBUILT", tmp_path / "prebuilt")
     monkeypatch.setattr(build, "_loader", build._Loader())
-    build._loader.bridge.loaded = SimpleNamespace(ragged_register=lambda table: None)
+    build._loader.bridge.loaded = SimpleNamespace(ragged_register=lambda *given: None)
     return tmp_path
 
 

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -44,7 +45,13 @@ class Engine:
         self.known: list[Known] = []
         self._latest: ModelState | None = None
         self.budget = Budget(budget)
+        self.forget_batches()
         _engines.add(self)
+
+    def forget_batches(self) -> None:
+        self.admitting = threading.Lock()
+        # Each `RunningBatch` lives for as long as it has a member.
+        self.batches: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def state_of(self, model: Any) -> ModelState:
         state = self._latest
@@ -62,6 +69,7 @@ def _forget_threads() -> None:
     """In a forked child, the other threads' calls will never end."""
     for engine in _engines:
         engine.budget.forget_threads()
+        engine.forget_batches()
         if (store := engine.prefix_cache) is not None and store.lock.locked():
             engine.prefix_cache = PrefixCache(store.limit)
 

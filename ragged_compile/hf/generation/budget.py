@@ -41,6 +41,10 @@ class Budget:
         measured = self.token_bytes and int(memory_bytes() * MEMORY_SHARE / self.token_bytes)
         return self.stated or measured or FIRST_BUDGET
 
+    @property
+    def searches(self) -> int:
+        return len(self._running)
+
     def admit(self, ticket: Ticket, prompt_length: int) -> None:
         """Wait for room. The caller must `release` the ticket, even if this raises."""
         if self.stated is not None and ticket.tokens > self.stated:

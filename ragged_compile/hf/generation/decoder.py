@@ -12,6 +12,7 @@ from torch import Tensor
 from ragged_compile import report
 from ragged_compile._torch.tracing import CompileError, without_function_mode
 from ragged_compile._torch.trees import map_tensors
+from ragged_compile.cache import Bound
 from ragged_compile.ops.layer_marks import NotLinked
 from ragged_compile.options import is_strict
 from ragged_compile.report.record import GraphBreak
@@ -35,6 +36,7 @@ class PagedDecoder:
         count = len(attempt.state.stack.stubs)
         self.state = PagedState(stock_cache, count, attempt.model.device, is_drafted)
         self.padding_is_dropped = self.counts_positions = False
+        self.bound: Bound | None = None  # of the last pass, if that was one program
 
     def step(self, inputs: Mapping[str, Any]) -> Any:
         """The tables move on only once every layer has run, so a failure leaves them whole."""
@@ -53,7 +55,7 @@ class PagedDecoder:
         return output
 
     def _run(self, inputs: dict[str, Any], reaches: Any, pages: Any, tokens: int) -> Any:
-        attempt, failure = self.attempt, None
+        attempt, failure, self.bound = self.attempt, None, None
         model, kind = attempt.state, (tokens == 1, attempt.state.classes)
         unlinked = attempt.engine.unlinked
         if all(reaches) and self._may_link(tokens) and not (unlinked and kind in unlinked):
@@ -110,13 +112,16 @@ class PagedDecoder:
                 twice = (*map_tensors(_twice, arguments[:2]), pages)
                 bound = graphs.bind(step, *twice)
                 if bound and (output := step.run_alone(bound, arguments, twice)) is not None:
+                    self.bound = bound
                     return output
             with contextlib.suppress(NotLinked), recurrent.kept_on_failure():
-                return graphs.trace(step, *arguments)
+                output = graphs.trace(step, *arguments)
+                self.bound = graphs.bind(step, *arguments)
+                return output
             bound = graphs.bind(step, *arguments)
         recurrent.is_spoiled = bool(recurrent)
         output = bound and step.run(bound, *arguments)
-        recurrent.is_spoiled = False
+        recurrent.is_spoiled, self.bound = False, bound
         return output
 
     def _in_one_form(self, inputs: dict[str, Any], tokens: int) -> dict[str, Any]:

@@ -31,8 +31,9 @@ class Watching(StoppingCriteriaList):
 
     ended: Tensor | None = None
 
-    def __call__(self, *args: Any, **keywords: Any) -> Tensor:
-        found = super().__call__(*args, **keywords)
+    def __call__(self, input_ids: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        # A criterion may keep what it is given, and joining.py makes the loop's own tensor grow.
+        found = super().__call__(input_ids.detach(), *args, **keywords)
         self.ended = found if self.ended is None else self.ended | found
         return found
 

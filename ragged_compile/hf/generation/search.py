@@ -14,8 +14,9 @@ from transformers import DynamicCache, GenerationMixin
 
 from ..independence import Obstacles
 from ..libraries import encoder_of
+from ..merging import NotBatched, lanes
 from ..versions import CACHE
-from . import checks, finished, prefill
+from . import checks, finished, joining, prefill
 from .attempt import Attempt
 from .budget import Ticket
 from .cache import held_dtype
@@ -26,8 +27,13 @@ from .prompts import Prompts
 from .reuse import Reuse
 from .saved_state import SavedState
 
-# The methods that a search calls once each, in this order, before its first forward pass.
-HOOKS = ("_extract_generation_mode_kwargs", "_get_logits_processor", "_get_stopping_criteria")
+# A search calls the first three once each, in this order, and the last before each of its steps.
+HOOKS = (
+    "_extract_generation_mode_kwargs",
+    "_get_logits_processor",
+    "_get_stopping_criteria",
+    "_has_unfinished_sequences",
+)
 # The search hands these on to the model, for which they are not meant.
 _STRAY_INPUTS = ("tokenizer", "assistant_tokenizer")
 _BETWEEN = ("ragged_compile.hf.", "torch.nn.modules.module")
@@ -47,6 +53,7 @@ class Search:
         # Whether to save the model's state before a pass: until a step has left it as it was.
         self.may_change = True
         self.ticket = Ticket(0)
+        self.may_join = False  # a running batch
 
     def routes(self) -> dict[tuple[int, str], Callable[..., Any]]:
         own: list[Any] = [
@@ -54,6 +61,7 @@ class Search:
             self._begin,
             self._choose_processors,
             self._choose_criteria,
+            self._goes_on,
         ]
         found = {(id(self.model), name): route for name, route in zip(("forward", *HOOKS), own)}
         if (encoder := encoder_of(self.model)) is not None:
@@ -65,7 +73,7 @@ class Search:
             self.attempt.engine.failures.forget(self.kind)
             self.prompts.reuse.keep()
         self.prompts = self.sequences = self.criteria = None
-        self.is_paged = False
+        self.is_paged = self.may_join = False
         self.leave_budget()
 
     def leave_budget(self) -> None:
@@ -101,14 +109,24 @@ class Search:
             self.stray = stray - inspect.signature(self.model.forward).parameters.keys()
         # The search pads an ended sequence only if some criterion has an end token.
         pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-        if (
-            self.is_paged
-            and pads
-            and not self._is_drafted
-            and finished.are_results_unread(settings)
-        ):
-            criteria = self.criteria = finished.Watching(criteria)
+        if self.is_paged and not self._is_drafted and settings.get("num_beams", 1) == 1:
+            criteria, self.may_join = finished.Watching(criteria), self.attempt.options.merge
+            self.criteria = criteria if pads and finished.are_results_unread(settings) else None
         return criteria
+
+    def _goes_on(self, stock: Any, has_ended: Any, /, *args: Any, **keywords: Any) -> Any:
+        """With more searches than the cores can run, it takes its steps in a running batch."""
+        is_due = self.may_join and not (has_ended or self.may_change)
+        if is_due and self.prompts is not None and self.attempt.engine.budget.searches > lanes():
+            loop = _calling_frame()
+            try:
+                if self.attempt.state.holds() and self.prompts.decoder.state.follow():
+                    has_ended = joining.stay(self.prompts, self.ticket, self.settings, loop)
+                    self.may_join, has_ended = has_ended is None, bool(has_ended)
+            except NotBatched as reason:
+                self.may_join = False
+                reason.log("generate")
+        return stock(has_ended, *args, **keywords)
 
     def _check(self, settings: Mapping[str, Any]) -> bool:
         try:
@@ -133,7 +151,8 @@ class Search:
         stock = functools.partial(self.attempt.run_eagerly, stock)
         if not self.is_paged:
             return stock(*args, **inputs)
-        if not _is_called_by_the_search():
+        # A logits processor may call the model too, and gets the stock result.
+        if _calling_frame().f_globals.get("__name__") != GenerationMixin.__module__:
             if self.settings.get("guidance_scale", 1) != 1:
                 reason = Unsupported("it has a cache of its own")
                 self.attempt.note("the second pass of guidance_scale runs the stock way", reason)
@@ -221,12 +240,11 @@ class Search:
         return output
 
 
-def _is_called_by_the_search() -> bool:
-    """A logits processor may call the model too, and gets the stock result."""
+def _calling_frame() -> Any:
     frame: Any = sys._getframe()
-    while (home := frame.f_globals.get("__name__", "")).startswith(_BETWEEN):
+    while frame.f_globals.get("__name__", "").startswith(_BETWEEN):
         frame = frame.f_back
-    return home == GenerationMixin.__module__
+    return frame
 
 
 def _is_padded(inputs: Mapping[str, Any]) -> bool:

@@ -39,6 +39,8 @@ class DecodeStep(nn.Module):
         super().__init__()
         self.model, self.layout, self.stack = stack.twin.model, layout, stack
         self._linked: weakref.WeakKeyDictionary[Bound, Runner] = weakref.WeakKeyDictionary()
+        # For a graph of one sequence: the one that gives it the same bits in a batch, or why none.
+        self.in_batches: weakref.WeakKeyDictionary[Bound, Bound | str] = weakref.WeakKeyDictionary()
         self._serves_one: weakref.WeakKeyDictionary[Bound, bool] = weakref.WeakKeyDictionary()
 
     def run_alone(self, bound: Bound, alone: tuple[Any, ...], twice: tuple[Any, ...]) -> Any:

@@ -177,7 +177,8 @@ void guard_derivatives(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 
 }  // namespace
 
-EXPORTED void ragged_register(const Op* ops) {
+EXPORTED void ragged_register(const Op* ops, WithTeam with_team) {
+  core_with_team = with_team;
   using torch::CppFunction;
   static torch::Library library(torch::Library::FRAGMENT, "ragged", {}, __FILE__, __LINE__);
   for (const Op* op = ops; op->name; ++op) {

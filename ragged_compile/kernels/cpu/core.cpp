@@ -18,6 +18,13 @@ EXPORTED const interface::Op* ragged_start(decltype(parallel_for) torch_parallel
   return kOps;
 }
 
+EXPORTED void ragged_with_team(void (*body)(void*), void* context, int64_t has_bf16) {
+  // Products in torch's library need its threads.
+  const Matrix many{.dtype = has_bf16 ? Dtype::BFloat16 : Dtype::Float, .rows = kFewRows + 1};
+  if (choose_arithmetic(many, Precision::Full).kind == Arithmetic::Library) return body(context);
+  with_team(body, context);
+}
+
 EXPORTED void ragged_forget_prepacked(int64_t storage) {
   PrepackedWeights::instance().forget(storage);
 }

@@ -60,4 +60,7 @@ struct Op {
   int64_t (*run)(Host*, const Value* arguments, int64_t count, int64_t* results);
 };
 
+// Calls `body`, which must not throw, with threads at hand for the kernels. See common/team.h.
+using WithTeam = void (*)(void (*body)(void*), void* context, int64_t has_bf16);
+
 }  // namespace ragged::interface

@@ -68,7 +68,7 @@ struct LinearCall {
 inline bool has_bf16_matrix_unit = false;  // set when the core is loaded
 
 Arithmetic choose_arithmetic(const Matrix& x, Precision precision);
-bool prepacking_pays(const LinearCall& call, const Matrix& weight, Precision precision);
+bool takes_a_copy(Arithmetic arithmetic, const Matrix& weight);
 Prepacked prepack_weight(const Matrix& weight, Arithmetic arithmetic);
 // Of two calls on the same weights: whether their rows may run as one, and keep their bits.
 bool sum_alike(const LinearCall& one, const LinearCall& other);

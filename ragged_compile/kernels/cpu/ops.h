@@ -10,6 +10,7 @@
 #include "common/workers.h"
 #include "fused/binding.h"
 #include "fused/dropout.h"
+#include "fused/pooling.h"
 #include "fused/recurrence.h"
 #include "linear/binding.h"
 #include "sharing/equal_rows.h"
@@ -112,6 +113,7 @@ constexpr interface::Op kOps[] = {
     {"_equal_rows", entry<run_equal_rows>},
     {"_norm", entry<run_norm>},
     {"_rotary", entry<run_rotary>},
+    {"_pooled_sum", entry<run_pooled_sum>},
     {"_dropout", entry<run_dropout>},
     {"_delta_step", entry<run_delta_step>},
     {"_short_convolution", entry<run_short_convolution>},

@@ -7,6 +7,7 @@ from ragged_compile.rewrite import Editor
 
 from .activations import fuse_activation, fuse_gate, name_gelu
 from .norms import fuse_norm
+from .pooling import fuse_pooled_sum
 from .recurrence import fuse_delta_step, fuse_short_convolution
 from .rotary import fuse_rotary
 
@@ -17,6 +18,7 @@ FUSIONS = (
     fuse_gate,
     fuse_norm,
     fuse_rotary,
+    fuse_pooled_sum,
     fuse_delta_step,
     fuse_short_convolution,
 )

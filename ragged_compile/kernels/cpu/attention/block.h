@@ -8,6 +8,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "../common/dropout.h"
 #include "../common/functions.h"
 #include "../common/product.h"
 
@@ -295,13 +296,6 @@ class Cover {
   std::vector<int32_t> index_;
 };
 
-// Scrambles a word, as `_mix` in ops/dropout.py does.
-INLINE uint32_t mix(uint32_t word) {
-  word = (word ^ word >> 16) * 0x21F0AAADu;
-  word = (word ^ word >> 15) * 0x735A2D97u;
-  return word ^ word >> 15;
-}
-
 // Each weight's factor under dropout. It is a hash of the seed and the two positions, as in
 // ops/dropout.py, so the backward finds the same factors without storing them.
 inline void dropout_factors(const AttentionCall& call, const Block& block, int64_t query,
@@ -310,11 +304,8 @@ inline void dropout_factors(const AttentionCall& call, const Block& block, int64
   while (call.query_offsets[sequence + 1] <= query) ++sequence;
   const uint32_t seed = call.seeds[sequence * call.query.heads + head];
   const uint32_t stream = mix(seed ^ mix(query_position(call, sequence, query)));
-  const int32_t threshold = call.scoring.dropout_p * (1 << 24);
-  const float factor = call.scoring.dropout_p < 1 ? 1 / (1 - call.scoring.dropout_p) : 0;
-  const auto factor_at = [=](uint32_t key) {
-    return static_cast<int32_t>(mix(stream ^ mix(key)) >> 8) >= threshold ? factor : 0.f;
-  };
+  const Dropout dropout(call.scoring.dropout_p);
+  const auto factor_at = [=](uint32_t key) { return dropout.factor(stream, key); };
   if (!call.key_positions) {
     for (int64_t j = range.begin; j < range.end; ++j) factors[j] = factor_at(block.key + j);
     return;

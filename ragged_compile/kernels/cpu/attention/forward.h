@@ -61,7 +61,7 @@ class Forward {
                         .next = last ? head_of(next, task.head) : head_of(now, head + group_)};
         const KeyRange range = cover_.range(0, step.rows, step.running.peaks);
         if (range.empty()) continue;
-        const bool few = step.rows <= kFewQueryRows && key_stride_ == call_.key.width &&
+        const bool few = are_few(call_, step.rows) && key_stride_ == call_.key.width &&
                          value_stride_ == call_.value.width;
         few ? attend_few(step, range) : attend_many(step, range);
       }

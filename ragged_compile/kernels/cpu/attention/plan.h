@@ -2,9 +2,11 @@
 //
 // With many queries, a bundle is a run of one sequence's queries, and threads take whole bundles.
 // With few, a bundle holds neighbouring sequences whose key rows begin alike (beams), so that they
-// read that prefix once, and threads take parts of its keys. Both change the order of the sums with
-// the rest of the call. A text's result must not depend on its batch, so packed keys, which are
-// those with positions, are spared both.
+// read that prefix once, and threads take parts of its keys.
+//
+// A sequence's result must not depend on its batch. So packed keys, which are those with positions,
+// are summed in one way for any number of queries. A single query that shares no prefix is cut into
+// blocks and parts by its own keys alone, from the first that it sees.
 #pragma once
 
 #include "block.h"
@@ -17,6 +19,11 @@ constexpr int64_t kStagingRows = 12;  // reading a key costs about as much as th
 constexpr int64_t kTasksPerThread = 4;
 constexpr int64_t kBriefRows = 2 * kFewQueryRows;  // up to here, threads share out the keys
 constexpr int64_t kStateFloats = 1 << 15;  // for a task's queries and sums, to stay in the cache
+
+// Whether these rows read their keys in place, which sums them in another order.
+inline bool are_few(const AttentionCall& call, int64_t rows) {
+  return rows <= kFewQueryRows && !call.key_positions;
+}
 
 // Query rows [first, last) and the blocks [block, block_end) that cover their keys.
 struct Bundle {
@@ -41,7 +48,7 @@ class Plan {
     for (int64_t sequence = 0; sequence < call.sequences;) sequence = add_bundles(sequence);
     int64_t total = 0;
     for (const Bundle& bundle : bundles) total += bundle.cost;
-    threads = total < kSerialWork ? 1 : usable_threads();
+    threads = total < kSerialWork ? 1 : usable_;
     const int64_t share = threads == 1 ? total : total / (threads * kTasksPerThread);
     for (size_t i = 0; i < bundles.size(); ++i) add_tasks(i, max(share, kSerialWork / 2));
   }
@@ -55,6 +62,18 @@ class Plan {
   int64_t count_equal(const int64_t* table, int64_t one, int64_t other, int64_t limit) const {
     const int64_t* rows = table + call_.key_offsets[one];
     return std::mismatch(rows, rows + limit, table + call_.key_offsets[other]).first - rows;
+  }
+
+  int64_t left_padding(int64_t sequence) const {
+    const ScoreOperand& mask = call_.mask;
+    if (!mask.data || mask.head_stride || call_.key_positions || call_.scoring.fill != -kInfinity) {
+      return 0;
+    }
+    const int64_t position = query_position(call_, sequence, call_.query_offsets[sequence]);
+    const char* line = mask.data + mask.row(sequence, 0, position);
+    int64_t key = 0;
+    while (key < keys_of(sequence) && !line[key * mask.key_stride]) ++key;
+    return key;
   }
 
   // Returns the next sequence that is in no bundle.
@@ -74,10 +93,12 @@ class Plan {
 
     const int64_t count = offsets[end] - offsets[sequence];
     const int64_t step = count ? ceil_div(count, ceil_div(count, queries_)) : 1;
+    const int64_t start = count == 1 && end == sequence + 1 ? left_padding(sequence) : 0;
     for (int64_t first = offsets[sequence]; first < offsets[end]; first += step) {
       const int64_t last = min(first + step, offsets[end]), block = blocks.size();
       bundles.push_back({.first = first, .last = last, .block = block, .block_end = block});
-      add_blocks({.sequence = sequence, .first = first, .last = last, .count = shared});
+      add_blocks(
+          {.sequence = sequence, .first = first, .last = last, .key = start, .count = shared - start});
       for (int64_t own = sequence; own < end && end > sequence + 1; ++own) {
         add_blocks({.sequence = own,
                     .first = offsets[own],
@@ -92,7 +113,7 @@ class Plan {
   void add_blocks(const Block& span) {
     if (span.first == span.last) return;
     const int64_t rows = (span.last - span.first) * group_;
-    const int64_t step = rows <= kFewQueryRows ? kBlockKeys / 2 : kBlockKeys;
+    const int64_t step = are_few(call_, rows) ? kBlockKeys / 2 : kBlockKeys;
     const int64_t per_key = (call_.key.width + call_.value.width) * (call_.query.heads / group_);
     for (int64_t key = 0; key < span.count; key += step) {
       const int64_t count = min(step, span.count - key);
@@ -116,8 +137,10 @@ class Plan {
     if (rows <= kBriefRows) share *= 2;
     const int64_t pieces = max<int64_t>((bundle.cost + share / 2) / share, 1);
     // Parts of the keys keep each thread on memory of its own, and are cheap to merge for few rows.
-    if (!call_.key_positions && (rows <= kBriefRows || pieces > groups)) {
-      bundle.parts = std::clamp<int64_t>((bundle.block_end - bundle.block) / 2, 1, pieces);
+    const bool is_brief = rows <= kBriefRows || rows == group_;
+    if (!call_.key_positions && (is_brief || pieces > groups)) {
+      const int64_t most = !is_brief ? pieces : usable_ == 1 ? 1 : usable_ * kTasksPerThread / 2;
+      bundle.parts = std::clamp<int64_t>((bundle.block_end - bundle.block) / 2, 1, most);
     }
     if (bundle.parts > 1) {
       bundle.partials = partial_rows;
@@ -137,7 +160,7 @@ class Plan {
   }
 
   const AttentionCall& call_;
-  const int64_t group_, queries_;
+  const int64_t group_, queries_, usable_ = usable_threads();
 };
 
 }  // namespace

@@ -11,6 +11,8 @@
 #include <new>
 #include <vector>
 
+#include "team.h"
+
 #if defined(__SANITIZE_THREAD__)
 #include <sanitizer/tsan_interface.h>
 #endif
@@ -31,7 +33,6 @@ inline bool lost_threads = false;
 inline const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { lost_threads = true; });
 
 // Two functions of torch's stable C API, set when the core is loaded. Both return an error code.
-using Share = void (*)(int64_t begin, int64_t end, void* context);
 inline int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, Share, void* context);
 inline int32_t (*get_num_threads)(uint32_t* count);
 
@@ -76,11 +77,27 @@ void in_parallel(int64_t count, int64_t threads, const Body& body) {
   work.start.release();
   if (min(count, threads) == 1) {
     share(0, count, &work);
+  } else if (Team::led) {
+    Team::led->run(count, ceil_div(count, threads), share, &work);
   } else if (parallel_for(0, count, ceil_div(count, threads), share, &work)) {
     throw std::bad_alloc();  // nothing else can fail there
   }
   work.end.acquire();
   if (work.error) std::rethrow_exception(work.error);
+}
+
+// Calls `body`, which must not throw. Torch's own ops have one thread meanwhile.
+inline void with_team(void (*body)(void*), void* context) {
+  Team team;
+  const int64_t threads = Team::led ? 1 : usable_threads();
+  if (threads == 1) return body(context);
+  in_parallel(threads, threads, [&](int64_t begin, int64_t) {
+    if (begin) return team.help();
+    Team::led = &team;
+    body(context);
+    Team::led = nullptr;
+    team.dismiss();
+  });
 }
 
 // Each thread makes a body, then calls it on the next free task, since tasks differ in length.

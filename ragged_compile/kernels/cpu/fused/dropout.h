@@ -1,8 +1,8 @@
 // Dropout in float32. ops/dropout.py has the formula.
 #pragma once
 
-#include "../attention/block.h"
 #include "../common/arguments.h"
+#include "../common/dropout.h"
 
 namespace ragged {
 namespace {
@@ -18,9 +18,7 @@ Results run_dropout(Arguments arguments) {
     return {};
   }
   x = x.contiguous(), streams = streams.contiguous(), columns = columns.contiguous();
-  const double rate = arguments[3].toDouble();
-  const int32_t threshold = rate * (1 << 24);
-  const float factor = rate < 1 ? 1 / (1 - rate) : 0;
+  const Dropout dropout(arguments[3].toDouble());
   const Tensor output = empty(x.sizes(), kFloat);
   const int64_t* at = columns.const_data_ptr<int64_t>();
   const int64_t threads = 16 * x.numel() < kSerialWork ? 1 : usable_threads();
@@ -29,10 +27,8 @@ Results run_dropout(Arguments arguments) {
       const uint32_t stream = streams.const_data_ptr<int64_t>()[row];
       const float* __restrict given = x.const_data_ptr<float>() + row * width;
       float* __restrict result = output.mutable_data_ptr<float>() + row * width;
-      for (int64_t j = 0; j < width; ++j) {
-        const bool is_kept = static_cast<int32_t>(mix(stream ^ mix(at[j])) >> 8) >= threshold;
-        result[j] = given[j] * (is_kept ? factor : 0.f);
-      }
+      const Dropout own = dropout;
+      for (int64_t j = 0; j < width; ++j) result[j] = given[j] * own.factor(stream, at[j]);
     }
   });
   return {output};

@@ -82,7 +82,7 @@ std::optional<BoundLinear> bind_linear(const Tensor& x, Arguments arguments) {
       if (!bias || bias->columns != weight->rows) return {};
       projection.bias = *bias;
     }
-    if (frozen && prepacking_pays(call, *weight, *precision)) {
+    if (frozen && takes_a_copy(call.arithmetic, *weight)) {
       projection.prepacked = PrepackedWeights::instance().get(weights[i].toTensor(), *weight,
                                                               call.arithmetic, *precision);
     }
@@ -182,7 +182,7 @@ Results run_grouped_linear(Arguments arguments) {
                       .lone_rows = end - start,
                       .output = output.data + start * row_bytes};
       call.arithmetic = choose_arithmetic(call.x, *precision);
-      if (frozen && prepacking_pays(call, weight, *precision)) {
+      if (frozen && takes_a_copy(call.arithmetic, weight)) {
         call.projections[0].prepacked =
             PrepackedWeights::instance().get(weights, weight, call.arithmetic, *precision);
       }

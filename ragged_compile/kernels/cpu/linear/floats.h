@@ -18,7 +18,6 @@ constexpr int64_t kFewRowsDepth = 4096 / kTileColumns;
 // Rows in a block: enough to share the cost of filling a panel, or few enough to stay in L2.
 constexpr int64_t kBlockRows = 1024, kPrepackedBlockRows = 192;
 constexpr int64_t kFewRows = 30;        // up to here, reading the weights sets the pace
-constexpr int64_t kDotsBeatPanels = 6;  // rows up to which only a bfloat16 copy gains anything
 constexpr int64_t kStreamDepth = 16;    // columns of a transposed weight read side by side
 constexpr int64_t kSetBytes = 4096;     // addresses this far apart share a set of L1
 constexpr int64_t kWorthACopy = 128;    // outputs that repay a copy of x

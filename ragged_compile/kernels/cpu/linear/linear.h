@@ -22,12 +22,9 @@ Arithmetic choose_arithmetic(const Matrix& x, Precision precision) {
   return {precision == Precision::BFloat16 ? Arithmetic::RoundedFloats : Arithmetic::Floats};
 }
 
-bool prepacking_pays(const LinearCall& call, const Matrix& weight, Precision precision) {
-  if (call.arithmetic.kind == Arithmetic::Library) return !is_dense(weight, call.arithmetic.dtype);
-  const bool bf16x2 = call.arithmetic.kind == Arithmetic::Bf16x2;
-  return precision != Precision::Full || call.x.rows > kDotsBeatPanels ||
-         choose_form(call, whole_tiles(weight), bf16x2, false) != Form::Dots ||
-         (!bf16x2 && may_fit_bf16(weight));
+// A copy gains few rows no speed, but it gives their sums the order that many rows have.
+bool takes_a_copy(Arithmetic arithmetic, const Matrix& weight) {
+  return arithmetic.kind != Arithmetic::Library || !is_dense(weight, arithmetic.dtype);
 }
 
 Prepacked prepack_weight(const Matrix& weight, Arithmetic arithmetic) {

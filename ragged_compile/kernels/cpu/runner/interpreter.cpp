@@ -12,6 +12,7 @@ class Reader {
   c10::intrusive_ptr<Program> program() {
     auto found = c10::make_intrusive<Program>();
     slot_count_ = found->slots = next();
+    found->is_light = next() != 0;
     found->tensor_slots = slots();
     found->number_slots = slots();
     for (int64_t left = next(); left > 0; --left) found->instructions.push_back(instruction());

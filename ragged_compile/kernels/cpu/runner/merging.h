@@ -17,6 +17,7 @@
 #include <list>
 #include <map>
 
+#include "../interface.h"
 #include "program.h"
 
 namespace ragged {
@@ -36,9 +37,31 @@ bool is_same(const IValue& one, const IValue& other) {
                           a.strides() == b.strides());
 }
 
+interface::WithTeam core_with_team = nullptr;
+
+// It follows from a run's own inputs, since torch's ops may round differently on one thread.
+enum class Threads { Torch, Team, TeamForBf16 };
+
+template <typename Body>
+void with(Threads threads, Body body) {
+  if (threads == Threads::Torch) return body();
+  std::exception_ptr error;
+  auto guarded = [&] {
+    try {
+      body();
+    } catch (...) {
+      error = std::current_exception();
+    }
+  };
+  const auto call = [](void* given) { (*static_cast<decltype(guarded)*>(given))(); };
+  core_with_team(call, &guarded, threads == Threads::TeamForBf16);
+  if (error) std::rethrow_exception(error);
+}
+
 struct Caller {
   Run& run;
   const bool is_main;
+  const Threads threads;
   bool is_waiting = false, is_through = false;
   std::exception_ptr error;
   std::condition_variable woken;
@@ -50,6 +73,7 @@ using Route = std::pair<const void*, size_t>;
 
 struct Group {
   Route route;
+  Threads threads;
   int64_t rows = 0;
   std::vector<Caller*> callers;
   size_t linear = 0;  // which of its programs' linear layers comes next
@@ -114,11 +138,8 @@ class Queue {
       wake_a_leader();
       if (group) {
         lock.unlock();
-        const auto start = std::chrono::steady_clock::now();
-        group->step();
-        const auto taken = std::chrono::steady_clock::now() - start;
+        with(group->threads, [&] { lead(own, group); });
         lock.lock();
-        end_step(*group, taken);
       } else {
         own.is_waiting = true;
         own.woken.wait(lock);
@@ -129,12 +150,31 @@ class Queue {
   }
 
  private:
+  // Steps this group, and any next one that takes the same threads.
+  void lead(Caller& own, Group* group) {
+    const Threads threads = group->threads;
+    while (true) {
+      const auto start = std::chrono::steady_clock::now();
+      group->step();
+      const auto taken = std::chrono::steady_clock::now() - start;
+      std::lock_guard lock(mutex_);
+      end_step(*group, taken);
+      group = own.is_through ? nullptr : next_for(own);
+      if (!group || group->threads != threads) return;
+      start_step(*group);
+      wake_a_leader();
+    }
+  }
+
   void join(Caller& caller, Route route, int64_t rows) {
     const bool is_large = rows > kGroupRows / 2;
     auto group = std::ranges::find_if(groups_, [&](const Group& other) {
-      return !is_large && !other.is_started && other.route == route && other.rows + rows <= kGroupRows;
+      return !is_large && !other.is_started && other.route == route &&
+             other.threads == caller.threads && other.rows + rows <= kGroupRows;
     });
-    if (group == groups_.end()) group = groups_.insert(group, {is_large ? Route{} : route});
+    if (group == groups_.end()) {
+      group = groups_.insert(group, {is_large ? Route{} : route, caller.threads});
+    }
     group->callers.push_back(&caller);
     group->rows += rows;
   }
@@ -224,14 +264,20 @@ void run_linears_with_others(Run& run, int64_t cores, bool is_main) {
   const c10::DispatchKeySet own_handlers(
       {c10::DispatchKey::Python, c10::DispatchKey::FuncTorchDynamicLayerFrontMode});
   const bool has_handler = c10::impl::tls_local_dispatch_key_set().included_.has_any(own_handlers);
-  if (!cores || linears.empty() || is_inside || has_handler) return;
+  if (linears.empty() || is_inside || has_handler) return;
   run.advance_to(linears[0]);
   const IValue x = run.argument(0), weights = run.argument(1);
   if (!x.toTensor().dim() || weights.toListRef().empty()) return;
   const int64_t rows = x.toTensor().numel() / std::max<int64_t>(x.toTensor().size(-1), 1);
   const Route route(weights.toListRef()[0].toTensor().const_data_ptr(), linears.size());
 
-  Caller caller{run, is_main};
+  const at::ScalarType type = x.toTensor().scalar_type();
+  const bool has_bf16 = type == at::kBFloat16 || run.argument(6).toStringRef() == "bfloat16";
+  const bool is_brief = run.program.is_light && rows <= kGroupRows && type != at::kDouble;
+  const Threads threads = !is_brief ? Threads::Torch : has_bf16 ? Threads::TeamForBf16 : Threads::Team;
+  if (!cores) return with(threads, [&] { run.advance_to(linears.back() + 1); });
+
+  Caller caller{run, is_main, threads};
   {
     is_inside = true;
     const auto leave = c10::make_scope_exit([] { is_inside = false; });

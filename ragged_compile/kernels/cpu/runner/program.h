@@ -78,6 +78,7 @@ struct Instruction {
 
 struct Program : torch::CustomClassHolder {
   int64_t slots;
+  bool is_light;  // whether torch's own ops between its linear layers can do with one thread
   std::vector<int64_t> tensor_slots, number_slots;
   std::vector<Instruction> instructions;
   std::vector<Operand> outputs;
