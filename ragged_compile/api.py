@@ -27,8 +27,10 @@ from .report.varying import for_varying_sizes
 
 
 class _Backend:
-    def __init__(self, options: Options, *, isolated: bool, adaptive: bool) -> None:
-        self.options, self.isolated = options, isolated
+    def __init__(
+        self, options: Options, *, isolated: bool, adaptive: bool, generate: Any = None
+    ) -> None:
+        self.options, self.isolated, self.generate = options, isolated, generate
         self.scalars = ScalarTracker() if adaptive else None
         # Dynamo wraps the backend, and copies only what is in the instance's own dict.
         self.__name__ = "ragged"
@@ -40,7 +42,7 @@ class _Backend:
         refuse_doubtful_sizes(module)
         if self.scalars is not None:
             self.scalars.restart_if_varying()
-        return compile_graph(module, inputs, self.options)
+        return compile_graph(module, inputs, self.options, self.generate)
 
     def __eq__(self, other: object) -> bool:
         """Dynamo reuses a graph only for an equal backend."""
@@ -86,6 +88,7 @@ def compile_with(
     dynamic: bool | None = True,
     isolated: bool = False,
     shelf: Shelf | None = None,
+    generate: Any = None,
 ) -> Any:
     """An isolated model has a recompile limit of its own, and shares no graph with another."""
     if not callable(model):
@@ -94,7 +97,7 @@ def compile_with(
     if options.precision != "full" and isinstance(model, torch.nn.Module):
         move_to_file(model.parameters())
     fullgraph = fullgraph or options.padding == "ignore"
-    backend = _Backend(options, isolated=isolated, adaptive=dynamic is not False)
+    backend = _Backend(options, isolated=isolated, adaptive=dynamic is not False, generate=generate)
     # With dynamic=None, Dynamo learns which sizes vary from the graphs that it traces.
     attend_frames(backend, None if dynamic is None else options, backend.scalars, shelf)
     return compiler.optimize(

@@ -148,14 +148,10 @@ def _automatic(
     return compiled
 
 
-def only_runner(
-    module: GraphModule, inputs: Sequence[Any], options: Options, rewrite: Rewrite
-) -> Callable[..., Any]:
+def only_runner(module: GraphModule, rewrite: Rewrite, *, at_any_speed: bool) -> Runner:
     """For a graph that is of use only as a program. Raises `Refusal`."""
     _check_runnable(module, rewrite)
-    if needs_gradients(module):
-        raise Refusal("the graph needs gradients")
-    compiled, _ = _with_runner(rewrite, has_choice=False)
+    compiled, _ = _with_runner(rewrite, has_choice=not at_any_speed)
     if not isinstance(compiled, Runner):
         raise Refusal("the graph holds a tensor of its own")
     rewrite.choices.append(Remark("runner", True, "runs the graph as one program"))
@@ -222,8 +218,8 @@ def cache_key(options: Options) -> str:
 
 
 def usable(options: Options, inputs: Sequence[Any]) -> Options:
-    """Inductor's own settings select it. It needs a C++ compiler for any graph on the CPU."""
-    if options.codegen == "auto" and (options.mode is not None or options.inductor):
+    """Inductor needs a C++ compiler for any graph on the CPU."""
+    if options.codegen == "auto" and not options.may_use_runner:
         options = dataclasses.replace(options, codegen="inductor")
     on_cpu = all(given.is_cpu for given in inputs if isinstance(given, torch.Tensor))
     if options.codegen != "inductor" or not on_cpu or compiler.has_cpp_compiler():

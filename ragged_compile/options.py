@@ -62,6 +62,11 @@ class Options:
         return cls(**values)
 
     @property
+    def may_use_runner(self) -> bool:
+        """Inductor's own settings select it."""
+        return self.codegen == "auto" and self.mode is None and not self.inductor
+
+    @property
     def uses_cuda_graphs(self) -> bool:
         by_mode = self.mode in ("reduce-overhead", "max-autotune")
         return bool(self.inductor.get("triton.cudagraphs", by_mode))

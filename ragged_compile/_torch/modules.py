@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -61,6 +62,17 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
         *every_module._global_forward_hooks.values(),
         *module._forward_hooks.values(),
     ]
+
+
+def drop_forward_hooks(copy: nn.Module) -> None:
+    """From a shallow copy, and not from its original."""
+    vars(copy).update({name: OrderedDict() for name in FORWARD_HOOKS})
+
+
+def has_hooks(module: nn.Module) -> bool:
+    backward = module._backward_hooks or module._backward_pre_hooks
+    of_all = every_module._global_backward_hooks or every_module._global_backward_pre_hooks
+    return bool(forward_hooks_of(module) or backward or of_all)
 
 
 def attribute_tables(owner: object) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -72,12 +73,14 @@ def traced_code() -> list[types.CodeType]:
     return _output().tracing_context.traced_code
 
 
-def changes_python_state() -> bool:
+def changes_python_state(apart_from: tuple[type, ...] = ()) -> bool:
     """Whether the function being compiled changes an object that it did not make itself."""
     effects = _output().side_effects
 
     def is_harmless(variable: Any) -> bool:
         if isinstance(variable.mutation_type, (AttributeMutationNew, ValueMutationNew)):
+            return True
+        if isinstance(getattr(variable, "value", None), apart_from):
             return True
         # A global that is set and then put back, as by a context manager.
         stored = effects.store_attr_mutations.get(variable)
@@ -118,6 +121,15 @@ def owners_asked_for(names: Sequence[str]) -> Iterator[Any]:
             yield read_source(output, source.base)
 
 
+def strings_read() -> Iterator[str]:
+    """Those on whose value the trace depends."""
+    output = _output()
+    for guard in output.guards:
+        is_constant = guard.create_fn_name() in ("CONSTANT_MATCH", "EQUALS_MATCH")
+        if is_constant and type(value := read_source(output, guard.originating_source)) is str:
+            yield value
+
+
 def known_of_sizes() -> tuple[list[str], list[str]]:
     """The conditions that the trace has put on its symbols, and their ranges."""
     shape_env = _output().shape_env
@@ -142,3 +154,14 @@ def describe_graph(module: GraphModule, inputs: Sequence[Any]) -> object:
         raise NotStorable("it calls an op of another library")
     kinds = [type(given).__name__ for given in inputs]
     return module.graph.python_code("self").src, described, kinds
+
+
+def cause_of(error: Exception) -> str:
+    """Dynamo's long message ends with the error that the model's code raised, and with its line."""
+    message = str(error).strip()
+    error = getattr(error, "inner_exception", error)
+    inner = re.search(r"(?:raised exception|\): got) (\w+\(.*)", message)
+    cause = inner[1] if inner else str(error).strip().partition("\n")[0] or type(error).__name__
+    frames = re.findall(r'File ".*?([^/]+/[^/]+)", line (\d+)', message)
+    place = ", at {}:{}".format(*frames[-1]) if frames else ""
+    return f"{cause}{place}"

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ragged_compile import report
 from ragged_compile._torch.frames import Frame
 from ragged_compile._torch.modules import forward_hooks_of
 from ragged_compile.api import compile_with
@@ -98,7 +100,7 @@ class CompiledForward(Compiling):
         self.fullgraph = fullgraph
 
     def run(self, /, *args: Any, **inputs: Any) -> Any:
-        selection, forward = self._selection(), self.stock()
+        selection = self._selection()
         graphs = self.shelves.get(name := selection.__name__) or self.shelve(
             name, _Selected(selection, self.options, self.fullgraph)
         )
@@ -109,12 +111,27 @@ class CompiledForward(Compiling):
             if (use := _use.get()) is not None and use.is_merged and use.module is self.owner:
                 return self._run_merged(graphs, given, inputs)
             is_lone = not (inputs or self.owner.training) and features.is_lone_sequence(given)
-            result = self._run_lone(graphs, given) if is_lone else graphs(forward, given, inputs)
+            result = self._run_lone(graphs, given) if is_lone else self._run(graphs, given, inputs)
         else:
-            result = graphs(forward, args, inputs)
+            result = self._run(graphs, args, inputs)
         if not self.has_run:
-            self.has_run, self.notice = True, None if graphs.count else _why_uncompiled(self.owner)
+            has_graph = any(shelf.count for shelf in list(self.shelves.values()))
+            self.has_run, self.notice = True, None if has_graph else _why_uncompiled(self.owner)
         return result
+
+    def _run(self, graphs: _Selected, *given: Any) -> Any:
+        whole, options = functools.partial(graphs, self.stock(), *given), graphs.options
+        # A report describes every layer.
+        may_shorten = self.owner.training and options.may_use_runner and not report.is_recorded()
+        if not may_shorten or self.replaced is not None or "transformers" not in sys.modules:
+            return whole()
+        from .repeated_layers import RepeatedLayers, ShortGraphs  # imports transformers
+
+        short = self.shelves.get(name := f"{graphs.selection.__name__}, short") or self.shelve(
+            name, ShortGraphs(graphs.selection, options)
+        )
+        repeated = vars(self).setdefault("_repeated", RepeatedLayers())
+        return repeated.run(self.owner, short, given, whole)
 
     def _run_lone(self, graphs: Graphs, given: outputs_used.Features) -> Any:
         """Beside a dummy sequence, where that is proven unseen and cheap, to save a graph."""

@@ -28,6 +28,7 @@ class _Call:
     kind: Hashable
     turn: threading.Lock = field(default_factory=threading.Lock)
     batch: list[_Call] = field(default_factory=list)  # the calls that it is to run
+    later: list[_Call] = field(default_factory=list)  # those of its batch that are still asleep
     result: Tensor | None = None
 
 
@@ -77,14 +78,20 @@ class TextBatches:
             if call.batch:
                 self._run_batch(call.batch, merged)
         finally:
-            if batch := call.batch:
-                call.batch = []
-                with self._lock:
-                    self._running -= 1
-                    self._start_batch()
-                for other in batch[1:]:
-                    other.turn.release()
+            call.batch = []
+            self._pass_on(call.later)
         return alone() if call.result is None else call.result
+
+    def _pass_on(self, later: list[_Call]) -> None:
+        """Each call of a batch wakes the next, so that they do not fight over the GIL.
+
+        The last frees the lane. By then the others may be back, and so fill the next batch.
+        """
+        if later:
+            return later.pop().turn.release()
+        with self._lock:
+            self._running -= 1
+            self._start_batch()
 
     def _start_batch(self) -> None:
         """The call that has waited longest leads it."""
@@ -96,6 +103,9 @@ class TextBatches:
                     leader.batch.append(call)
                     room -= len(call.texts)
             self._waiting = [call for call in self._waiting if call not in leader.batch]
+            later = leader.batch[:0:-1]
+            for call in leader.batch:
+                call.later = later
             leader.turn.release()
 
     def _run_batch(self, batch: list[_Call], merged: Callable[[list[str]], Tensor]) -> None:

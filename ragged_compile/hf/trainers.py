@@ -7,6 +7,10 @@ import functools
 import sys
 from types import CodeType, FrameType
 
+from torch import nn
+
+from ragged_compile._torch.modules import forward_hooks_of
+
 from . import outputs_used
 from .outputs_used import Selection
 
@@ -24,7 +28,7 @@ def selection_of_caller() -> Selection | None:
     """None unless only a library's own code lies between its training step and the model."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and _home(frame).startswith(_BETWEEN):
-        if getattr(frame.f_locals.get("self"), "_forward_hooks", None):
+        if isinstance(caller := frame.f_locals.get("self"), nn.Module) and forward_hooks_of(caller):
             return None
         frame = frame.f_back
     if frame is None:

@@ -6,14 +6,16 @@ own padding, is proven in hf/independence.py. A batch has up to `program.MOST_SE
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from .._torch.graphs import arguments, tensors_in
-from .._torch.shapes import symbols_in
+from .._torch.shapes import expression, symbols_in
 from ..aten import CASTS, COPIES, MASKED_FILLS, SHAPE_ONLY, WHERES, overloads
 from ..kernels.build import has_bf16_matrix_unit
 from ..ops import layer_marks
@@ -39,11 +41,18 @@ _WIDEST_ROW = 32768  # torch may share a wider one among its threads
 
 def op_that_varies(graph: Graph) -> str | None:
     """The first op whose rounding may depend on the batch, in a graph that is ready to run."""
-    calls = (node for node in graph.nodes if node.op == "call_function")
-    return next((op_name(node) for node in calls if not _is_invariant(node)), None)
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    batch = {_sequences_of_a_step(node) for node in calls} - {None}
+    return next((op_name(node) for node in calls if not _is_invariant(node, batch)), None)
 
 
-def _is_invariant(node: Node) -> bool:
+def _sequences_of_a_step(node: Node) -> Any:
+    """Their number, if this is attention with one query for each."""
+    sizes = shape(operand(node)) if node.target is ragged._attention.default else ()
+    return expression(sizes[0]) if len(sizes) == 4 and is_one(sizes[1]) else None
+
+
+def _is_invariant(node: Node, batch: set[Any]) -> bool:
     tensors = tensors_in([fake_value(value) for value in (node, *node.all_input_nodes)])
     if node.target in _ALWAYS or getattr(node.target, "is_view", False):
         return True
@@ -61,20 +70,20 @@ def _is_invariant(node: Node) -> bool:
         is_last = dims in (-1, x.dim() - 1, [-1], [x.dim() - 1]) and is_one(x.stride(-1))
         return is_last and isinstance(x.shape[-1], int) and x.shape[-1] < _WIDEST_ROW
     if node.target is ragged._linear.default:
-        return _has_one_order(node)
+        return _has_one_order(node, batch)
     if node.target is ragged._attention.default:
         # kernels/cpu/attention/plan.h says which calls it sums in one order.
         named = arguments(node)
-        is_step = len(shape(named["query"])) == 4 and is_one(shape(named["query"])[1])
+        is_step = _sequences_of_a_step(node) is not None
         hides_keys = named["mask"] is not None and named["fill"] == -torch.inf
         return named["key_positions"] is not None or (is_step and hides_keys)
     return False
 
 
-def _has_one_order(linear: Node) -> bool:
+def _has_one_order(linear: Node, batch: set[Any]) -> bool:
     """The kernel has one for few rows, and one for a prepacked weight. Torch's library has none."""
     x, (*_, is_frozen, precision) = fake_value(operand(linear)), arguments(linear).values()
     is_bf16 = precision == "bfloat16" or x.dtype == torch.bfloat16
     has_library = sys.platform == "darwin" or (is_bf16 and has_bf16_matrix_unit())
-    has_a_row_each = x.dim() == 3 and is_one(x.shape[1])
+    has_a_row_each = expression(math.prod(x.shape[:-1])) in batch
     return has_a_row_each or precision in ("int8", "int4") or (is_frozen and not has_library)

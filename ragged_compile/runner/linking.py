@@ -13,7 +13,7 @@ from ..ops import layer_marks
 from ..rewrite import Refusal, provably
 from ..rewrite.effects import viewed_by, written_by
 from ..rewrite.match import fake_value, is_one, same_sizes
-from .program import GETITEM, Instruction, Program, Slot, slots_in, with_frees
+from .program import GETITEM, Instruction, Program, Slot, described, renamed, slots_in, with_frees
 
 _MARKS = layer_marks.ENTER, layer_marks.LEAVE, layer_marks.REPEAT
 _ENTER, _LEAVE, _REPEAT = (op.name() for op in _MARKS)
@@ -63,14 +63,14 @@ def link(program: Program, more_inputs: int, swaps: Swaps) -> Program:
             continue
         _, given, layer, first = step.arguments
         start, end = marks[_ENTER, first], marks[_LEAVE, first]
-        own = {**swaps(layer, first), steps[start].results[0]: _renamed(given, names)}
+        own = {**swaps(layer, first), steps[start].results[0]: renamed(given, names)}
         # The layer is what depends on its arguments or its weights, and what it has written.
         for at, inner in enumerate(steps[:end]):
             is_inside = at > start and not inner.is_shareable
             if at != start and (is_inside or not own.keys().isdisjoint(reads[at])):
                 linker.add(inner, ChainMap(own, names))
-        names[step.results[0]] = _renamed(steps[end].arguments[0], ChainMap(own, names))
-    outputs = tuple(_renamed(program.outputs, names))
+        names[step.results[0]] = renamed(steps[end].arguments[0], ChainMap(own, names))
+    outputs = tuple(renamed(program.outputs, names))
     instructions = with_frees(linker.instructions, outputs)
     return Program(takes_tensor, instructions, outputs, linker.slots, program.merges)
 
@@ -83,13 +83,13 @@ class _Linker:
 
     def add(self, step: Instruction, names: MutableMapping[int, Any]) -> None:
         """``names`` says what has become of each of the program's slots, and gains the results."""
-        arguments = tuple(_renamed(step.arguments, names))
+        arguments = tuple(renamed(step.arguments, names))
         if step.op in (_ENTER, _LEAVE):
             names[step.results[0]] = arguments[0]
         elif step.op == GETITEM and isinstance(arguments[0], list):
             names[step.results[0]] = arguments[0][arguments[1]]
         else:
-            key = (step.op, _described(arguments))
+            key = (step.op, described(arguments))
             results = self._computed.get(key) if step.is_shareable else None
             if results is None:
                 results = tuple(range(self.slots, self.slots + len(step.results)))
@@ -98,16 +98,3 @@ class _Linker:
                 if step.is_shareable:
                     self._computed[key] = results
             names.update(zip(step.results, map(Slot, results)))
-
-
-def _renamed(operand: Any, names: Mapping[int, Any]) -> Any:
-    if isinstance(operand, list | tuple):
-        return [_renamed(item, names) for item in operand]
-    return names[operand.index] if isinstance(operand, Slot) else operand
-
-
-def _described(operand: Any) -> Hashable:
-    """``repr`` tells 1 from 1.0 and True."""
-    if isinstance(operand, list | tuple):
-        return tuple(map(_described, operand))
-    return id(operand) if isinstance(operand, Tensor) else repr(operand)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -62,6 +62,19 @@ def slots_in(operands: Any) -> list[int]:
     if isinstance(operands, list | tuple):
         return [slot for item in operands for slot in slots_in(item)]
     return [operands.index] if isinstance(operands, Slot) else []
+
+
+def renamed(operand: Any, names: Mapping[int, Any]) -> Any:
+    if isinstance(operand, list | tuple):
+        return [renamed(item, names) for item in operand]
+    return names[operand.index] if isinstance(operand, Slot) else operand
+
+
+def described(operand: Any) -> Hashable:
+    """``repr`` tells 1 from 1.0 and True."""
+    if isinstance(operand, list | tuple):
+        return tuple(map(described, operand))
+    return id(operand) if isinstance(operand, torch.Tensor) else repr(operand)
 
 
 def with_frees(instructions: list[Instruction], outputs: Any) -> tuple[Instruction, ...]:

@@ -21,4 +21,4 @@ class Runner:
         return self._run(inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self.program,)
+        return type(self), (self.program,)

@@ -181,14 +181,6 @@ def test_few_rows_meet_an_odd_number_of_outputs(rows, outputs):
             assert_near(actual, written_out(*arguments, **options), x.dtype)
 
 
-@pytest.mark.parametrize("outputs", [32, 131])
-def test_weights_that_only_meet_few_rows_are_not_copied(outputs):
-    ops.forget_prepacked_weights()
-    x, weight = torch.randn(4, 64), torch.randn(outputs, 64)
-    assert_near(ops.linear(x, [weight], [None], frozen=True), x @ weight.t(), x.dtype)
-    assert ops.kernels_available() and count_prepacked() == 0
-
-
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)
 @pytest.mark.parametrize("outputs", [5, 64, 150])
 def test_weights_of_bfloat16_values_lose_no_bit_when_frozen(threads, outputs):

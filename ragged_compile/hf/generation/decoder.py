@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ragged_compile import report
-from ragged_compile._torch.tracing import CompileError, without_function_mode
+from ragged_compile._torch.tracing import CompileError, cause_of, without_function_mode
 from ragged_compile._torch.trees import map_tensors
 from ragged_compile.cache import Bound
 from ragged_compile.ops.layer_marks import NotLinked
@@ -24,7 +24,6 @@ from . import prefill
 from .attempt import Attempt
 from .cache import PagedLayer, PagedState
 from .checks import Unsupported
-from .failures import cause_of
 from .layer import run_layer
 from .passing import LayerStub, Pass
 from .step import MOST_TRACED
@@ -81,10 +80,9 @@ class PagedDecoder:
         return output
 
     def _may_link(self, tokens: int) -> bool:
-        model, options = self.attempt.state, self.options
-        is_runner = options.codegen == "auto" and options.mode is None and not options.inductor
+        model = self.attempt.state
         return (
-            is_runner
+            self.options.may_use_runner
             and model.is_recorded
             and model.stack.kinds <= MOST_TRACED
             and model.stack.is_plain

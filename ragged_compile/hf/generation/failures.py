@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from ragged_compile._torch.tracing import CompileError, TooManyGraphs
+from ragged_compile._torch.tracing import CompileError, TooManyGraphs, cause_of
 
 from .checks import Unsupported
 from .graphs import MOST_GRAPHS
@@ -49,14 +48,3 @@ def reason_for(error: Exception) -> str:
     if isinstance(error, TooManyGraphs):
         return f"its layers already have {MOST_GRAPHS} graphs, and this call needs another"
     return f"a layer could not be compiled for this call ({cause_of(error)})"
-
-
-def cause_of(error: Exception) -> str:
-    """Dynamo's long message ends with the error that the model's code raised, and with its line."""
-    message = str(error).strip()
-    error = getattr(error, "inner_exception", error)
-    inner = re.search(r"(?:raised exception|\): got) (\w+\(.*)", message)
-    cause = inner[1] if inner else str(error).strip().partition("\n")[0] or type(error).__name__
-    frames = re.findall(r'File ".*?([^/]+/[^/]+)", line (\d+)', message)
-    place = ", at {}:{}".format(*frames[-1]) if frames else ""
-    return f"{cause}{place}"

@@ -15,11 +15,12 @@ from ragged_compile.compiling import attend_frames, compile_graph
 from ragged_compile.frontend.dynamic_scalars import ScalarTracker
 from ragged_compile.ops.layer_marks import REPEAT
 from ragged_compile.options import Options
+from ragged_compile.rewrite import Refusal
 from ragged_compile.runner import linking
 
 from ..graphs import Graphs
+from ..layers import NUMBER
 from .layer import run_encoder, run_layer
-from .stack import NUMBER
 from .step import run_step
 
 # Kinds of layer, times one sequence or more, a mask or none, each dtype and each adapter.
@@ -70,7 +71,9 @@ class _Step(_Whole):
         repeats = len(module.graph.find_nodes(op="call_function", target=REPEAT))
 
         def as_program(*given: Any) -> Callable[..., Any]:
-            runner, rewrite = codegen.only_runner(*given), given[-1]
+            if codegen.needs_gradients(module):
+                raise Refusal("the graph needs gradients")
+            runner = codegen.only_runner(module, rewrite := given[-1], at_any_speed=True)
             linking.check_marks(rewrite().graph, repeats)
             return runner
 

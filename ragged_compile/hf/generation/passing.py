@@ -1,6 +1,6 @@
 """A forward pass in which the model's own code runs, and we are handed each call of a layer.
 
-Dynamo traces everything here but `Twin`'s constructor, which makes the copy that such a pass runs.
+Dynamo traces everything here.
 """
 
 from __future__ import annotations
@@ -10,8 +10,6 @@ from typing import Any
 
 from torch import nn
 from transformers.cache_utils import Cache, DynamicLayer
-
-from ragged_compile._torch.modules import children_of, shallow_copy
 
 from ..versions import CACHE
 from .checks import Unsupported
@@ -95,27 +93,3 @@ class LayerStub:
             raise Unsupported("the model does not run each layer once, in order and with the cache")
         passing.layers_run += 1
         return passing.call_layer(self, call)
-
-
-class Twin:
-    """Shallow copies of the modules on the way to the layers, so that the model never changes."""
-
-    def __init__(self, modules: Mapping[str, nn.Module], stubs: Mapping[str, LayerStub]) -> None:
-        copies: dict[str, nn.Module] = {}
-        for path, module in modules.items():
-            if any(f"{wanted}.".startswith(f"{path}.") for wanted in stubs) or not path:
-                copy = copies[path] = shallow_copy(module)
-                vars(copy).pop("forward", None)
-                vars(copy).update({"forward": stubs[path].forward} if path in stubs else {})
-                parent, _, name = path.rpartition(".")
-                if path:
-                    children_of(copies[parent])[name] = copy
-        self.model = copies[""]
-        self._states = [(vars(modules[at]), vars(c), vars(c).copy()) for at, c in copies.items()]
-
-    def pass_on_changes(self) -> None:
-        """Set on the model what a pass has set on its copy."""
-        for original, state, before in self._states:
-            for name, held in state.items():
-                if before.get(name, before) is not held:
-                    original[name] = before[name] = held

@@ -16,10 +16,13 @@ from torch import Tensor
 
 
 def _banning(scores: Tensor, tokens: Tensor, is_active: bool) -> Tensor:
-    if not is_active:
-        return scores.clone()
-    tokens = tokens.flatten().to(scores.device).long()
-    return scores.index_fill(-1, tokens[(tokens >= 0) & (tokens < scores.shape[-1])], -math.inf)
+    is_plain = scores.is_cpu and scores.dtype == torch.float32
+    # Torch would wake its threads for this copy.
+    found = torch.from_numpy(scores.numpy().copy()) if is_plain else scores.clone()
+    known = [int(token) for token in tokens.flatten().tolist() if 0 <= token < scores.shape[-1]]
+    if is_active and known:
+        found.index_fill_(-1, found.new_tensor(known, dtype=torch.int64), -math.inf)
+    return found
 
 
 class _MinLength(stock.MinLengthLogitsProcessor):

@@ -22,6 +22,7 @@ from ragged_compile.rewrite import Refusal
 from ragged_compile.runner import Runner, linking
 from ragged_compile.runner.program import Slot
 
+from ..layers import are_same, check_numbers_are_unread, flattened, swapped
 from ..recurrent import tensors_of
 from .checks import Unsupported
 from .layer import Layout, Reach, run_layer
@@ -91,10 +92,8 @@ class DecodeStep(nn.Module):
         """For the backend to call. A copy of a layer's instructions does nothing in Python."""
         if tracing.changes_python_state():
             raise Refusal("the model changes its own attributes")
-        stubs = [stub for stub in self.stack.stubs if stub.kind is not None]
-        inner = {id(module) for stub in stubs for module in stub.layer.modules()}
-        if any(id(owner) in inner for owner in tracing.owners_asked_for(self.stack.numbering)):
-            raise Refusal("a layer computes with its number")
+        repeated = [stub.layer for stub in self.stack.stubs if stub.kind is not None]
+        check_numbers_are_unread(repeated, self.stack.numbering)
 
 
 def _tensors(held: Sequence[Any]) -> Sequence[Tensor]:
@@ -129,31 +128,31 @@ class _TracedPass(Pass):
         shared = [x for x in keywords.values() if isinstance(x, Mapping)]
         held = [item for mapping in shared for item in mapping.values()]
         others = [x for x in keywords.values() if not isinstance(x, Mapping)]
-        given, numbers, form = _flattened((*before, *after, *others))
+        given, numbers, form = flattened((*before, *after, *others))
         form += f"{len(held)} "
         places = self.layout.places
         form += f"{stub.kind} {places[0][index]} {places[-1][index]} {name} {len(before)}"
         form += " ".join(keywords)
         if form in self.firsts:
             first, same_numbers, same_held, entered, result, made = self.firsts[form]
-            if held and not _are_same(held, same_held):
+            if held and not are_same(held, same_held):
                 raise Unsupported("layers of one kind read the keys and values of different layers")
             if numbers and numbers != same_numbers:
                 raise Unsupported("layers of one kind are given different numbers")
             found = REPEAT(made, given, index, first)
             is_alone = isinstance(result, Tensor) and len(made) == 1
-            return found[0] if is_alone else _swapped(result, entered + made, given + found)
+            return found[0] if is_alone else swapped(result, entered + made, given + found)
         entered = list(ENTER(given, index))
-        before, after = _swapped(before, given, entered), _swapped(after, given, entered)
-        keywords = {key: _swapped(value, given, entered) for key, value in keywords.items()}
+        before, after = swapped(before, given, entered), swapped(after, given, entered)
+        keywords = {key: swapped(value, given, entered) for key, value in keywords.items()}
         result = self._trace(stub, (before, after, keywords, name))
-        if shared and not _are_same(held, [x for mapping in shared for x in mapping.values()]):
+        if shared and not are_same(held, [x for mapping in shared for x in mapping.values()]):
             raise Unsupported("several layers of one kind hand on their keys and values")
-        inner = [x for x in _flattened((result,))[0] if _swapped(x, entered, given) is x]
+        inner = [x for x in flattened((result,))[0] if swapped(x, entered, given) is x]
         made = list(LEAVE(inner, index))
-        result = _swapped(result, inner, made)
+        result = swapped(result, inner, made)
         self.firsts[form] = index, numbers, held, entered, result, made
-        return _swapped(result, entered, given)
+        return swapped(result, entered, given)
 
     def _trace(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
         before, after, keywords, name = call
@@ -162,36 +161,3 @@ class _TracedPass(Pass):
         if len(updates[0]) != (0 if pages[0] is None else 1):
             raise Unsupported("a layer does not update the cache once in each step")
         return result
-
-
-def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    ours, theirs = _flattened(first)[0], _flattened(second)[0]
-    return len(ours) == len(theirs) and all([x is y for x, y in zip(ours, theirs)])  # noqa: C419
-
-
-def _flattened(values: Sequence[Any]) -> tuple[list[Tensor], list[Any], str]:
-    """The tensors, the numbers, which may be symbols, and a description of the rest."""
-    tensors, numbers, form = [], [], ""
-    for value in values:
-        for leaf in value if type(value) is tuple else (value,):
-            if isinstance(leaf, Tensor):
-                tensors.append(leaf)
-                form += f"{leaf.dtype} "
-            elif leaf is None or isinstance(leaf, (bool, str)):
-                form += f"{leaf!r} "
-            elif isinstance(leaf, (int, float)):
-                numbers.append(leaf)
-                form += "number "
-            else:
-                raise Unsupported("a layer takes or gives more than tensors, tuples and constants")
-        form += "), " if type(value) is tuple else ", "
-    return tensors, numbers, form
-
-
-def _swapped(tree: Any, old: list[Tensor], new: list[Tensor]) -> Any:
-    if type(tree) is tuple:
-        return tuple([_swapped(item, old, new) for item in tree])
-    for before, after in zip(old, new) if isinstance(tree, Tensor) else ():
-        if before is tree:
-            return after
-    return tree
