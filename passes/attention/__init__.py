@@ -108,8 +108,8 @@ class UnfusedAttention:
 def fuse_attention(editor: Editor) -> None:
     apply(editor, _fuse)
     apply(editor, split_mask_from_bias)
-    apply(editor, partial(state_structure, editor))
     apply(editor, partial(skip_other_sequences, editor))
+    apply(editor, partial(state_structure, editor))
 
 
 def _fuse(node: Node) -> Replacement | None:

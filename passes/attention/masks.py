@@ -121,24 +121,44 @@ def state_structure(editor: Editor, node: Node) -> Replacement | None:
 
 
 def skip_other_sequences(editor: Editor, node: Node) -> Replacement | None:
-    """SDPA(mask=(own[query] == own[key]) & rest) -> dense_attention(mask=the same)
+    """attention(mask=labels[query] == labels[key]) -> attention within each label's rows
 
-    Such a mask keeps the sequences of one row apart. Our kernel skips the blocks that it hides.
+    Such a mask keeps the sequences of one row apart, as ``position_ids`` can pack them.
     """
-    call = match_attention(node) if node.target is SDPA else None
-    if call is None or call.mask is None or call.bias or not _takes_settings(call, node):
+    call = match_attention(node)
+    if call is None or call.mask is None or call.bias or call.dropout_p or call.fill > -math.inf:
         return None
-    prover = MaskProver(editor.effects.writes, shape(call.query)[-2], shape(call.key)[-2])
-    terms = [mask for mask, negated in prover.structure(call.mask).rest if not negated]
-    is_segmented = any(calls(mask, (aten.eq.Tensor,)) for mask in terms)
-    if not is_segmented or not ATTENTION_KERNEL.runs_on(fake_value(node).device):
+    length = shape(call.query)[-2]
+    if not _takes_settings(call, node) or not provably(length == shape(call.key)[-2]):
+        return None
+    prover = MaskProver(editor.effects.writes, length, length)
+    prover = prover.with_places(prover.structure(call.mask).rest)
+    lowest, highest, rest = prover.structure(call.mask)
+    causal, window = highest == 0, None if lowest == -math.inf else int(-lowest)
+    is_band = lowest <= 0 and (causal or highest == -lowest)
+    labels = prover.labels_of(rest[0]) if len(rest) == 1 and is_band else None
+    is_whole = all(same_sizes(shape(x)[:1], shape(node)[:1]) for x in (call.key, call.value))
+    if labels is None or not (is_whole and ATTENTION_KERNEL.runs_on(fake_value(node).device)):
         return None
 
-    def attend(operands: list[Tensor], mask: Tensor, seeds: Tensor | None) -> Tensor:
-        return ops.dense_attention(*operands, mask=mask, seeds=seeds, **call.settings)
+    def attend(operands: list[Tensor], labels: Tensor, given: Tensor | None) -> Tensor:
+        batch, _, length, _ = operands[0].shape
+        labels, places = labels.reshape(-1, length).expand(batch, length).sort(stable=True)
+        starts = torch.arange(batch, device=labels.device)[:, None] * length
+        rows, places = (places + starts).flatten(), places.flatten()
+        if given is not None:
+            places = given.reshape(-1, length).expand(batch, length).flatten()[rows]
+        # Each row stands for a sequence, which is empty unless the row is the first of its label.
+        ends = (torch.searchsorted(labels, labels, right=True) + starts).flatten()
+        offsets = torch.nn.functional.pad(ends, (1, 0))
+        query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in operands)
+        settings = replace(call, causal=causal, window=window).settings
+        settings |= {"key_rows": rows, "query_positions": places, "key_positions": places}
+        found = ops.attention(query[rows], key, value, offsets, offsets, **settings)
+        return found[rows.argsort()].unflatten(0, (batch, length)).transpose(1, 2)
 
-    inputs = [call.query, call.key, call.value], call.mask, call.seeds
-    return Replacement(attend, inputs, "skips the keys of the other sequences in a packed row")
+    inputs = [call.query, call.key, call.value], labels, prover.places
+    return Replacement(attend, inputs, "attends within each sequence of a packed row")
 
 
 def _takes_settings(call: Attention, node: Node) -> bool:

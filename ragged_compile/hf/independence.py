@@ -152,6 +152,8 @@ def _of_generator(model: Any, dependence: Dependence, outputs: Any) -> Obstacles
             model, run(slice(1, 2), 1)[0, -1], logits[1, -1]
         ):
             return Obstacles(None, *["its results depend on the padding"] * 2)
+        if any(map(recurrent.grows, getattr(cache, "layers", ()))):
+            return Obstacles(None, *["its compressed keys follow the length of the batch"] * 2)
         if any(map(recurrent.is_recurrent, getattr(cache, "layers", ()))):
             reason = None if _pads_leave_no_state(model, ids) else "its padding leaves some state"
             return Obstacles(None, reason, "it has recurrent state")

@@ -1,6 +1,7 @@
 """The state of recurrent and convolution layers, which stays in the stock cache's own tensors.
 
-It has one row for each sequence, and the model overwrites it in place, as it does in stock.
+It has one row for each sequence, and the model overwrites it in place, as it does in stock. The
+compressed keys of sparse attention are kept in the same way, although they grow.
 """
 
 from __future__ import annotations
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
+from .versions import COMPRESSED
+
 # What a layer that also attends has for that. The rest of a layer is values, and dicts of values.
 _OF_ATTENTION = frozenset(
     """keys values held planes is_initialized cumulative_length sliding_window
@@ -22,7 +25,19 @@ State = dict[str, Any]
 
 
 def is_recurrent(layer: Any) -> bool:
-    return isinstance(layer, LinearAttentionLayer)
+    return isinstance(layer, (LinearAttentionLayer, *COMPRESSED))
+
+
+def grows(layer: Any) -> bool:
+    return isinstance(layer, COMPRESSED)
+
+
+def reorder(layer: Any, rows: Tensor) -> None:
+    if not grows(layer):
+        return LinearAttentionLayer.reorder_cache(layer, rows)
+    vars(layer).update(
+        _combined(lambda x: x.index_select(0, rows) if x.dim() else x, _state_of(layer))
+    )
 
 
 def _state_of(layer: Any) -> State:
@@ -69,8 +84,9 @@ class RecurrentState:
         return [_combined(Tensor.clone, _state_of(layer)) for layer in self.layers]
 
     def set(self, states: Sequence[State]) -> None:
+        """It takes the tensors over."""
         for layer, state in zip(self.layers, states):
-            vars(layer).update(_combined(Tensor.clone, state))
+            vars(layer).update(state)
 
     @contextmanager
     def kept_on_failure(self) -> Iterator[None]:
@@ -84,7 +100,7 @@ class RecurrentState:
 
     def reorder(self, rows: Tensor) -> None:
         for layer in self.layers:
-            LinearAttentionLayer.reorder_cache(layer, rows)
+            reorder(layer, rows)
 
     def join(self, parts: Sequence[Sequence[State]], sequences: Sequence[int], length: int) -> None:
         """From prompts that ran apart, whose rows are those sequences, as if padded to a length."""

@@ -64,7 +64,7 @@ def _is_invariant(node: Node, batch: set[Any]) -> bool:
     if node.target in (aten.index_put_.default, aten.index_put.default):
         return not arguments(node)["accumulate"]
     if node.target is aten.pow.Tensor_Scalar:
-        return node.args[1] == 2
+        return arguments(node)["exponent"] == 2
     if node.target in _ALONG_A_ROW:
         x, dims = fake_value(operand(node)), arguments(node)["dim"]
         is_last = dims in (-1, x.dim() - 1, [-1], [x.dim() - 1]) and is_one(x.stride(-1))

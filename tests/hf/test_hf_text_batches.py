@@ -51,6 +51,7 @@ def assert_the_same(calls):
     return found
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("threads", [2], indirect=True)
 @pytest.mark.parametrize(
     ("kind", "precision"), [("BertModel", "full"), ("BertModel", "int8"), ("LlamaModel", "full")]

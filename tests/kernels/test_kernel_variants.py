@@ -21,6 +21,8 @@ TESTS = [
     *(HERE.parent / "ops" / f"test_{op}_op.py" for op in OPS),
     HERE.parent / "runner" / "test_runner_execution.py",
     HERE.parent / "runner" / "test_recurrence.py",
+    HERE.parent / "runner" / "test_invariance.py",
+    f"{HERE.parent / 'runner' / 'test_merging.py'}::test_a_team_gives_the_bits_of_one_thread",
     f"{HERE / 'test_kernel_build.py'}::test_threads_may_call_the_kernels_at_once",
 ]
 # The sets go from the newest to the oldest, and a CPU that has one has all that follow.

@@ -51,6 +51,23 @@ def test_a_row_has_the_same_bits_beside_any_others(frozen, precision, dtype, thr
             assert result.untyped_storage().nbytes() == result.nbytes
 
 
+@pytest.mark.parametrize("threads", [2, 5], indirect=True)
+@pytest.mark.parametrize("merges", [False, True])
+def test_a_team_gives_the_bits_of_one_thread(merges, threads):
+    """Between its linear layers, a short run keeps the threads. An error must let them go."""
+    first, second = torch.randn(2, 512, 512)
+    picking = Instruction("aten::index_select", (Slot(2), 0, Slot(1)), (3,))
+    steps = linear(0, first, 2), picking, linear(3, second, 4)
+    runner = Runner(Program((True, True), steps, (Slot(4),), 5, merges=merges))
+    x, rows = torch.randn(9, 512), torch.arange(9).flip(0)
+    expected = ops.linear(ops.linear(x, [first], [None])[rows], [second], [None])
+    for _ in range(5):
+        calls = [functools.partial(runner, x, rows + 9 * (at == 1)) for at in range(3)]
+        fine, failed, other = together(calls)
+        assert torch.equal(fine.result()[0], expected) and torch.equal(other.result()[0], expected)
+        assert isinstance(failed.exception(), IndexError)
+
+
 def mixing_rows():
     """Its rows are not independent, which merging does not need."""
 

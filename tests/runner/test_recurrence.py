@@ -51,3 +51,13 @@ def test_a_short_convolution_of_each_channel(settings, is_fused, has_bias, ops_r
         for b, n in [(2, 7), (3, 40)]
     ]
     assert ("_short_convolution" in ops_run(convolve, *calls)) == is_fused
+
+
+@pytest.mark.parametrize("threads", [1, 3], indirect=True)
+@pytest.mark.parametrize(("depth", "width", "decays"), [(32, 150, 1), (5, 3, 5), (16, 64, 16)])
+def test_a_scan_equals_its_steps(depth, width, decays, threads):
+    key, query = torch.nn.functional.normalize(torch.randn(2, 2, 40, 3, depth), dim=-1)
+    decay, beta, value = (torch.rand(2, 40, 3, size) for size in (decays, 1, width))
+    operands = torch.randn(2, 3, depth, width), decay, key, value, beta, query
+    expected = torch.ops.ragged._delta_scan_reference(*operands)
+    torch.testing.assert_close(torch.ops.ragged._delta_scan(*operands), expected)

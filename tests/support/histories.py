@@ -3,6 +3,7 @@
 python tests/support/histories.py FIRST_SEED LAST_SEED STEPS
 """
 
+import collections
 import contextlib
 import copy
 import pickle
@@ -15,11 +16,13 @@ from pathlib import Path
 
 import peft
 import torch
+from crowds import one_lane
 from edits import EDITS, parts_of, with_probes
 from forcing import runner_forced
-from hf_generation import END, VOCABULARY, batch, small_model
+from hf_generation import END, LLAMA, VOCABULARY, batch, small_model
 from hf_models import TEXTS, save
 from sentence_transformers import SentenceTransformer
+from transformers import DynamicCache
 
 import ragged_compile
 from ragged_compile import hf
@@ -27,8 +30,8 @@ from ragged_compile.hf.versions import CACHE
 
 CLOSE = {"rtol": 2e-3, "atol": 2e-3}
 # How often each step is drawn, in a thousand. Those that may compile are the rare ones.
-WEIGHTS = {"call": 860, "threads": 40, "interrupt": 40, "train": 25, "switch": 10}
-WEIGHTS |= {"edit": 10, "callback": 3, "shallow": 6, "copy": 2, "pickle": 2, "restart": 2}
+WEIGHTS = {"call": 890, "threads": 40, "interrupt": 35, "train": 20, "switch": 10}
+WEIGHTS |= {"edit": 2, "callback": 0.5, "shallow": 1.5, "copy": 0.3, "pickle": 0.3, "restart": 0.4}
 # Undoing it changes the order of the parameters, and leaves a class that cannot be pickled.
 _LASTING = {"parametrization"}
 
@@ -45,9 +48,9 @@ def _generate(model, inputs, **settings):
 class Chat:
     """A decoder with two adapters."""
 
-    def build(self):
-        model = small_model("llama", attn_implementation="sdpa")
-        model.model.layers, model.config.num_hidden_layers = model.model.layers[:2], 2
+    def build(self, **config):
+        settings = LLAMA | {"num_hidden_layers": 2} | config
+        model = small_model("llama", settings, attn_implementation="sdpa")
         with_probes(model, ("up_proj",))
         adapter = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
         model = peft.get_peft_model(model, adapter)
@@ -55,7 +58,8 @@ class Chat:
         return model.eval()
 
     def draw_call(self, draw):
-        lengths, kind = _lengths(draw), draw.choice(["forward", "greedy", "beams", "ended", "turn"])
+        kinds = ["forward", "greedy", "beams", "ended", "turn", "chat", "own cache"]
+        lengths, kind = _lengths(draw), draw.choice(kinds)
 
         @torch.no_grad()
         def call(model):
@@ -65,10 +69,19 @@ class Chat:
             if kind == "ended":
                 allowed = lambda row, _: range(3, VOCABULARY) if row else [END]  # noqa: E731
                 return model.generate(**inputs, max_new_tokens=3, prefix_allowed_tokens_fn=allowed)
+            if kind == "chat":  # which may join a running batch
+                return model.generate(**batch(model, lengths[:1]), max_new_tokens=5)
+            if kind == "own cache":
+                cache = DynamicCache(config=model.config)
+                is_full = [lambda *_: cache.get_seq_length() > max(lengths)]
+                return _generate(model, inputs, **{CACHE: cache}, stopping_criteria=is_full).logits
             found = _generate(model, inputs, num_beams=1 + (kind == "beams"), min_new_tokens=3)
             if kind == "turn":
                 mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 3), value=1)
-                cache = pickle.loads(pickle.dumps(found[CACHE])) if lengths[0] % 2 else found[CACHE]
+                cache = found[CACHE]
+                if lengths[0] % 2:
+                    assert b"ragged_compile" not in (saved := pickle.dumps(cache)), "a saved cache"
+                    cache = pickle.loads(saved)
                 inputs = {"input_ids": found.sequences, "attention_mask": mask, CACHE: cache}
                 found = _generate(model, inputs)
             return found.sequences, found.logits
@@ -121,16 +134,17 @@ class Search:
 
 
 class History:
-    def __init__(self, seed, weights=WEIGHTS):
+    def __init__(self, seed, weights=WEIGHTS, edits=None, **config):
+        self.edits = edits or sorted(EDITS.keys() - _LASTING)
         self.draw, self.weights, self.log = random.Random(seed), weights, []
         self.kind = (Chat, Search)[seed % 2]()
         self.options = {"freeze": seed % 4 > 1}
         self.options |= {"prefix_cache_tokens": 64} if seed % 4 == 2 else {}
-        self.stock = self.kind.build()
+        self.stock = self.kind.build(**config)
         self.ours = hf.accelerate(copy.deepcopy(self.stock), **self.options)
 
     def run(self, steps):
-        with warnings.catch_warnings(), runner_forced():
+        with warnings.catch_warnings(), runner_forced(), one_lane():
             warnings.simplefilter("ignore")
             while len(self.log) < steps:
                 self.step(self.weights)
@@ -160,23 +174,28 @@ class History:
 
     def interrupt(self):
         """At one of our calls into C, with the traceback held as a notebook holds it."""
-        call, left = self.kind.draw_call(self.draw), int(4000 ** self.draw.random())
-        call(self.ours)  # so that nothing is left to compile
+        call, seen, stop = self.kind.draw_call(self.draw), 0, None
 
         def count(frame, event, _):
-            nonlocal left
+            nonlocal seen
             is_ours = event == "c_call" and "/ragged_compile/" in frame.f_code.co_filename
-            if is_ours and (left := left - 1) == 0:
+            if is_ours and (seen := seen + 1) == stop:
                 raise KeyboardInterrupt
 
-        sys.setprofile(count)
-        try:
-            with torch.enable_grad():
-                call(self.ours)
-        except KeyboardInterrupt as error:
-            self.held = error
-        finally:
-            sys.setprofile(None)
+        call(self.ours)  # so that nothing is left to compile
+        for _ in range(2):  # The first time, the calls are only counted.
+            self.weights_changed()  # which empties any prefix cache
+            sys.setprofile(count)
+            try:
+                with torch.enable_grad():
+                    call(self.ours)
+            except KeyboardInterrupt as error:
+                self.held = error
+            finally:
+                sys.setprofile(None)
+            # Often near either end, where things are set up and put away.
+            gap = int(max(seen, 1) ** self.draw.random())
+            seen, stop = 0, self.draw.choice([gap, seen + 1 - gap])
         self.call()
 
     def train(self):
@@ -211,14 +230,14 @@ class History:
             self.weights_changed()
 
     def edit(self):
-        with self.edited(self.draw.choice(sorted(EDITS.keys() - _LASTING)), self.stock, self.ours):
+        with self.edited(self.draw.choice(self.edits), self.stock, self.ours):
             for _ in range(self.draw.randint(1, 4)):
                 self.step({"call": 10, "threads": 1, "restart": 1})
         self.call()
 
     def callback(self):
         """An edit in the middle of a search."""
-        name = self.draw.choice(sorted(EDITS.keys() - _LASTING))
+        name = self.draw.choice(self.edits)
 
         def run(model):
             with contextlib.ExitStack() as edits:
@@ -261,5 +280,6 @@ if __name__ == "__main__":
     first, last, steps = map(int, sys.argv[1:])
     for seed in range(first, last):
         torch.compiler.reset()
-        History(seed).run(steps)
-        print(f"seed {seed}: {steps} steps agree", flush=True)
+        (history := History(seed)).run(steps)
+        kinds = collections.Counter(name.partition(":")[0] for name in history.log)
+        print(f"seed {seed}: {len(history.log)} steps agree: {dict(kinds)}", flush=True)

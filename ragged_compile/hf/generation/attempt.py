@@ -82,6 +82,7 @@ class Attempt:
         self.model, self.engine, self.state = model, engine, engine.state_of(model)
         self.options, self.compiled = engine.options, engine.compiled
         self.notices: dict[str, str] = {}  # each with any advice
+        self.fallbacks: set[str] = set()  # the notices that say that something runs the stock way
         self._changes = 0
         self.kernels = EagerKernels(self.state.addresses, self.options)
         # Whisper encodes its audio again after it has told the language, and at each temperature.
@@ -127,13 +128,18 @@ class Attempt:
         outputs = None if is_text else inputs["encoder_outputs"]
         return self.state.known.prove(lambda: of_generator(self.model, outputs))
 
-    def note(self, what: str, failure: Exception) -> None:
-        self.notices[f"{what}, because {reason_for(failure)}"] = getattr(failure, "advice", "")
+    def note(self, what: str, failure: Exception) -> str:
+        notice = f"{what}, because {reason_for(failure)}"
+        self.notices[notice] = getattr(failure, "advice", "")
+        return notice
+
+    def note_fallback(self, part: str, failure: Exception) -> None:
+        self.fallbacks.add(self.note(f"{part} runs the stock way", failure))
 
     def warning_for(self, notice: str) -> str:
         """With what is lost, and what to do."""
         precision, lost = self.options.precision, ""
-        if "the stock way" in notice:
+        if notice in self.fallbacks:
             kept = "Its linear layers still run on our kernels"
             kept += f", in {precision}" * (precision != "full")
             if not self.kernels.calls:
@@ -150,7 +156,7 @@ class Attempt:
         if is_strict() and not isinstance(failure, Unsupported):
             raise failure
         self.engine.failures.add(kind, failure)
-        self.note(f"{part} runs the stock way", failure)
+        self.note_fallback(part, failure)
         return output
 
     def kind_of(self, inputs: Mapping[str, Any]) -> Hashable:

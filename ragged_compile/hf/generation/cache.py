@@ -80,7 +80,7 @@ class PagedLayer:
         self.shared, self.stock = shared, stock
         self.planes: list[int] = []
         # The stock layer, for a traced layer to use, if it holds anything else or nothing.
-        self.other = [stock] if shared is None or is_recurrent(stock) else []
+        self.other = stock if shared is None or is_recurrent(stock) else None
 
     @property
     def pages(self) -> list[Tensor]:

@@ -77,7 +77,7 @@ class PagedGenerate(Compiling):
         if refusal is None and not search.has_begun:
             refusal = Unsupported(f"{type(self.owner).__name__} has a search of its own")
         if refusal is not None:
-            attempt.note("generate runs the stock way", refusal)
+            attempt.note_fallback("generate", refusal)
         self.latest_notices = tuple(attempt.notices)
         # Only now, so that bad input gets the model's own error and nothing else.
         for notice in self.latest_notices:

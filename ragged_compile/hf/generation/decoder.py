@@ -18,7 +18,7 @@ from ragged_compile.options import is_strict
 from ragged_compile.report.record import GraphBreak
 from ragged_compile.rewrite import Refusal
 
-from ..recurrent import form_of, is_recurrent
+from ..recurrent import form_of, grows, is_recurrent
 from ..versions import CACHE
 from . import prefill
 from .attempt import Attempt
@@ -47,7 +47,7 @@ class PagedDecoder:
                 if shared.table is not None:
                     shared.begin_step(sequences, tokens)
             reaches = [shared.reach for shared in state.tables]
-            pages = [[layer.pages + layer.other for layer in side] for side in state.sides]
+            pages = [[(layer.pages, layer.other) for layer in side] for side in state.sides]
             output = self._run(inputs, reaches, pages, tokens)
         for shared in state.tables:
             shared.end_step()
@@ -93,6 +93,8 @@ class PagedDecoder:
         """Only the state of a layer that is traced has guards."""
         forms: dict[int, Any] = {}
         for stub, layer in zip(self.attempt.state.stack.stubs, self.state.sides[0]):
+            if grows(layer.stock):
+                return False
             if stub.kind is not None and is_recurrent(layer.stock):
                 form = form_of(layer.stock)
                 if forms.setdefault(stub.kind, form) != form:
@@ -155,7 +157,8 @@ class _LayerByLayer(Pass):
         pages, other = self.cache_of(stub.index)
         # A recurrent layer loops over the length of a prompt, so that no one graph could serve.
         if is_recurrent(other) and self.is_prefill:
-            result, updates, length_reads = run_layer(stub.layer, *call, pages, other)
+            layer = decoder.attempt.state.for_prefill(stub.layer)
+            result, updates, length_reads = run_layer(layer, *call, pages, other)
         else:
             graphs = compiled.prefill_layer if pages[0] is None else compiled.decode_layer
             with without_function_mode():

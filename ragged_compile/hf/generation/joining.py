@@ -57,7 +57,7 @@ def stay(prompts: Prompts, ticket: Ticket, settings: Mapping[str, Any], loop: An
     member = Member(
         decoder,
         tokens.detach(),
-        functools.partial(_choose, local["logits_processor"], settings.get("do_sample")),
+        functools.partial(_choose, local["logits_processor"], bool(settings.get("do_sample"))),
         lambda found: any([bool(each(found, None)) for each in stock]),  # noqa: C419
         keeps_pages=has_callbacks or prompts.reuse.store is not None,
     )
@@ -85,7 +85,7 @@ def stay(prompts: Prompts, ticket: Ticket, settings: Mapping[str, Any], loop: An
         prompts.reuse.label_step({"input_ids": found[:, start - 1 : -1], "position_ids": places})
         update = decoder.attempt.model._update_model_kwargs_for_generation
         given.update(update({}, given, num_new_tokens=length - start))
-    tokens.set_(found)  # type: ignore[call-overload]
+    tokens.set_(found)
     return is_over
 
 

@@ -56,6 +56,9 @@ class _LayerCache(Cache):
     def has_previous_state(self, layer_idx: int | None = None, **keywords: Any) -> bool:
         return Cache(layers=[self.other]).has_previous_state(0, **keywords)
 
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self.get_seq_length()
+
 
 class _EmptyCache(_LayerCache):
     """In the prefill, the new keys and values are their own pages. The caller stores them."""
@@ -71,11 +74,15 @@ class _EmptyCache(_LayerCache):
             return keys, values
         sequences, tokens = states[0].shape[:2]
         table = torch.arange(sequences * tokens, device=keys.device).view(sequences, tokens)
-        return tuple([READ(state.flatten(0, 1), None, table).transpose(1, 2) for state in states])
+        pages = [READ(state.flatten(0, 1), None, table) for state in states]
+        return tuple([each.transpose(1, 2).contiguous() for each in pages])
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         self.length_reads.append(None)
         return 0 if self.other is None else self.other.get_seq_length()
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return query_length, 0
 
 
 class _PagedCache(_LayerCache):
@@ -99,11 +106,16 @@ class _PagedCache(_LayerCache):
         torch.index_put_(self.key_pages, (self.reach.new,), keys.transpose(1, 2))
         torch.index_put_(self.value_pages, (self.reach.new,), values.transpose(1, 2))
         self.updates.append(())
-        return self.keys, self.values
+        # As stock's are, since a model may view them. The paging pass removes the copies.
+        return self.keys.contiguous(), self.values.contiguous()
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         kept, dropped = self.reach.kept, self.reach.dropped
         return kept if dropped is None else kept + dropped
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        dropped = self.reach.dropped
+        return self.reach.kept + query_length, 0 if dropped is None else dropped
 
 
 class _SameForEveryLayer:

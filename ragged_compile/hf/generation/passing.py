@@ -38,14 +38,14 @@ class _Sizes(DynamicLayer):
 
 class Pass:
     def __init__(self, layout: Layout, reaches: Sequence[Reach | None], pages: Any) -> None:
-        """For each side and layer, ``pages`` has any keys and values, and then any stock layer."""
+        """For each side and layer, ``pages`` has a pair: its planes, and its `PagedLayer.other`."""
         self.layout, self.reaches, self.pages = layout, reaches, pages
         self.layers_run = 0
 
     def run(self, model: nn.Module, inputs: Mapping[str, Any]) -> Any:
         sizes = [_Sizes(*given) for given in zip(self.layout.windows, self.reaches)]
         sides = [
-            Cache(layers=[side[i][0] if at is None else sizes[at] for i, at in enumerate(places)])
+            Cache(layers=[side[i][1] if at is None else sizes[at] for i, at in enumerate(places)])
             for places, side in zip(self.layout.places, self.pages)
         ]
         cache = sides[0] if len(sides) == 1 else WithCrossAttention(*sides)
@@ -61,11 +61,10 @@ class Pass:
         places = [places[index] for places in self.layout.places]
         reaches = [None if at is None else self.reaches[at] for at in places]
         pages = [
-            None if reach is None else (side[index][0], side[index][1], reach)
+            None if reach is None else (*side[index][0], reach)
             for side, reach in zip(self.pages, reaches)
         ]
-        own = self.pages[0][index]
-        return pages, own[-1] if len(own) % 2 else None
+        return pages, self.pages[0][index][1]
 
     def call_layer(self, stub: LayerStub, call: tuple[Any, ...]) -> Any:
         """``call`` holds the arguments of `layer.run_layer` that come from the model."""

@@ -53,6 +53,15 @@ def per_sequence(inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     return found
 
 
+def unknown_input(inputs: Mapping[str, Any]) -> str | None:
+    """Why the inputs cannot be taken apart by sequence, if they cannot."""
+    try:
+        per_sequence(inputs)
+    except Unsupported as reason:
+        return str(reason)
+    return None
+
+
 def distinct_sequences(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The first of each run of equal sequences, and for every sequence, which run it is in."""
     starts_run = torch.zeros(len(tensors[0]), dtype=torch.bool, device=tensors[0].device)

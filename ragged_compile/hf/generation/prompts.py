@@ -100,8 +100,8 @@ class Prompts:
         logits: dict[int, Tensor] = {}
         decoder.padding_is_dropped = any(paddings)
         recurrent, states = decoder.state.recurrent, []
-        empty = recurrent.copy()
         for batch in schedule.batches(runs, paddings):
+            empty = recurrent.copy()
             chosen, known = [run.sequence for run in batch], batch[0].known
             if known:
                 ((shared, done),) = rows.items()

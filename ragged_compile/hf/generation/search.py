@@ -132,7 +132,7 @@ class Search:
         try:
             checks.check_settings(self.model, settings)
         except Unsupported as reason:
-            self.attempt.note("generate runs the stock way", reason)
+            self.attempt.note_fallback("generate", reason)
             return False
         return True
 
@@ -155,7 +155,7 @@ class Search:
         if _calling_frame().f_globals.get("__name__") != GenerationMixin.__module__:
             if self.settings.get("guidance_scale", 1) != 1:
                 reason = Unsupported("it has a cache of its own")
-                self.attempt.note("the second pass of guidance_scale runs the stock way", reason)
+                self.attempt.note_fallback("the second pass of guidance_scale", reason)
             return stock(*args, **inputs)
         state, saved = self.prompts.decoder.state if self.prompts is not None else None, None
         # If a callback has got at the keys and values, they are taken in again.
@@ -219,6 +219,8 @@ class Search:
         if prefill.has_other_modalities(inputs, model.config):
             # Such a model may also keep state of its own for each sequence.
             obstacles = Obstacles(*["the model reads more than text"] * 3)
+        elif (unknown := prefill.unknown_input(inputs)) is not None:
+            obstacles = Obstacles(*[unknown] * 3)
         elif store is None and len(prefill.new_tokens(inputs)) == 1 and not _is_padded(inputs):
             obstacles = Obstacles(*["there is nothing to save"] * 3)
         else:

@@ -13,12 +13,13 @@ from transformers.cache_utils import (
     DynamicSlidingWindowLayer,
     LinearAttentionAndFullAttentionLayer,
     LinearAttentionAndSlidingWindowAttentionLayer,
-    LinearAttentionLayer,
 )
 
 from ragged_compile.ops.page_pool import PagePool
 
+from .. import recurrent
 from ..pickles import cache_layer_state
+from ..versions import COMPRESSED
 
 
 @dataclass(eq=False)
@@ -47,7 +48,7 @@ class LazyLayer(DynamicLayer):
         """A copy or a pickle is a stock layer, and holds no page but its own."""
         state = {name: x for name, x in vars(self).items() if name not in ("held", "planes")}
         stock = next(kind for kind, lazy in LAZY_FORMS.items() if lazy is type(self))
-        return stock, (self.sliding_window,) if self.is_sliding else (), state | self._dense()
+        return object.__new__, (stock,), state | self._dense()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.__class__ = DynamicLayer
@@ -78,8 +79,8 @@ class LazyLayer(DynamicLayer):
         if self.held is None or not self.is_paged:
             return super().reorder_cache(beam_idx)
         self.held = self.held.edited(beam_idx.tolist(), lambda t: t.index_select(0, beam_idx))
-        if isinstance(self, LinearAttentionLayer):
-            LinearAttentionLayer.reorder_cache(self, beam_idx)
+        if recurrent.is_recurrent(self):
+            recurrent.reorder(self, beam_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
         count = -int(tokens_to_remove)
@@ -98,19 +99,17 @@ class LazySlidingLayer(LazyLayer, DynamicSlidingWindowLayer):
     pass
 
 
-class LazyHybridLayer(LazyLayer, LinearAttentionAndFullAttentionLayer):
-    pass
-
-
-class LazySlidingHybridLayer(LazyLayer, LinearAttentionAndSlidingWindowAttentionLayer):
-    pass
-
-
 LAZY_FORMS: dict[type, type] = {
     DynamicLayer: LazyLayer,
     DynamicSlidingWindowLayer: LazySlidingLayer,
-    LinearAttentionAndFullAttentionLayer: LazyHybridLayer,
-    LinearAttentionAndSlidingWindowAttentionLayer: LazySlidingHybridLayer,
+}
+LAZY_FORMS |= {
+    kind: type(f"Lazy{kind.__name__}", (LazyLayer, kind), {})
+    for kind in (
+        LinearAttentionAndFullAttentionLayer,
+        LinearAttentionAndSlidingWindowAttentionLayer,
+        *COMPRESSED,
+    )
 }
 
 

@@ -44,4 +44,6 @@ class Stack:
 
 def _lists_in(modules: Mapping[str, nn.Module], decoder: nn.Module) -> list[tuple[str, Any]]:
     paths = {module: path for path, module in modules.items()}
-    return [(paths[m], m) for m in decoder.modules() if isinstance(m, nn.ModuleList) and len(m)]
+    # Where ``decoder`` is the name of the head, the layers lie elsewhere.
+    inner = decoder.modules() if children_of(decoder) else modules.values()
+    return [(paths[m], m) for m in inner if isinstance(m, nn.ModuleList) and len(m)]

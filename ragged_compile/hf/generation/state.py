@@ -23,6 +23,7 @@ from ..record import Record, described
 from . import checks
 from .eager import addresses_of
 from .layer import Layout
+from .scans import with_scans
 from .stack import Stack
 from .step import DecodeStep
 
@@ -53,6 +54,7 @@ class ModelState:
         contents = self._record.contents if self._record else []
         self.known = next((k for k in earlier or () if k.contents == contents), Known(contents))
         self._steps: dict[Layout, DecodeStep] = {}
+        self._with_scans: dict[nn.Module, nn.Module] = {}
 
     def holds(self) -> bool:
         return self._record is not None and self._record.snapshot.holds()
@@ -79,6 +81,11 @@ class ModelState:
     @functools.cached_property
     def addresses(self) -> frozenset[int]:
         return addresses_of(self.modules.values())
+
+    def for_prefill(self, layer: nn.Module) -> nn.Module:
+        if layer not in self._with_scans and self.is_recorded:
+            self._with_scans[layer] = with_scans(layer)
+        return self._with_scans.get(layer, layer)
 
     def step(self, layout: Layout) -> DecodeStep:
         if layout not in self._steps:

@@ -79,7 +79,7 @@ class DecodeStep(nn.Module):
         def own(index: int) -> list[Tensor]:
             return [
                 *self.stack.tensors[index],
-                *(x for side in pages for x in _tensors(side[index])),
+                *(x for side in pages for x in _tensors(*side[index])),
             ]
 
         def swaps(layer: int, first: int) -> dict[int, Any]:
@@ -96,14 +96,13 @@ class DecodeStep(nn.Module):
         check_numbers_are_unread(repeated, self.stack.numbering)
 
 
-def _tensors(held: Sequence[Any]) -> Sequence[Tensor]:
-    """Of one layer's entry in a pass's ``pages``."""
-    return [*held[:-1], *tensors_of(held[-1])] if len(held) % 2 else held
+def _tensors(planes: list[Tensor], other: Any) -> list[Tensor]:
+    return planes if other is None else planes + tensors_of(other)
 
 
 def _every_tensor(pages: Any) -> list[Tensor]:
     """In the order in which a linked program takes them."""
-    return [x for side in pages for layer in side for x in _tensors(layer)]
+    return [x for side in pages for layer in side for x in _tensors(*layer)]
 
 
 def run_step(

@@ -115,7 +115,8 @@ constexpr interface::Op kOps[] = {
     {"_rotary", entry<run_rotary>},
     {"_pooled_sum", entry<run_pooled_sum>},
     {"_dropout", entry<run_dropout>},
-    {"_delta_step", entry<run_delta_step>},
+    {"_delta_step", entry<run_delta<false>>},
+    {"_delta_scan", entry<run_delta<true>>},
     {"_short_convolution", entry<run_short_convolution>},
     {},
 };

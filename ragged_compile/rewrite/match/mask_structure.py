@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -67,9 +67,50 @@ class MaskProver(NamedTuple):
     writes: Callable[[Node], object]  # those to a value's memory
     queries: Size
     keys: Size
+    places: Node | None = None  # of the queries, if distances are between these and not indices
 
     def structure(self, node: Node, negated: bool = False) -> Structure:
         return self._proven(node, negated) or Structure(rest=(Term(node, negated),))
+
+    def with_places(self, terms: Sequence[Term]) -> MaskProver:
+        """One that measures by the positions that these masks compare, if they compare any."""
+        for mask, _ in terms:
+            if calls(mask, _COMPARISONS) and all(map(is_tensor, mask.args)):
+                for query, key in (mask.args, mask.args[::-1]):
+                    if fake_value(query).dtype == torch.int64 and self._are_one_row(query, key):
+                        return self._replace(places=query)
+        return self
+
+    def labels_of(self, term: Term) -> Node | None:
+        """Each query's label, if the mask is ``labels[query] == labels[key]`` for every head."""
+        mask, sides = term.mask, term.mask.args
+        if term.negated or not calls(mask, (aten.eq.Tensor,)) or not all(map(is_tensor, sides)):
+            return None
+        if any(map(self.writes, (mask, *sides))) or fake_value(sides[0]).dtype != torch.int64:
+            return None
+        pairs = (sides, sides[::-1])
+        return next((query for query, key in pairs if self._are_one_row(query, key)), None)
+
+    def _are_one_row(self, query: Node, key: Node) -> bool:
+        """Whether one tensor ``[batch, length]`` lies along the queries and along the keys."""
+        sizes = [(1,) * (4 - rank(side)) + tuple(shape(side)) for side in (query, key)]
+        wanted = (sizes[0][0], 1, self.queries, 1), (sizes[0][0], 1, 1, self.keys)
+        by_index = self._replace(places=None)
+        return all(map(same_sizes, sizes, wanted)) and by_index._is_same_in_order(query, key)
+
+    def _is_same_in_order(self, first: Any, second: Any) -> bool:
+        """Whether two tensors have the same elements, apart from dimensions of size 1."""
+        first, second = _before_unsqueezing(first), _before_unsqueezing(second)
+        if self.writes(first) or self.writes(second):
+            return False
+        if calls(first, (aten.index.Tensor,)) and calls(second, (aten.index.Tensor,)):
+            (source, ours), (other, theirs) = first.args, second.args
+            is_alike = source is other and not self.writes(source) and len(ours) == len(theirs) == 2
+            counts = [self._affine(ours[-1]), self._affine(theirs[-1])]
+            is_counted = counts == [_Affine(query=1), _Affine(key=1)]
+            by_sequence = ours[0] is not None and all(map(is_one, shape(ours[0])[-2:]))
+            return is_alike and is_counted and ours[0] is theirs[0] and by_sequence
+        return first is second
 
     def _proven(self, node: Node, negated: bool) -> Structure | None:
         sources = list(filter(is_tensor, node.all_input_nodes))
@@ -88,7 +129,7 @@ class MaskProver(NamedTuple):
             return first & second
         if _only_broadcasts(node):
             return self.structure(operand(node), negated)
-        if calls(node, (aten.tril.default, aten.triu.default)):
+        if calls(node, (aten.tril.default, aten.triu.default)) and self.places is None:
             return self._triangle(node, negated)
         return None
 
@@ -127,7 +168,11 @@ class MaskProver(NamedTuple):
     def _affine(self, given: Any) -> _Affine | None:
         if not is_tensor(given):
             return _Affine(constant=given) if type(given) is int else None
-        start = self._first_of_range(given)
+        if self.places is not None and given is self.places:
+            return _Affine(query=1)
+        if self.places is not None and self._are_one_row(self.places, given):
+            return _Affine(key=1)
+        start = self._first_of_range(given) if self.places is None else None
         wide = [dim for dim in range(-rank(given), 0) if not is_one(shape(given)[dim])]
         if start is not None and wide == [-1] and provably(shape(given)[-1] == self.keys):
             return _Affine(key=1, constant=start)
@@ -151,6 +196,12 @@ class MaskProver(NamedTuple):
             return None if start is None or alpha != 1 else start + _SIGNS[node.target] * step
         start = arguments(node).get("start", 0) if calls(node, _ARANGES) else None
         return start if type(start) is int else None
+
+
+def _before_unsqueezing(node: Node) -> Any:
+    while calls(node, (aten.unsqueeze.default,)):
+        node = operand(node)
+    return node
 
 
 def _is_all_true(node: Node) -> bool:

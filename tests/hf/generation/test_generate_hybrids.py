@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import warnings
 
 import pytest
@@ -11,7 +12,7 @@ from hf_generation import LLAMA, assert_same_generation, batch, pair_of, small_m
 
 from ragged_compile import hf
 from ragged_compile.hf.generation import decoder
-from ragged_compile.hf.versions import CACHE
+from ragged_compile.hf.versions import CACHE, COMPRESSED
 from ragged_compile.runner import Runner
 
 SIZES = LLAMA | {"num_hidden_layers": 5, "initializer_range": 0.2}
@@ -163,3 +164,31 @@ def test_drafts_are_refused_for_recurrent_state():
     stock, fast = pair_of(model_of("lfm2"))
     with pytest.warns(UserWarning, match="a rejected draft would have to be taken out"):
         assert_same_generation(stock, fast, batch(stock, [9]), prompt_lookup_num_tokens=2)
+
+
+def test_the_prefill_of_a_delta_rule_runs_on_the_kernel_unless_a_trial_disagrees(monkeypatch):
+    stock, fast = pair_of(model_of("qwen3_5_text"), codegen="aten")
+    home, inputs = sys.modules[type(stock).__module__], batch(stock, [70])
+
+    def scans():
+        with torch.profiler.profile() as profile:
+            assert_same_generation(stock, fast, inputs, max_new_tokens=1)
+        return sum(event.name == "ragged::_delta_scan" for event in profile.events())
+
+    assert [scans() for _ in range(3)][::2] == [6, 3]  # for each recurrent layer, after its trial
+    monkeypatch.setattr(home, "l2norm", lambda x, dim, eps: x / 4)
+    assert [scans() for _ in range(2)] == [3, 0]
+
+
+@pytest.mark.skipif(not COMPRESSED, reason="this release of transformers has no such cache")
+def test_compressed_keys_stay_in_the_stock_cache_beside_the_pages():
+    sizes = dict.fromkeys(["kv_lora_rank", "q_lora_rank", "v_head_dim", "index_head_dim"], 16)
+    sizes |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "num_key_value_heads": 4}
+    sizes |= {"index_n_heads": 8, "index_topk": 6, "num_hidden_layers": 2}
+    stock, fast = pair_of(small_model("deepseek_v32", LLAMA | sizes), codegen="aten")
+    expected, found = assert_same_generation(stock, fast, batch(stock, [9, 12]), num_beams=2)
+    assert not fast.generate.notices and found[CACHE].layers[0].is_paged
+    layers = (pickle.loads(pickle.dumps(each[CACHE])).layers[1] for each in (found, expected))
+    torch.testing.assert_close(
+        *((x.keys, x.compressed_states) for x in layers), rtol=1e-3, atol=1e-3
+    )

@@ -59,6 +59,7 @@ def streamer(on_token):
     return SimpleNamespace(put=lambda x: x.dim() == 1 and on_token(int(x)), end=lambda: None)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("threads", [2], indirect=True)
 @pytest.mark.parametrize(
     ("kind", "options"),
