@@ -51,11 +51,11 @@ def test_code_that_looks_at_the_old_value_gets_it():
 
 
 @torch.no_grad()
-def test_a_stored_graph_serves_after_other_classes_of_model_have_loaded(monkeypatch):
+def test_a_stored_graph_serves_after_other_classes_of_model_have_loaded():
     inputs = batch(5, 3)
     with runner_forced():
         hf.accelerate(tiny("BertModel"))(**inputs)
-        monkeypatch.setitem(transformers.modeling_utils._CAN_RECORD_REGISTRY, "another class", {})
+        transformers.modeling_utils._CAN_RECORD_REGISTRY["another class"] = {}
         with cache.outcomes() as outcomes:
             hf.accelerate(tiny("BertModel"))(**inputs)
     assert [outcome.what for outcome in outcomes] == ["loaded"]

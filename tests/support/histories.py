@@ -80,7 +80,8 @@ class Chat:
                 mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 3), value=1)
                 cache = found[CACHE]
                 if lengths[0] % 2:
-                    assert b"ragged_compile" not in (saved := pickle.dumps(cache)), "a saved cache"
+                    saved = pickle.dumps(cache)
+                    assert b"ragged_compile" not in saved, "a saved cache"
                     cache = pickle.loads(saved)
                 inputs = {"input_ids": found.sequences, "attention_mask": mask, CACHE: cache}
                 found = _generate(model, inputs)
