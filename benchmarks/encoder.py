@@ -17,7 +17,7 @@ from pathlib import Path
 import peers
 import torch
 import transformers
-from race import machine, race
+from race import machine, race, show
 from torch import Tensor
 
 import ragged_compile
@@ -100,26 +100,30 @@ def translated(checkpoint: str, dtype: str) -> peers.Runner:
 
 
 def measure(
-    model: MeanPooled, runners: dict[str, peers.Runner], batches: list[Batch], rounds: int
+    title: str,
+    model: MeanPooled,
+    runners: dict[str, peers.Runner],
+    batches: list[Batch],
+    rounds: int,
 ) -> dict[str, float]:
     contenders = {name: functools.partial(embed, run, batches) for name, run in runners.items()}
     floor = floors(model, batches)
     rounded = [name for name in runners if name.endswith(("int8", "bfloat16"))]
     seconds = race(contenders | floor, rounds=rounds, unchecked=(*floor, *rounded))
-    lowest, expected = min(seconds[name] for name in floor), contenders["eager"]()
-    for name, taken in seconds.items():
-        others = [n for n in runners if not n.startswith("ragged")]
-        best = min((n for n in others if ("int8" in n) == ("int8" in name)), key=seconds.get)
-        line = f"  {name:<20}{taken * 1e3:8.0f} ms  {seconds[best] / taken:5.2f}x {best:<20}"
-        if name in rounded:
-            cosines = torch.cosine_similarity(contenders[name]().float(), expected)
-            line += f" cosine {cosines.mean():.4f}, at least {cosines.min():.4f}"
-            assert cosines.min() >= LEAST_COSINE or not name.startswith("ragged"), line
-        else:
-            line += f" {taken / lowest:5.2f}x the floor's time"
-        print(line)
+    seconds["floor"] = min(seconds.pop(name) for name in floor)
+    for is_int8 in {"int8" in name for name in runners}:
+        own = {name: taken for name, taken in seconds.items() if ("int8" in name) == is_int8}
+        others = [name for name in own if not name.startswith(("ragged", "floor"))]
+        show(title, own, min(others, key=own.__getitem__))
+    expected, notes = contenders["eager"](), []
+    for name in rounded:
+        cosines = torch.cosine_similarity(contenders[name]().float(), expected)
+        notes.append(f"  {name}: mean cosine {cosines.mean():.4f}, least {cosines.min():.4f}")
+        assert cosines.min() >= LEAST_COSINE or not name.startswith("ragged"), notes[-1]
     eager, ours = (peak_bytes(contenders[name]) for name in ("eager", "ragged"))
-    print(f"  peak activation memory: {ours / eager:.2f}x eager's {eager / 2**20:.1f} MiB")
+    print(f"{title}: our activations peak at {ours / eager:.2f}x eager's {eager / 2**20:.1f} MiB")
+    # Once is enough, since the batching hardly changes them.
+    print(*notes * ("sorted" in title), sep="\n")
     return seconds
 
 
@@ -165,9 +169,9 @@ def main() -> None:
     for path, workload in itertools.product(arguments.texts, arguments.workloads):
         batches = make_batches(arguments.model, texts[path], workload, arguments.lines)
         real = sum(int(mask.sum()) for _, mask in batches) / sum(m.numel() for _, m in batches)
-        title = f"{Path(path).stem}, {workload}"
-        print(f"\n{title}: {len(batches)} batches, {real:.0%} real tokens", flush=True)
-        results[title] = measure(model, runners, batches, arguments.rounds)
+        title = f"{Path(path).stem}, " * (len(texts) > 1) + workload
+        label = f"{title}, {real:.0%} real tokens"
+        results[title] = measure(label, model, runners, batches, arguments.rounds)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
 

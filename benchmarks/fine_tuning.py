@@ -84,7 +84,10 @@ def curves(arguments: argparse.Namespace) -> None:
         trainer.train()
         found.append(torch.tensor([log["loss"] for log in trainer.state.log_history[:-1]]))
     for name, losses in zip(("stock", "ragged"), found):
-        print(name, *(f"{part.mean():.4f}" for part in losses.chunk(5)))
+        print(
+            f"{name}, the mean loss of each fifth:",
+            *(f"{part.mean():.4f}" for part in losses.chunk(5)),
+        )
     print(f"The largest difference in one step's loss is {(found[0] - found[1]).abs().max():.1e}.")
 
 
@@ -102,10 +105,11 @@ def measure(arguments: argparse.Namespace) -> None:
         }
         each = {name: taken / BATCHES for name, taken in race(runs, rounds=2).items()}
     show("a step", each, "stock")
+    columns = "First step, s | Steps until that has paid | Peak MiB of a step's tensors"
+    print(f"| | {columns} | Of the process |\n{'|---' * 5}|")
     for name, (seconds, peak, tensors) in started.items():
         paid = (seconds - started["stock"][0]) / (each["stock"] - each["ragged"])
-        print(f"{name}: first step {seconds:.1f} s, paid after {paid:.0f} more steps")
-        print(f"  peak MiB: {peak:.0f} for the process, {tensors:.0f} for a step's own tensors")
+        print(f"| {name} | {seconds:.1f} | {max(paid, 0):.0f} | {tensors:.0f} | {peak:.0f} |")
 
 
 def main() -> None:

@@ -10,6 +10,9 @@ from __future__ import annotations
 import argparse
 import gc
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -24,8 +27,25 @@ from ragged_compile.cli.accuracy import divergence
 
 
 def private_mib() -> float:
-    gc.collect()
     return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+@contextmanager
+def sampling_memory() -> Iterator[list[float]]:
+    """Linux keeps no peak of private memory alone."""
+    samples: list[float] = []
+    is_over = threading.Event()
+
+    def sample() -> None:
+        while not is_over.wait(0.005):
+            samples.append(private_mib())
+
+    (sampler := threading.Thread(target=sample)).start()
+    try:
+        yield samples
+    finally:
+        is_over.set()
+        sampler.join()
 
 
 @torch.no_grad()
@@ -38,15 +58,22 @@ def main() -> None:
     arguments = parser.parse_args()
     print(machine())
 
-    model, tokenizer = load(arguments.model)
+    with sampling_memory() as loading:
+        model, tokenizer = load(arguments.model)
     prompt, *texts = prompts_of(tokenizer, arguments, [8] + [128] * 6)
     expected = model(torch.tensor(texts)).logits.flatten(0, 1)
     weights = sum(weight.nbytes for weight in model.parameters()) / 2**20
+    gc.collect()
     others = private_mib() - weights
-    hf.accelerate(model, freeze=True, precision=arguments.precision)
-    ours = partial(model.generate, torch.tensor([prompt]), do_sample=False)
-    ours(max_new_tokens=3)
-    print(f"Private memory falls from {weights:.0f} MiB to {private_mib() - others:.0f}.")
+    with sampling_memory() as starting:
+        hf.accelerate(model, freeze=True, precision=arguments.precision)
+        ours = partial(model.generate, torch.tensor([prompt]), do_sample=False)
+        ours(max_new_tokens=3)
+    gc.collect()
+    print(
+        f"Private memory for the weights falls from {weights:.0f} MiB to "
+        f"{private_mib() - others:.0f}. Its peak is {max(loading + starting) - others:.0f}."
+    )
 
     kind = "Q4_0" if arguments.precision == "int4" else "Q8_0"
     found = {"ragged": model(torch.tensor(texts), use_cache=False).logits.flatten(0, 1)}

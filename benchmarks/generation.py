@@ -163,7 +163,6 @@ def speed(arguments: argparse.Namespace) -> None:
         peers = [name for name in arguments.peers if name in seconds]
         against = min(peers, key=seconds.__getitem__, default="floor")
         show(f"{workload}: {beams} beams, prompts of {lengths} tokens", seconds, against)
-        print(f"  frozen takes {seconds['ragged, frozen'] / seconds['floor']:.2f}x the floor")
 
 
 def steps(arguments: argparse.Namespace) -> None:
@@ -196,10 +195,10 @@ def accuracy(arguments: argparse.Namespace) -> None:
     halved = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
     contenders = {"ragged, int8": variant(model, "ragged, int8"), "loaded in bfloat16": halved}
     contenders["ragged, loaded in bfloat16"] = variant(halved, "ragged")
-    settings = {"max_new_tokens": 32, "return_dict_in_generate": True, "output_logits": True}
+    settings = {"max_new_tokens": 48, "return_dict_in_generate": True, "output_logits": True}
     for name, rounded in contenders.items():
         found, expected = [], []
-        for question in read_lines(arguments.questions, arguments.encoding)[:12]:
+        for question in read_lines(arguments.questions, arguments.encoding)[:24]:
             inputs = tokenizer(question + "\n", return_tensors="pt")
             result = rounded.generate(**inputs, **settings, do_sample=False)
             found.append(torch.cat(result.logits))

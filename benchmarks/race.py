@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Mapping
 
 import torch
@@ -9,6 +11,8 @@ import torch
 from ragged_compile.testing.timing import Contenders, machine, median_seconds
 
 __all__ = ["Contenders", "machine", "race", "show"]
+
+AS_RECORDS = "BENCHMARK_RECORDS"  # set by update_docs.py, which makes tables of the records
 
 
 def race(
@@ -36,6 +40,8 @@ def race(
 
 def show(title: str, seconds: Mapping[str, float], against: str) -> None:
     """Print each time, and how many times faster it is than ``against``."""
+    if os.environ.get(AS_RECORDS):
+        return print(json.dumps({"title": title, "seconds": seconds, "against": against}))
     print(f"\n{title}")
     width = max(map(len, seconds))
     for name, taken in seconds.items():

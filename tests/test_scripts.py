@@ -58,3 +58,24 @@ def test_what_a_script_uses_of_ours_exists_and_takes_its_arguments(script):
         is_unpacked = None in keywords or any(isinstance(a, ast.Starred) for a in call.args)
         if inspect.isfunction(function) and not is_unpacked:
             inspect.signature(function).bind(*call.args, **keywords)
+
+
+def test_the_figures_of_a_run_replace_those_of_its_block_alone():
+    from update_docs import _COMMAND, PAGE, as_markdown, with_block
+
+    race = '{"title": "%s", "seconds": {"stock": 0.5, "ours": %s}, "against": "stock"}\n'
+    printed = "a CPU\n" + race % ("one", 0.25) + "a   note\n" + race % ("two", 0.005)
+    figures = as_markdown(printed, left_out="a CPU")
+    assert figures.splitlines() == [
+        "| ms (speed) | stock | ours |",
+        "|---|---|---|",
+        "| one | 500 (1.00x) | 250 (2.00x) |",
+        "| two | 500 (1.00x) | 5.00 (100.00x) |",
+        "",
+        "- a note",
+    ]
+    commands = _COMMAND.findall(page := PAGE.read_text())
+    assert all((ROOT / "benchmarks" / command.split()[0]).exists() for command in commands)
+    changed = with_block(page, commands[1], figures)
+    assert changed.count(figures) == 1 and _COMMAND.findall(changed) == commands
+    assert with_block(changed, commands[1], "") == with_block(page, commands[1], "")

@@ -40,7 +40,7 @@ def form_of(held: Any, numbering: Sequence[str], tensors: list[Tensor]) -> Hasha
     if isinstance(held, Tensor):
         place = next((at for at, known in enumerate(tensors) if known is held), len(tensors))
         tensors[place:place] = [held] * (place == len(tensors))
-        layout = held.is_sparse or held.stride()
+        layout = held.device, held.is_sparse or held.stride()
         return place, type(held), held.dtype, held.shape, layout, held.requires_grad
     if isinstance(held, nn.Module):
         state = {n: x for n, x in vars(held).items() if n not in BOOKKEEPING}

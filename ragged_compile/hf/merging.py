@@ -45,8 +45,10 @@ def modes_of_this_thread() -> Hashable | None:
     return state, torch.get_autocast_dtype("cpu"), torch.get_num_threads(), flushes_denormals
 
 
-def check_invariant(bound: Bound | None) -> None:
+def invariant(bound: Bound | None) -> Bound:
+    """The graph, if it rounds a sequence alike in any batch."""
     if bound is None or not isinstance(runner := bound.graph, Runner):
         raise NotBatched("the model does not run as one program")
     if runner.program.varies is not None:
         raise NotBatched(f"{runner.program.varies} may round differently in a batch")
+    return bound

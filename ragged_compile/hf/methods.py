@@ -27,7 +27,7 @@ from ragged_compile.runner.program import MOST_SEQUENCES
 
 from . import features, independence, libraries, outputs_used, trainers
 from .graphs import Graphs
-from .merging import NotBatched, check_invariant
+from .merging import NotBatched, invariant
 from .outputs_used import Selection
 from .overrides import Override, routes
 from .quirks import register_classes
@@ -154,9 +154,9 @@ class CompiledForward(Compiling):
         at, shortest = features.shortest_sequence(given)
         batch, alone = ((self.stock(), x, settings) for x in (given, features.with_dummy(shortest)))
         bound = graphs.bind(*batch)
-        if bound is None or graphs.bind(*alone) is not bound:
+        if graphs.bounds and (bound is None or graphs.bind(*alone) is not bound):
             raise LookupError("the batch needs another graph than its shortest text")
-        check_invariant(bound)
+        bound = invariant(bound)
         if not (bound.notes["is_independent"] and bound.notes["is_packed"]):
             raise NotBatched("its texts are not proven independent, or keep their padding")
         found, width = bound.run(*batch), given["attention_mask"].shape[1]

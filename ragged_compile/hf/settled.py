@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ragged_compile._torch.modules import attribute_tables
+from ragged_compile._torch.modules import FORWARD_HOOKS, GLOBAL_HOOKS, attribute_tables
 from ragged_compile.cache.snapshot import Snapshot
 
+from .features import runs_only_library_code
 from .text_batches import TextBatches
 
 WALKS = ("eval", "_resolve_inference_device")
@@ -55,7 +56,8 @@ class Settled:
             return
         snapshot, device = Snapshot(), model.device
         for module in model.modules():
-            snapshot.watch(module)
+            for watched in (module, *map(vars(module).get, FORWARD_HOOKS), *GLOBAL_HOOKS):
+                snapshot.watch(watched)
             if module.training or not _has_stock_modes(module, model):
                 return
             for table in attribute_tables(module)[1:3]:
@@ -63,7 +65,9 @@ class Settled:
                     if tensor is not None and tensor.device != device:
                         return
                     snapshot.hold(tensor)
-        self._known = Known(id(model), snapshot.finish(), device, TextBatches())
+        # A call that waits for its turn must not wait for any code of the user's.
+        batches = TextBatches(is_refused=not runs_only_library_code(model))
+        self._known = Known(id(model), snapshot.finish(), device, batches)
 
 
 def _has_stock_modes(module: nn.Module, model: nn.Module) -> bool:

@@ -35,8 +35,8 @@ class _Call:
 class TextBatches:
     """For one model, for as long as that stays as it is."""
 
-    def __init__(self) -> None:
-        self.is_refused = False
+    def __init__(self, *, is_refused: bool) -> None:
+        self.is_refused = is_refused
         self.forget_threads()
         _all.add(self)
 

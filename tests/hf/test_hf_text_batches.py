@@ -3,10 +3,12 @@
 import functools
 import logging
 import random
+import threading
 import time
 
 import numpy as np
 import pytest
+import torch
 from crowds import one_lane, together
 from hf_models import TEXTS, WORDS, tiny, tokenizer
 from sentence_transformers import SentenceTransformer
@@ -90,3 +92,14 @@ def test_near_misses_stay_apart(settings, reason, tmp_path, merged, caplog):
     with caplog.at_level(logging.DEBUG, "ragged_compile"):
         assert_the_same([functools.partial(model.encode, text) for text in MANY])
     assert not merged and reason in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_no_call_waits_for_a_hook_of_another(tmp_path, merged):
+    model, both = encoder(tmp_path), threading.Barrier(2)
+    calls = [functools.partial(model.encode, text) for text in TEXTS[:2]]
+    assert_the_same(calls)
+    waiting = torch.compiler.disable(lambda *_: (both.wait(60), None)[1])
+    model[0].auto_model.embeddings.register_forward_hook(waiting)
+    for _ in range(2):
+        assert all(future.result().shape == (32,) for future in together(calls))

@@ -19,7 +19,7 @@ from transformers import DynamicCache, GenerationMixin
 
 from ragged_compile.cache import Bound
 
-from ..merging import NotBatched, check_invariant, lanes, modes_of_this_thread
+from ..merging import NotBatched, invariant, lanes, modes_of_this_thread
 from ..versions import CACHE
 from . import running_batch
 from .attempt import Attempt
@@ -32,6 +32,7 @@ from .running_batch import Member, RunningBatch
 _ROUND = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _FLAGS = {"use_cache", "logits_to_keep"}
 _LOCALS = {"input_ids", "model_kwargs", "logits_processor", "stopping_criteria", "streamer"}
+_LOCALS |= {"do_sample", "return_dict_in_generate"}
 # These processors call other code, or keep a state that could not be taken back.
 _STATEFUL = ("PrefixConstrained", "Guidance", "Watermark", "Whisper")
 _STOCK_CRITERIA = "transformers.generation.stopping_criteria"
@@ -57,7 +58,7 @@ def stay(prompts: Prompts, ticket: Ticket, settings: Mapping[str, Any], loop: An
     member = Member(
         decoder,
         tokens.detach(),
-        functools.partial(_choose, local["logits_processor"], bool(settings.get("do_sample"))),
+        functools.partial(_choose, local["logits_processor"], local["do_sample"]),
         lambda found: any([bool(each(found, None)) for each in stock]),  # noqa: C419
         keeps_pages=has_callbacks or prompts.reuse.store is not None,
     )
@@ -132,7 +133,7 @@ def _check(decoder: PagedDecoder, settings: Mapping[str, Any], local: Mapping[st
     )
     if not (is_stock and local.keys() >= _LOCALS):
         raise NotBatched("the model has a loop of its own")
-    if settings.get("return_dict_in_generate") or settings.keys() & {"cache", "past_key_values"}:
+    if local["return_dict_in_generate"] or settings.keys() & {"cache", "past_key_values"}:
         raise NotBatched("the caller sees its scores or its cache")
     kinds = [type(processor) for processor in local["logits_processor"]]
     is_known = all(
@@ -200,7 +201,7 @@ def _graph_for_batches(decoder: PagedDecoder, tokens: Tensor, flags: Mapping[str
     finally:
         shared.new = shared.visible = None
         shared.set(table, table.shape[1])
-    check_invariant(batched := decoder.bound)
-    if batched is None or not torch.equal(found[:1], expected):
+    batched = invariant(decoder.bound)
+    if not torch.equal(found[:1], expected):
         raise NotBatched("a padded step gives other bits")
     return batched

@@ -124,7 +124,8 @@ class RunningBatch:
             try:
                 tokens = torch.cat([member.tokens, member.choose(member.tokens, own)], 1)
                 member.has_ended, member.tokens = member.is_over(tokens), tokens
-                member.is_leaving |= member.has_ended
+                if member.has_ended:
+                    member.is_leaving = True
             except Exception:
                 member.is_leaving = True
 
@@ -133,7 +134,8 @@ class RunningBatch:
         if members == self._rows:
             return
         for member in self._rows:
-            if member not in members:
+            # One that has left keeps its row until now, but its decoder is its own thread's again.
+            if member not in members and not member.has_left:
                 self._give_back(member)
         rows = [
             self._pages_of(member)

@@ -48,7 +48,9 @@ class LazyLayer(DynamicLayer):
         """A copy or a pickle is a stock layer, and holds no page but its own."""
         state = {name: x for name, x in vars(self).items() if name not in ("held", "planes")}
         stock = next(kind for kind, lazy in LAZY_FORMS.items() if lazy is type(self))
-        return object.__new__, (stock,), state | self._dense()
+        if recurrent.grows(self):  # whose constructor takes only keywords
+            return object.__new__, (stock,), state | self._dense()
+        return stock, (self.sliding_window,) if self.is_sliding else (), state | self._dense()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.__class__ = DynamicLayer

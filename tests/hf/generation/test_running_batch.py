@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import logging
 import threading
 import time
@@ -12,6 +13,7 @@ import torch
 from crowds import one_lane, together
 from hf_generation import LLAMA, batch, small_model
 
+import ragged_compile
 from ragged_compile import hf
 from ragged_compile.hf.generation import budget, joining
 from ragged_compile.hf.generation.running_batch import RunningBatch
@@ -165,6 +167,27 @@ def test_an_edit_in_a_callback_discards_the_tokens_that_lie_ahead(edit, stock, s
     found, _ = in_threads(model, editing(model), {"length": 6, "new": 30})
     assert max(seen.sizes) == 2 and not torch.equal(expected, generate(stock))
     assert torch.equal(found.result(), expected)
+
+
+def test_a_batch_leaves_a_former_member_alone(stock, seen):
+    """It has run ahead to its end. The batch steps again only once the search has gone back."""
+    model, has_gone_back = hf.accelerate(copy.deepcopy(stock)), threading.Event()
+    expected, count = in_threads(model, {})[0].result(), itertools.count(1)
+
+    def lagging(_):
+        if (at := next(count)) == 3:
+            time.sleep(1)
+            ragged_compile.refresh()
+        elif at == 4:
+            has_gone_back.set()
+            time.sleep(0.2)
+
+    def waiting(_):
+        assert len(seen.sizes) < before + 10 or has_gone_back.wait(60)
+
+    before = len(seen.sizes)
+    plans = {"streamer": streamer(lagging)}, {"new": 30, "streamer": streamer(waiting)}
+    assert torch.equal(in_threads(model, *plans)[0].result(), expected)
 
 
 def test_a_step_that_fails_for_one_search_fails_no_other(seen):

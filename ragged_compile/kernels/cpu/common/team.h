@@ -36,7 +36,7 @@ class Team {
   void dismiss() { is_dismissed_ = true; }
 
  private:
-  static constexpr int64_t kSpins = 1 << 13;  // a few microseconds, before other threads get the core
+  static constexpr int64_t kSpins = 256;  // a few microseconds, before other threads get the core
 
   template <typename Done>
   void work_until(const Done& is_done) {
@@ -47,6 +47,10 @@ class Team {
         spins = 0;
       } else if (++spins > kSpins) {
         sched_yield();
+      } else {
+#if defined(__x86_64__)
+        __builtin_ia32_pause();  // The leader may be on the same core.
+#endif
       }
     }
   }
