@@ -11,5 +11,3 @@ notices: list[Callable[..., Any]] = []
 idle_members: set[str] = set()
 # Each is called once a graph is compiled, and before its guards are built.
 after_compile: list[Callable[[], None]] = []
-# Tables that gain entries as other models load, and that traced code only looks things up in.
-registries: list[dict[Any, Any]] = []

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _quirks
 from .._torch import frames
 from .._torch.frames import Frame, Guard, NotStorable, Scope, Trace
 from .._torch.modules import attribute_tables
@@ -141,9 +140,6 @@ class _Facts:
                 raise NotStorable(f"it has a guard of the kind {guard.kind}")
             guard = frames.in_newest_form(guard)
             value = self.scope.read(guard.source)
-            is_open = any(value is table for table in _quirks.registries)
-            if is_open and guard.kind in ("SEQUENCE_LENGTH", "TYPE_MATCH"):
-                continue
             yield _RULES[guard.kind](self, value, guard, **dict(guard.keywords))
 
     def identity(self, value: Any) -> Any:

@@ -29,8 +29,6 @@ def register_classes(model: nn.Module) -> None:
     """A constructor does this, but unpickling does not, and a graph reads the table."""
     library = sys.modules.get("transformers.modeling_utils")
     if (table := getattr(library, "_CAN_RECORD_REGISTRY", None)) is not None:
-        if not any(table is known for known in _quirks.registries):
-            _quirks.registries.append(table)
         for module in model.modules():
             if isinstance(module, library.PreTrainedModel):  # type: ignore[union-attr]
                 table.setdefault(str(type(module)), module._can_record_outputs)

@@ -1,11 +1,8 @@
 import pytest
 import torch
 import transformers
-from forcing import runner_forced
-from hf_models import batch, tiny
 
 import ragged_compile
-from ragged_compile import cache, hf
 from ragged_compile.testing import assert_max_graphs, record_graphs
 
 IDS = torch.tensor([[3, 4, 5], [6, 7, 8]])
@@ -48,14 +45,3 @@ def test_code_that_looks_at_the_old_value_gets_it():
 
     compiled = ragged_compile.compile(step, codegen="aten")
     assert [compiled(IDS).item() for _ in range(2)] == [1, 0]
-
-
-@torch.no_grad()
-def test_a_stored_graph_serves_after_other_classes_of_model_have_loaded():
-    inputs = batch(5, 3)
-    with runner_forced():
-        hf.accelerate(tiny("BertModel"))(**inputs)
-        transformers.modeling_utils._CAN_RECORD_REGISTRY["another class"] = {}
-        with cache.outcomes() as outcomes:
-            hf.accelerate(tiny("BertModel"))(**inputs)
-    assert [outcome.what for outcome in outcomes] == ["loaded"]

@@ -25,6 +25,7 @@ CORE = """
 const void* no_ops[2];
 EXPORTED const void* ragged_start() { return no_ops; }
 EXPORTED void ragged_forget_prepacked() {}
+EXPORTED void ragged_with_team() {}
 EXPORTED int answer() { return ANSWER; }
 """
 
