@@ -10,6 +10,7 @@ import pickle
 import random
 import sys
 import tempfile
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -190,6 +191,9 @@ class History:
             try:
                 with torch.enable_grad():
                     call(self.ours)
+                # One that comes inside a guard is raised again a moment later.
+                for _ in range(1000 * (seen == stop)):
+                    time.sleep(0.005)
             except KeyboardInterrupt as error:
                 self.held = error
             finally:
