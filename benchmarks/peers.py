@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -74,7 +76,9 @@ def onnx_runtimes(
             found["ONNX Runtime, int8"] = _session(quantised(path))
             found["MatMulNBits, int8"] = _session(_in_blocks(path))
             samples = nncf.Dataset([_arrays(batch) for batch in calibration])
-            calibrated = nncf.quantize(graph, samples, model_type=nncf.ModelType.TRANSFORMER)
+            nncf.disable_logging()
+            with contextlib.redirect_stdout(sys.stderr):  # its progress bars
+                calibrated = nncf.quantize(graph, samples, model_type=nncf.ModelType.TRANSFORMER)
             found["OpenVINO, int8"] = _request(calibrated)
     return found
 
