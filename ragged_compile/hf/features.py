@@ -16,7 +16,8 @@ from .outputs_used import Features
 # The library's own steps that treat each sequence by itself, and of which only Pooling and
 # Transformer can read the prompt's length.
 _STEPS = frozenset({"Transformer", "Pooling", "Dense", "Normalize", "LayerNorm", "Dropout"})
-_LIBRARIES = ("sentence_transformers.", "transformers.", "torch.nn.modules.")
+# Where the package kernels is installed, it wraps some of transformers' forward methods.
+_LIBRARIES = ("sentence_transformers.", "transformers.", "kernels.", "torch.nn.modules.")
 _PER_TOKEN = frozenset({"input_ids", "attention_mask", "token_type_ids"})
 
 

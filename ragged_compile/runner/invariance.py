@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 
 from .._torch.graphs import arguments, tensors_in
 from .._torch.shapes import expression, symbols_in
-from ..aten import CASTS, COPIES, MASKED_FILLS, SHAPE_ONLY, WHERES, overloads
+from ..aten import CASTS, COPIES, MASKED_FILLS, MATMULS, SHAPE_ONLY, WHERES, overloads
 from ..kernels.build import has_bf16_matrix_unit
 from ..ops import layer_marks
 from ..rewrite.match import fake_value, is_one, op_name, operand, shape
@@ -63,6 +63,8 @@ def _is_invariant(node: Node, batch: set[Any]) -> bool:
         return arguments(node)["alpha"] == 1
     if node.target in (aten.index_put_.default, aten.index_put.default):
         return not arguments(node)["accumulate"]
+    if node.target in MATMULS:  # An outer product, as of rotary angles, sums nothing.
+        return is_one(shape(operand(node))[-1])
     if node.target is aten.pow.Tensor_Scalar:
         return arguments(node)["exponent"] == 2
     if node.target in _ALONG_A_ROW:

@@ -288,7 +288,7 @@ def test_report_names_what_stays_padded_and_changes_nothing(encoder):
     report = hf.report(encoder, TEXTS, output_value=None)
     assert not is_packed(report) and report.refused("padding")
     assert 'padding="ignore"' in str(report)
-    assert encoder.forward is forward and not forward.compiled
+    assert encoder.forward is forward and not hf.status(encoder).graphs
 
 
 def test_encode_does_not_walk_an_unchanged_model_and_still_ends_training(encoder):

@@ -14,6 +14,7 @@ _UNARY = "neg abs sqrt rsqrt reciprocal relu cos sin tanh exp log square".split(
 FUNCTIONS = {f: lambda x, f=f: f(x, x.flip(-1)) for f in _BINARY}
 FUNCTIONS |= {name: getattr(torch, name) for name in _UNARY}
 FUNCTIONS |= {f: lambda x, f=f: f(x, -1) for f in (torch.sum, torch.mean, torch.softmax)}
+FUNCTIONS |= {"outer product": lambda x: x[:, :5, None] @ x[:, None, :]}
 FUNCTIONS |= {"norm": lambda x: x.norm(dim=-1), "by a number": lambda x: x / 3 * 0.7 + 0.1}
 
 

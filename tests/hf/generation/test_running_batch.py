@@ -98,6 +98,7 @@ def test_the_prefix_cache_keeps_what_a_batch_has_computed(stock, seen):
     first = in_threads(model, {})[0].result()
     assert seen.sizes and model.generate.engine.prefix_cache.count_tokens() == first.shape[1] - 1
     settings = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    settings["attention_mask"] = torch.ones_like(first)
     found, expected = (each.generate(first, **settings).logits for each in (model, stock))
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
