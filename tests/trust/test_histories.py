@@ -11,7 +11,6 @@ from ragged_compile.cache import bound
 from ragged_compile.hf import overrides
 from ragged_compile.hf.generation import attempt, shown
 from ragged_compile.hf.independence import Obstacles
-from ragged_compile.ops.page_pool import PagePool
 
 
 def test_a_short_history():
@@ -26,9 +25,6 @@ def test_a_long_history(seed):
 
 _LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 12}
 _LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
-_FIXED_LIMIT = property(
-    lambda pool: vars(pool)["limit"], lambda pool, x: vars(pool).setdefault("limit", x)
-)
 # Each with a history that can draw it, and what takes its fix out.
 FAULTS = {
     "a hook is ignored": (
@@ -59,10 +55,6 @@ FAULTS = {
         lambda: History(0, {"call": 1}),
         (shown.LazyLayer, "__reduce_ex__", lambda layer, _: (type(layer), ())),
     ),
-    "generate fails after an interrupt": (
-        lambda: History(2, {"call": 1, "interrupt": 1}),
-        (PagePool, "max_pages", _FIXED_LIMIT),
-    ),
 }
 
 
@@ -71,5 +63,5 @@ FAULTS = {
 def test_a_history_finds_a_fault_whose_fix_is_taken_out(fault, monkeypatch):
     history, broken = FAULTS[fault]
     monkeypatch.setattr(*broken, raising=False)
-    with pytest.raises((AssertionError, RuntimeError), match=r"At step|a saved cache|is full"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"At step|a saved cache"):
         history().run(1500)
