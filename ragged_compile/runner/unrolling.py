@@ -42,8 +42,9 @@ def unroll(program: Program, traced: Sequence[Weights], copies: int) -> Program:
         for own, span in zip(traced, (slice(first, start), slice(start, end)))
     ]
     hidden = owned[0] | owned[1]
+    uncarried = hidden - {*carried.values()}
     if (
-        any(read & (hidden - {*carried.values()}) for read in reads[end:later])
+        any(read & uncarried for read in reads[end:later])
         or any(read & hidden for read in (*reads[later:], {*slots_in(program.outputs)}))
         or any(read & owned[1] for read in reads[:start])
     ):

@@ -18,9 +18,9 @@ def test_a_short_history():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_long_history(seed):
-    History(seed).run(1000)
+    History(seed).run(2000)
 
 
 _LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 12}

@@ -19,8 +19,10 @@ def _banning(scores: Tensor, tokens: Tensor, is_active: bool) -> Tensor:
     is_plain = scores.is_cpu and scores.dtype == torch.float32
     # Torch would wake its threads for this copy.
     found = torch.from_numpy(scores.numpy().copy()) if is_plain else scores.clone()
+    if not is_active:
+        return found
     known = [int(token) for token in tokens.flatten().tolist() if 0 <= token < scores.shape[-1]]
-    if is_active and known:
+    if known:
         found.index_fill_(-1, found.new_tensor(known, dtype=torch.int64), -math.inf)
     return found
 
