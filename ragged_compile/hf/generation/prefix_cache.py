@@ -30,7 +30,6 @@ class PrefixCache:
         self._entries: list[_Entry] = []  # the one used longest ago comes first
 
     def count_tokens(self, *others: Tensor) -> int:
-        """The pool may hold more, for as long as the traceback of an interrupted call does."""
         tables = [*others, *(entry.pages for entry in self._entries)]
         return len(torch.cat(tables).unique()) if tables else 0
 
@@ -59,7 +58,6 @@ class PrefixCache:
             missing = pages[len(known) : len(tokens)]
             while self._entries and self.count_tokens(known) + len(missing) > self.limit:
                 del self._entries[0]
-            pool.max_pages = max(self.limit, int(pool.in_use().sum()) + len(missing))
             new = pool.allocate(missing.shape)
             for own, rows in zip(pool.planes, (plane[missing] for plane in planes)):
                 own.index_copy_(0, new, rows)
@@ -78,7 +76,8 @@ class PrefixCache:
             return [(plane.shape[1:], plane.dtype) for plane in given]
 
         if self._pool is None or forms(self._pool.planes) != forms(planes):
-            self._pool, self._entries = PagePool(planes[0].device, self.limit), []
+            # It has no limit of its own, since a traceback may still hold pages of dropped entries.
+            self._pool, self._entries = PagePool(planes[0].device), []
             for plane in planes:
                 self._pool.add_plane(plane)
         return self._pool

@@ -15,6 +15,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from ragged_compile import hf
 from ragged_compile.hf.generation import decoder
+from ragged_compile.hf.generation.prefix_cache import PrefixCache
 from ragged_compile.hf.versions import CACHE
 from ragged_compile.testing import record_graphs
 
@@ -173,6 +174,17 @@ def test_generate_works_after_an_interrupt_whose_traceback_is_held():
         held.append(caught)
         assert_same_generation(stock, fast, {"input_ids": next(prompts)})
         assert fast.generate.engine.prefix_cache.count_tokens() <= 32
+
+
+@pytest.mark.parametrize("held", range(1, 8))
+def test_the_prefix_cache_works_after_its_pool_has_outgrown_the_limit(held):
+    store, plane = PrefixCache(32), torch.randn(32, 1, 4)
+    store.keep(None, [0] * held, [plane], torch.arange(held))
+    pages = store._entries[0].pages  # as a traceback or another thread's frame may hold them
+    store.keep(None, [1] * 32, [plane], torch.arange(32))
+    del pages
+    store.keep(None, [2] * 32, [plane], torch.arange(32))
+    assert store.count_tokens() == 32 and torch.equal(store.find(None, [2] * 32)[0], plane)
 
 
 @pytest.mark.parametrize("setting", [{"use_cache": False}, {"cache_implementation": "static"}])
