@@ -94,9 +94,9 @@ def state_structure(editor: Editor, node: Node) -> Replacement | None:
         return None
     queries, keys = shape(call.query)[-2], shape(call.key)[-2]
     lowest, highest, rest = MaskProver(editor.effects.writes, queries, keys).structure(call.mask)
-    causal, window = highest == 0, None if lowest == -math.inf else int(-lowest)
-    if lowest > 0 or not (causal or highest == window):
+    if (band := _band(lowest, highest)) is None or band == (False, None):
         return None
+    causal, window = band
     # Torch's kernels skip keys only under a plain triangle.
     if not ATTENTION_KERNEL.runs_on(fake_value(node).device) and (rest or window is not None):
         return None
@@ -134,9 +134,9 @@ def skip_other_sequences(editor: Editor, node: Node) -> Replacement | None:
     prover = MaskProver(editor.effects.writes, length, length)
     prover = prover.with_places(prover.structure(call.mask).rest)
     lowest, highest, rest = prover.structure(call.mask)
-    causal, window = highest == 0, None if lowest == -math.inf else int(-lowest)
-    is_band = lowest <= 0 and (causal or highest == -lowest)
-    labels = prover.labels_of(rest[0]) if len(rest) == 1 and is_band else None
+    if (band := _band(lowest, highest)) is None or len(rest) != 1:
+        return None
+    (causal, window), labels = band, prover.labels_of(rest[0])
     is_whole = all(same_sizes(shape(x)[:1], shape(node)[:1]) for x in (call.key, call.value))
     if labels is None or not (is_whole and ATTENTION_KERNEL.runs_on(fake_value(node).device)):
         return None
@@ -159,6 +159,13 @@ def skip_other_sequences(editor: Editor, node: Node) -> Replacement | None:
 
     inputs = [call.query, call.key, call.value], labels, prover.places
     return Replacement(attend, inputs, "attends within each sequence of a packed row")
+
+
+def _band(lowest: float, highest: float) -> tuple[bool, int | None] | None:
+    """The kernel's ``causal`` and ``window``, if they can state these bounds on key - query."""
+    if lowest > 0 or highest not in (0, -lowest):
+        return None
+    return highest == 0, None if lowest == -math.inf else int(-lowest)
 
 
 def _takes_settings(call: Attention, node: Node) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 
 from ragged_compile._torch import entries, tracing
 from ragged_compile.cache import Bound, Shelf
-from ragged_compile.options import Options
+from ragged_compile.options import Options, is_strict
+from ragged_compile.rewrite import Refusal
 
 
 class Graphs(Shelf):
@@ -52,3 +53,11 @@ class Graphs(Shelf):
     def __call__(self, *arguments: Any) -> Any:
         bound = self.bind(*arguments)
         return self.trace(*arguments) if bound is None else bound.run(*arguments)
+
+
+def why_not_traced(error: Exception) -> str:
+    """For a trace that has a slower way to fall back on. When strict, a fault of ours is raised."""
+    inner = getattr(error, "inner_exception", None)
+    if is_strict() and inner is not None and not isinstance(inner, Refusal):
+        raise error
+    return tracing.cause_of(error)

@@ -94,6 +94,7 @@ class CompiledForward(Compiling):
     has_run = False
     notice: str | None = None  # why the first call left no graph
     _may_try_a_dummy = True  # until a call shows that the model does not trace whole
+    _repeated: Any = None  # the `RepeatedLayers`, from the first call in training mode
 
     def __init__(self, module: nn.Module, options: Options, fullgraph: bool) -> None:
         super().__init__(module, "forward", options)
@@ -130,8 +131,8 @@ class CompiledForward(Compiling):
         short = self.shelves.get(name := f"{graphs.selection.__name__}, short") or self.shelve(
             name, ShortGraphs(graphs.selection, options)
         )
-        repeated = vars(self).setdefault("_repeated", RepeatedLayers())
-        return repeated.run(self.owner, short, given, whole)
+        self._repeated = self._repeated or RepeatedLayers()
+        return self._repeated.run(self.owner, short, given, whole)
 
     def _run_lone(self, graphs: Graphs, given: outputs_used.Features) -> Any:
         """Beside a dummy sequence, where that is proven unseen and cheap, to save a graph."""

@@ -29,12 +29,11 @@ from ragged_compile._torch.modules import (
 )
 from ragged_compile.api import compile_with
 from ragged_compile.cache import remember
-from ragged_compile.options import is_strict
 from ragged_compile.rewrite import Refusal
 from ragged_compile.runner import Runner
 from ragged_compile.runner.unrolling import unroll
 
-from .graphs import Graphs
+from .graphs import Graphs, why_not_traced
 from .layers import Twin, are_same, check_numbers_are_unread, flattened, form_of, numbering_of
 from .overrides import Override
 from .record import Record, described
@@ -248,6 +247,7 @@ class RepeatedLayers:
         if state is None or state.short is None or kind in state.refused:
             return whole()
         if any(map(has_hooks, state.short.unhooked)):
+            _note("a layer, or a module around the layers, has a hook")
             return whole()
         arguments, results = (state.short.forward, *given), []
 
@@ -256,10 +256,7 @@ class RepeatedLayers:
                 results.append(graphs.trace(*arguments))
                 return None
             except (tracing.CompileError, tracing.TooManyGraphs) as error:
-                inner = getattr(error, "inner_exception", None)
-                if is_strict() and inner is not None and not isinstance(inner, Refusal):
-                    raise
-                reason = tracing.cause_of(error)
+                reason = why_not_traced(error)
             results.append(whole())  # Bad input fails here as well, and is not remembered.
             return reason
 

@@ -61,7 +61,7 @@ def warm_up(target: Target, /, *, method: str | None = None, **keywords: Any) ->
             call(lengths, keywords)
             if isinstance(call, TensorCall) and call.has_targets:
                 call(lengths, keywords, target_length=1 if max(lengths) > 1 else mixed[0])
-        if call.generates and not _falls_back(target):
+        if call.generates and not getattr(_generate_of(target), "has_fallen_back", False):
             continue_from_a_cache(libraries.module_of(target), keywords)
     return target
 
@@ -132,11 +132,6 @@ def _generate_of(target: Any) -> Any:
     from .generation import PagedGenerate
 
     return next(iter(overrides_of(generator, PagedGenerate)), None)
-
-
-def _falls_back(target: Any) -> bool:
-    notices = getattr(_generate_of(target), "latest_notices", ())
-    return any(notice.startswith("generate runs the stock way") for notice in notices)
 
 
 def _mixed_lengths(call: TextCall | TensorCall) -> list[int]:

@@ -25,8 +25,8 @@ _MEMORY_FORMATS = (
     torch.channels_last_3d,
 )
 
-_MOVES = "cat stack pad index.Tensor index_put_ index_copy copy_ arange zeros ones full nonzero"
-_LIGHT = (ALONG_DIMS | SHAPE_ONLY | {*overloads(_MOVES)}) - {*overloads("linear")}
+_CHEAP = "cat stack pad index.Tensor index_put_ index_copy copy_ arange zeros ones full nonzero"
+_LIGHT = (ALONG_DIMS | SHAPE_ONLY | {*overloads(_CHEAP)}) - {*overloads("linear")}
 
 LIBRARY.define("_arithmetic(str name, Any[] operands) -> Any")
 LIBRARY.impl(

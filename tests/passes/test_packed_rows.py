@@ -1,7 +1,5 @@
 """Sequences that share a row, as ``position_ids`` can pack them, attend only within themselves."""
 
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -54,5 +52,4 @@ def test_only_a_mask_of_equal_labels_is_taken(mask):
     call = torch.randn(2, 2, 9, 8, requires_grad=True), torch.tensor([2, 2, 0, 0, 0, 2, 1, 1, 0])
     fired = "packed row" in str(ragged_compile.explain(attend, *call).fired("attention"))
     assert fired == (mask in ("equal labels", "in a window", "by positions"))
-    compiler = functools.partial(ragged_compile.compile, codegen="aten")
-    assert_matches_eager(attend, [call], compiler=compiler)
+    assert_matches_eager(attend, [call], compiler=ragged_compile.compile)

@@ -142,6 +142,7 @@ class History:
         self.kind = (Chat, Search)[seed % 2]()
         self.options = {"freeze": seed % 4 > 1}
         self.options |= {"prefix_cache_tokens": 64} if seed % 4 == 2 else {}
+        self.fallbacks = []  # for each call. Stock code would agree with stock, and show nothing.
         self.stock = self.kind.build(**config)
         self.ours = hf.accelerate(copy.deepcopy(self.stock), **self.options)
 
@@ -167,6 +168,7 @@ class History:
     def call(self):
         call = self.kind.draw_call(self.draw)
         self.compare(call(self.ours), call(self.stock))
+        self.fallbacks.append(any("stock way" in x for x in hf.status(self.ours).fallbacks))
 
     def threads(self):
         calls = [self.kind.draw_call(self.draw) for _ in range(3)]
@@ -287,4 +289,5 @@ if __name__ == "__main__":
         torch.compiler.reset()
         (history := History(seed)).run(steps)
         kinds = collections.Counter(name.partition(":")[0] for name in history.log)
-        print(f"seed {seed}: {len(history.log)} steps agree: {dict(kinds)}", flush=True)
+        print(f"seed {seed}: {len(history.log)} steps agree: {dict(kinds)}")
+        print(f"  {sum(history.fallbacks)} calls ran the stock way", flush=True)

@@ -1,6 +1,7 @@
 """What happens between calls never makes an accelerated model differ from a stock one."""
 
 import contextlib
+import functools
 
 import pytest
 import sampling
@@ -8,9 +9,11 @@ from histories import WEIGHTS, History
 
 from ragged_compile._torch import frames
 from ragged_compile.cache import bound
+from ragged_compile.cache.snapshot import Snapshot
 from ragged_compile.hf import overrides
-from ragged_compile.hf.generation import attempt, shown
+from ragged_compile.hf.generation import attempt, prefix_cache, shown
 from ragged_compile.hf.independence import Obstacles
+from ragged_compile.ops.page_pool import PagePool
 
 
 def test_a_short_history():
@@ -20,13 +23,18 @@ def test_a_short_history():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_long_history(seed):
-    History(seed).run(2000)
+    (history := History(seed)).run(2000)
+    assert sum(history.fallbacks) < 0.02 * len(history.fallbacks)
 
 
 _LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 12}
 _LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
 # Each with a history that can draw it, and what takes its fix out.
 FAULTS = {
+    "a changed attribute is ignored": (
+        lambda: History(1, {"call": 2, "edit": 1}, ["attribute", "config", "global number"]),
+        (Snapshot, "holds", lambda _: True),
+    ),
     "a hook is ignored": (
         lambda: History(1, {"call": 2, "edit": 1}, ["forward hook", "pre-hook"]),
         (frames, "_guard_settings", contextlib.nullcontext),
@@ -55,6 +63,15 @@ FAULTS = {
         lambda: History(0, {"call": 1}),
         (shown.LazyLayer, "__reduce_ex__", lambda layer, _: (type(layer), ())),
     ),
+    "generate fails after an interrupt": (
+        lambda: History(2, {"call": 1, "interrupt": 3}),
+        (prefix_cache, "PagePool", functools.partial(PagePool, max_pages=64)),
+    ),
+}
+# Any other fault shows as a result that differs.
+SYMPTOMS = {
+    "a returned cache is not ordinary": (AssertionError, "a saved cache"),
+    "generate fails after an interrupt": (RuntimeError, "is full"),
 }
 
 
@@ -62,6 +79,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_history_finds_a_fault_whose_fix_is_taken_out(fault, monkeypatch):
     history, broken = FAULTS[fault]
-    monkeypatch.setattr(*broken, raising=False)
-    with pytest.raises((AssertionError, RuntimeError), match=r"At step|a saved cache"):
+    monkeypatch.setattr(*broken)
+    error, words = SYMPTOMS.get(fault, (AssertionError, "At step"))
+    with pytest.raises(error, match=words):
         history().run(1500)

@@ -82,7 +82,7 @@ class Attempt:
         self.model, self.engine, self.state = model, engine, engine.state_of(model)
         self.options, self.compiled = engine.options, engine.compiled
         self.notices: dict[str, str] = {}  # each with any advice
-        self.fallbacks: set[str] = set()  # the notices that say that something runs the stock way
+        self.fallbacks: dict[str, str] = {}  # the part that runs the stock way, by its notice
         self._changes = 0
         self.kernels = EagerKernels(self.state.addresses, self.options)
         # Whisper encodes its audio again after it has told the language, and at each temperature.
@@ -134,7 +134,7 @@ class Attempt:
         return notice
 
     def note_fallback(self, part: str, failure: Exception) -> None:
-        self.fallbacks.add(self.note(f"{part} runs the stock way", failure))
+        self.fallbacks[self.note(f"{part} runs the stock way", failure)] = part
 
     def warning_for(self, notice: str) -> str:
         """With what is lost, and what to do."""

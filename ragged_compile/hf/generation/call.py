@@ -29,6 +29,7 @@ class PagedGenerate(Compiling):
     token_budget: int | None = None
     notices: tuple[str, ...] = ()  # what has run the stock way, and why
     latest_notices: tuple[str, ...] = ()  # those of the last call that ended
+    has_fallen_back = False  # whether that call's own search ran the stock way
 
     def __init__(
         self,
@@ -79,6 +80,7 @@ class PagedGenerate(Compiling):
         if refusal is not None:
             attempt.note_fallback("generate", refusal)
         self.latest_notices = tuple(attempt.notices)
+        self.has_fallen_back = "generate" in attempt.fallbacks.values()
         # Only now, so that bad input gets the model's own error and nothing else.
         for notice in self.latest_notices:
             if notice not in self.notices:

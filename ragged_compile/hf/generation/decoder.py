@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from ragged_compile import report
-from ragged_compile._torch.tracing import CompileError, cause_of, without_function_mode
+from ragged_compile._torch.tracing import CompileError, without_function_mode
 from ragged_compile._torch.trees import map_tensors
 from ragged_compile.cache import Bound
 from ragged_compile.ops.layer_marks import NotLinked
-from ragged_compile.options import is_strict
 from ragged_compile.report.record import GraphBreak
-from ragged_compile.rewrite import Refusal
 
+from ..graphs import why_not_traced
 from ..recurrent import form_of, grows, is_recurrent
 from ..versions import CACHE
 from . import prefill
@@ -62,10 +61,7 @@ class PagedDecoder:
                 if (output := self._run_program(inputs, reaches, pages, tokens)) is not None:
                     return output
             except CompileError as error:
-                inner = getattr(error, "inner_exception", None)
-                if is_strict() and inner is not None and not isinstance(inner, Refusal):
-                    raise
-                failure = f"a step runs layer by layer, because {cause_of(error)}"
+                failure = f"a step runs layer by layer, because {why_not_traced(error)}"
         try:
             with self.state.recurrent.kept_on_failure():
                 output = _LayerByLayer(self, reaches, pages, tokens).run_model(inputs)

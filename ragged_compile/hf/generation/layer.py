@@ -34,6 +34,14 @@ class Reach(NamedTuple):
     def kept(self) -> int:
         return self.table.shape[1] - (0 if self.new is None else self.new.shape[1])
 
+    @property
+    def seen(self) -> int:
+        return self.kept if self.dropped is None else self.kept + self.dropped
+
+    def mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """The number of keys, and the position of the first."""
+        return self.kept + query_length, 0 if self.dropped is None else self.dropped
+
 
 # One layer's KV cache during a step: its keys and its values, each [pages, heads, width].
 Pages = tuple[Tensor, Tensor, Reach]
@@ -110,12 +118,10 @@ class _PagedCache(_LayerCache):
         return self.keys.contiguous(), self.values.contiguous()
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        kept, dropped = self.reach.kept, self.reach.dropped
-        return kept if dropped is None else kept + dropped
+        return self.reach.seen
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        dropped = self.reach.dropped
-        return self.reach.kept + query_length, 0 if dropped is None else dropped
+        return self.reach.mask_sizes(query_length)
 
 
 class _SameForEveryLayer:

@@ -21,19 +21,19 @@ class _Sizes(DynamicLayer):
 
     def __init__(self, window: int | None, reach: Reach | None) -> None:
         self.window, self.is_sliding, self.is_initialized = window, window is not None, True
-        self.kept, self.dropped = (0, 0) if reach is None else (reach.kept, reach.dropped)
+        self.reach = reach
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         raise Unsupported("the model writes to its cache from outside its layers")
 
     def get_seq_length(self) -> int:
-        return self.kept if self.dropped is None else self.kept + self.dropped
+        return 0 if self.reach is None else self.reach.seen
 
     def get_max_length(self) -> int:
         return self.window or -1
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.kept + query_length, 0 if self.dropped is None else self.dropped
+        return (query_length, 0) if self.reach is None else self.reach.mask_sizes(query_length)
 
 
 class Pass:

@@ -23,17 +23,20 @@ _PARAMETERS = {*_OPERANDS, "initial_state", "output_final_state", "use_qk_l2norm
 _TRIAL_TOKENS = 70  # more than one chunk
 
 
-def with_scans(module: nn.Module) -> Any:
-    """The module itself, unless it or one inside it names such a function."""
+def with_scans(module: nn.Module, known: dict[int, Any]) -> Any:
+    """The module itself, unless it or one inside it names such a function.
+
+    A model's layers share ``known``, so that each function has one trial.
+    """
     children = {
-        name: None if child is None else with_scans(child)
+        name: None if child is None else with_scans(child, known)
         for name, child in children_of(module).items()
     }
     forward = type(module).forward
     inner = inspect.unwrap(forward)
     names = inner.__code__.co_names if type(inner) is types.FunctionType else ()
     scans = {
-        name: _Scan(found)
+        name: known.setdefault(id(found), _Scan(found))
         for name in names
         if _may_be_the_rule(found := inner.__globals__.get(name))
     }

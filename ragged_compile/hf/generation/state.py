@@ -55,6 +55,7 @@ class ModelState:
         self.known = next((k for k in earlier or () if k.contents == contents), Known(contents))
         self._steps: dict[Layout, DecodeStep] = {}
         self._with_scans: dict[nn.Module, nn.Module] = {}
+        self._scans: dict[int, Any] = {}
 
     def holds(self) -> bool:
         return self._record is not None and self._record.snapshot.holds()
@@ -84,7 +85,7 @@ class ModelState:
 
     def for_prefill(self, layer: nn.Module) -> nn.Module:
         if layer not in self._with_scans and self.is_recorded:
-            self._with_scans[layer] = with_scans(layer)
+            self._with_scans[layer] = with_scans(layer, self._scans)
         return self._with_scans.get(layer, layer)
 
     def step(self, layout: Layout) -> DecodeStep:

@@ -5,8 +5,8 @@ import torch
 from torch._inductor import ir
 from torch._inductor.exc import InductorError
 
+from ragged_compile._torch.patches import install
 from ragged_compile._torch.patches.lowering import safe_lowering
-from ragged_compile._torch.patches.unknown_layouts import allow_unknown_layouts
 
 X = torch.randn(5, 4, 2)
 
@@ -30,14 +30,14 @@ def check(function):
 
 @pytest.mark.parametrize("function", [one_head, folded_heads])
 def test_it_compiles_with_the_patch(function):
-    allow_unknown_layouts()
+    install("Inductor")
     check(function)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("function", [one_head, folded_heads])
 def test_inductor_needs_the_patch(function, monkeypatch):
-    allow_unknown_layouts()
+    install("Inductor")
     for owner, name in ((ir.FlexibleLayout, "same_ordered"), (ir.View, "dynamic_reshape_indexer")):
         monkeypatch.setattr(owner, name, staticmethod(getattr(owner, name).__wrapped__))
     with pytest.raises(InductorError):

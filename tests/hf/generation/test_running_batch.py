@@ -117,7 +117,8 @@ def test_a_seed_gives_the_tokens_that_it_gives_alone(stock, seen):
 
 def test_callbacks_run_in_their_own_thread_and_hold_up_nobody(stock, seen):
     model, is_done, streamed, shown = hf.accelerate(copy.deepcopy(stock)), threading.Event(), [], []
-    expected = in_threads(model, {})[0].result()
+    expected = generate(stock)
+    in_threads(model, {})[0].result()  # so that the calls below meet, and do not wait to compile
 
     def stuck(token):
         streamed.append((token, threading.get_ident()))
