@@ -250,7 +250,7 @@ def memory(arguments: argparse.Namespace) -> None:
     run = generating(hf.accelerate(model), tokenizer, prompts, beams)
     layers = run(return_dict_in_generate=True).cache.layers
     held = layers[0].held
-    paged = sum(tensor.nbytes for tensor in (*held.pool.planes, held.table))
+    paged = sum(tensor.nbytes for tensor in (*held.pool.buffers, held.table))
     dense = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
     print(f"paged {paged / 1e6:.1f} MB, dense {dense / 1e6:.1f} MB: {paged / dense:.3f}x")
 

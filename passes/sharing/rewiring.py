@@ -22,7 +22,7 @@ from ragged_compile.rewrite.match.listing import Listing, listing_of, mark_listi
 from ragged_compile.rewrite.replace import align
 
 from .row_set import RowSet
-from .sight import Masking, find_owners
+from .visibility import Masking, find_owners
 
 aten = torch.ops.aten
 

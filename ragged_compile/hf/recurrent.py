@@ -18,7 +18,7 @@ from .versions import COMPRESSED
 
 # What a layer that also attends has for that. The rest of a layer is values, and dicts of values.
 _OF_ATTENTION = frozenset(
-    """keys values held planes is_initialized cumulative_length sliding_window
+    """keys values held buffer_ids is_initialized cumulative_length sliding_window
     _sliding_window_tensor""".split()
 )
 State = dict[str, Any]

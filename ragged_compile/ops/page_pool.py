@@ -29,11 +29,11 @@ _numbers = itertools.count()
 
 
 class PagePool:
-    """Hands out page numbers. Each plane stores one ``[heads, width]`` page under each number."""
+    """Hands out page numbers. Each buffer stores one ``[heads, width]`` page under each number."""
 
     def __init__(self, device: torch.device, max_pages: int | None = None) -> None:
         self.device, self.max_pages = device, max_pages
-        self.planes: list[Tensor] = []
+        self.buffers: list[Tensor] = []
         self.capacity = 0
         self.lock = threading.RLock()
         self._free = torch.empty(0, dtype=torch.int64, device=device)
@@ -42,11 +42,11 @@ class PagePool:
         self.handle = torch.full((1,), number, device="cpu")
         _pools[number] = self
 
-    def add_plane(self, like: Tensor) -> int:
-        """Add a plane for pages such as those that ``like`` ends with, and return its index."""
+    def add_buffer(self, like: Tensor) -> int:
+        """Add a buffer for pages such as those that ``like`` ends with, and return its index."""
         with self.lock:
-            self.planes.append(self._new_plane(like, self.capacity))
-            return len(self.planes) - 1
+            self.buffers.append(self._new_buffer(like, self.capacity))
+            return len(self.buffers) - 1
 
     def hold(self, table: Tensor) -> Tensor:
         """Keep the pages that ``table`` refers to for as long as its memory lives."""
@@ -100,13 +100,13 @@ class PagePool:
 
     def _grow(self, capacity: int) -> None:
         if capacity > self.capacity:
-            for index, plane in enumerate(self.planes):
-                larger = self._new_plane(plane, capacity)
-                larger[: self.capacity] = plane[: self.capacity]
-                self.planes[index] = larger
+            for index, buffer in enumerate(self.buffers):
+                larger = self._new_buffer(buffer, capacity)
+                larger[: self.capacity] = buffer[: self.capacity]
+                self.buffers[index] = larger
             self.capacity = capacity
 
-    def _new_plane(self, like: Tensor, capacity: int) -> Tensor:
+    def _new_buffer(self, like: Tensor, capacity: int) -> Tensor:
         # An inference tensor could not be written once the caller has left inference mode.
         with torch.inference_mode(False):
             return torch.empty(capacity, *like.shape[-2:], dtype=like.dtype, device=self.device)
@@ -121,22 +121,22 @@ def as_bits(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_SAME_SIZE[tensor.itemsize])
 
 
-def first_copies(planes: Sequence[Tensor], length_dim: int) -> tuple[tuple[Tensor, ...], Tensor]:
+def first_copies(buffers: Sequence[Tensor], length_dim: int) -> tuple[tuple[Tensor, ...], Tensor]:
     """Of tokens ``[..., heads, width]``, index the distinct ones, and say which of those each is.
 
-    A token is a copy when, in every plane, its sequence agrees bit for bit with the sequence before
-    it, from the start up to this token.
+    A token is a copy when, in every buffer, its sequence agrees bit for bit with the one before it,
+    from the start up to this token.
     """
-    sizes = planes[0].shape[:-2]
+    sizes = buffers[0].shape[:-2]
     places = (
-        torch.arange(sizes.numel(), device=planes[0].device).view(sizes).movedim(length_dim, -1)
+        torch.arange(sizes.numel(), device=buffers[0].device).view(sizes).movedim(length_dim, -1)
     )
     by_sequence = places.reshape(places.shape[:-1].numel(), places.shape[-1])
     is_copy = torch.ones_like(by_sequence, dtype=torch.bool)
     is_copy[:1] = False
-    for plane in planes:
-        bits = as_bits(plane).movedim(length_dim, -3)
-        bits = bits.reshape(*by_sequence.shape, plane.shape[-2:].numel())
+    for buffer in buffers:
+        bits = as_bits(buffer).movedim(length_dim, -3)
+        bits = bits.reshape(*by_sequence.shape, buffer.shape[-2:].numel())
         is_copy[1:] &= (bits[1:] == bits[:-1]).all(-1)
     owners = by_sequence.masked_fill(is_copy.cummin(1).values, 0).cummax(0).values
     distinct, entries = (

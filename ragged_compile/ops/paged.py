@@ -111,7 +111,7 @@ def _write(handle: Tensor, new: Tensor) -> Tensor:
     pool = pool_of(handle)
     with pool.lock:
         table = pool.allocate(new.shape[:-2])
-        pool.planes[0].index_copy_(0, table.flatten(), new.reshape(table.numel(), *new.shape[-2:]))
+        pool.buffers[0].index_copy_(0, table.flatten(), new.reshape(table.numel(), *new.shape[-2:]))
     return table
 
 
@@ -120,7 +120,7 @@ def _keep(handle: Tensor, table: Tensor, sources: list[Tensor]) -> Tensor:
 
 
 def _read(pages: Tensor, handle: Tensor | None, table: Tensor) -> Tensor:
-    pages = pages if handle is None else pool_of(handle).planes[0]
+    pages = pages if handle is None else pool_of(handle).buffers[0]
     return pages.index_select(0, table.flatten()).view(table.shape + pages.shape[1:])
 
 
@@ -135,7 +135,7 @@ def _attend(
     *scoring: Any,
 ) -> Tensor:
     keys, values = (
-        PagedOperand(pool_of(handle).planes[0], None, table, PageView.unflatten(view))
+        PagedOperand(pool_of(handle).buffers[0], None, table, PageView.unflatten(view))
         for handle, table, view in zip(handles, tables, (key_view, value_view))
     )
     return paged_attention(query, keys, values, mask=mask, bias=bias, **named_settings(scoring))

@@ -77,7 +77,7 @@ class PagedCache:
     @property
     def nbytes(self) -> int:
         """The size of the pool, free pages included, and of this cache's table."""
-        return self._pool.planes[0].nbytes + self._table.nbytes
+        return self._pool.buffers[0].nbytes + self._table.nbytes
 
     @property
     def shape(self) -> torch.Size:
@@ -117,7 +117,7 @@ class PagedCache:
     def __reduce__(self) -> tuple[Any, ...]:
         table = self._table
         distinct, entries = table.unique(return_inverse=True)
-        state = (self._pool.planes[0][distinct], entries, self._layout, self._pool.max_pages)
+        state = (self._pool.buffers[0][distinct], entries, self._layout, self._pool.max_pages)
         return rebuild_cache, (FORMAT_VERSION, *state)
 
     def index_select(self, dim: int, index: Tensor) -> Any:
@@ -303,7 +303,7 @@ def _in_new_pool(pages: Tensor, entries: Tensor, layout: str, max_pages: int | N
     install("PagedCache", PagedCache)
     install("scatters")
     pool = PagePool(pages.device, max_pages)
-    pool.add_plane(pages)
+    pool.add_buffer(pages)
     written = WRITE(pool.handle, pages)
     table = KEEP(pool.handle, written[entries], [written])
     return PagedCache(pool, mark_fixed(pages.new_empty(0, *pages.shape[1:])), table, layout)

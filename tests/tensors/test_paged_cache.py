@@ -248,7 +248,7 @@ def test_bad_steps_raise_as_dense_ones_do():
 def test_the_ops_pass_opcheck():
     pool = PagePool(torch.device("cpu"))
     new, query = torch.randn(2, 3, 2, 4), torch.randn(2, 1, 4, 4)
-    pool.add_plane(new)
+    pool.add_buffer(new)
     table = paging.WRITE(pool.handle, new)
     view = paging.PageView(0, 2, 4, 4, 3, 0, [2, 3], [3, 1]).flatten()
     pages = ([pool.handle] * 2, [table] * 2, view, view)

@@ -12,7 +12,7 @@ from ragged_compile.passes import attention, linear
 from ragged_compile.passes.padding import axes, rules
 from ragged_compile.passes.padding.row_maps import RowMap
 from ragged_compile.passes.padding.selectors import VisibleKeys
-from ragged_compile.passes.sharing import sight
+from ragged_compile.passes.sharing import visibility
 from ragged_compile.rewrite import editor
 from ragged_compile.rewrite.effects import Effects, is_pure, written_by
 from ragged_compile.rewrite.match.grouped_attention import is_grouped
@@ -72,13 +72,13 @@ def every_query_sees_a_key(patch):
 
 
 def no_row_sees_a_later_one(patch):
-    flags = sight._flags
+    flags = visibility._flags
 
     def closed(*arguments):
         visible, sees_later, blind = flags(*arguments)
         return visible, sees_later & ~sees_later, blind
 
-    patch.setattr(sight, "_flags", closed)
+    patch.setattr(visibility, "_flags", closed)
 
 
 def products_are_unscaled(patch):

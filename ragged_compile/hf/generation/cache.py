@@ -68,8 +68,8 @@ class SharedTable:
     def blank_page(self) -> Tensor:
         """A page for padding to point at. It is masked, but a masked NaN would still spread."""
         page = self.pool.allocate((1,))
-        for plane in self.pool.planes:
-            plane[page] = 0
+        for buffer in self.pool.buffers:
+            buffer[page] = 0
         return page
 
 
@@ -78,20 +78,21 @@ class PagedLayer:
 
     def __init__(self, shared: Any, stock: Any) -> None:
         self.shared, self.stock = shared, stock
-        self.planes: list[int] = []
+        self.buffer_ids: list[int] = []
         # The stock layer, for a traced layer to use, if it holds anything else or nothing.
         self.other = stock if shared is None or is_recurrent(stock) else None
 
     @property
     def pages(self) -> list[Tensor]:
         """Those of the keys, and those of the values."""
-        return [self.shared.pool.planes[at] for at in self.planes]
+        return [self.shared.pool.buffers[at] for at in self.buffer_ids]
 
     def store(self, pages: Tensor, *states: Tensor) -> None:
         """Write keys and values of shape ``[*pages.shape, heads, width]``."""
-        self.planes = self.planes or [self.shared.pool.add_plane(given) for given in states]
-        for plane, given in zip(self.pages, states):
-            plane.index_copy_(0, pages.flatten(), given.flatten(0, -3))
+        if not self.buffer_ids:
+            self.buffer_ids = [self.shared.pool.add_buffer(given) for given in states]
+        for buffer, given in zip(self.pages, states):
+            buffer.index_copy_(0, pages.flatten(), given.flatten(0, -3))
 
 
 class PagedState:
@@ -122,12 +123,12 @@ class PagedState:
                 shared.pool = held.pool
                 shared.set(held.table, held.seen)
                 for layer in layers:
-                    layer.planes = layer.stock.planes
+                    layer.buffer_ids = layer.stock.buffer_ids
 
     @property
     def token_bytes(self) -> int:
-        planes = [plane for layer in self.sides[0] for plane in layer.pages]
-        return sum(plane.shape[1:].numel() * plane.itemsize for plane in planes)
+        buffers = [buffer for layer in self.sides[0] for buffer in layer.pages]
+        return sum(buffer.shape[1:].numel() * buffer.itemsize for buffer in buffers)
 
     def follow(self) -> bool:
         """Take on any reordering or cropping of the stock cache. False after any other use."""
@@ -152,7 +153,7 @@ class PagedState:
             assert table is not None
             held = Held(shared.pool, table, shared.seen)
             for layer in layers:
-                show(layer.stock, held, layer.planes)
+                show(layer.stock, held, layer.buffer_ids)
         if len(self.sides) > 1:
             self.stock.is_updated.update(dict.fromkeys(range(len(self.sides[1])), True))
 
@@ -186,7 +187,7 @@ def held_dtype(cache: Any) -> torch.dtype | None:
     """The dtype of the keys that a stock cache already holds."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
     if layers and isinstance(layers[0], LazyLayer) and layers[0].held and layers[0].is_paged:
-        return layers[0].held.pool.planes[layers[0].planes[0]].dtype
+        return layers[0].held.pool.buffers[layers[0].buffer_ids[0]].dtype
     return getattr(getattr(layers[0], "keys", None), "dtype", None) if layers else None
 
 

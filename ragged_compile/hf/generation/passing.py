@@ -38,7 +38,7 @@ class _Sizes(DynamicLayer):
 
 class Pass:
     def __init__(self, layout: Layout, reaches: Sequence[Reach | None], pages: Any) -> None:
-        """For each side and layer, ``pages`` has a pair: its planes, and its `PagedLayer.other`."""
+        """For each side and layer, ``pages`` has its KV buffers and its `PagedLayer.other`."""
         self.layout, self.reaches, self.pages = layout, reaches, pages
         self.layers_run = 0
 

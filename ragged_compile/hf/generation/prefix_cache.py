@@ -34,19 +34,19 @@ class PrefixCache:
         return len(torch.cat(tables).unique()) if tables else 0
 
     def find(self, state: object, tokens: list[int]) -> list[Tensor]:
-        """For each plane, the pages of the longest beginning that is known, if any is."""
+        """For each buffer, the pages of the longest beginning that is known, if any is."""
         with self.lock:
             pages = self._use(state, tokens)
             if pages is None or self._pool is None:
                 return []
-            return [plane.index_select(0, pages) for plane in self._pool.planes]
+            return [buffer.index_select(0, pages) for buffer in self._pool.buffers]
 
     def keep(
-        self, state: object, tokens: list[int], planes: Sequence[Tensor], pages: Tensor
+        self, state: object, tokens: list[int], buffers: Sequence[Tensor], pages: Tensor
     ) -> None:
         tokens = tokens[: self.limit]
         with self.lock:
-            pool = self._pool_for(planes)
+            pool = self._pool_for(buffers)
             known = self._use(state, tokens)
             known = pages[:0] if known is None else pool.hold(known.clone())
             if len(known) == len(tokens):
@@ -59,7 +59,7 @@ class PrefixCache:
             while self._entries and self.count_tokens(known) + len(missing) > self.limit:
                 del self._entries[0]
             new = pool.allocate(missing.shape)
-            for own, rows in zip(pool.planes, (plane[missing] for plane in planes)):
+            for own, rows in zip(pool.buffers, (buffer[missing] for buffer in buffers)):
                 own.index_copy_(0, new, rows)
             self._entries.append(_Entry(state, tokens, pool.hold(torch.cat([known, new]))))
 
@@ -71,13 +71,13 @@ class PrefixCache:
                 return self._entries[-1].pages[: lengths[at]]
         return None
 
-    def _pool_for(self, planes: Sequence[Tensor]) -> PagePool:
+    def _pool_for(self, buffers: Sequence[Tensor]) -> PagePool:
         def forms(given: Sequence[Tensor]) -> list[Any]:
-            return [(plane.shape[1:], plane.dtype) for plane in given]
+            return [(buffer.shape[1:], buffer.dtype) for buffer in given]
 
-        if self._pool is None or forms(self._pool.planes) != forms(planes):
+        if self._pool is None or forms(self._pool.buffers) != forms(buffers):
             # It has no limit of its own, since a traceback may still hold pages of dropped entries.
-            self._pool, self._entries = PagePool(planes[0].device), []
-            for plane in planes:
-                self._pool.add_plane(plane)
+            self._pool, self._entries = PagePool(buffers[0].device), []
+            for buffer in buffers:
+                self._pool.add_buffer(buffer)
         return self._pool

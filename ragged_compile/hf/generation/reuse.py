@@ -18,7 +18,7 @@ class Reuse:
     def __init__(self, decoder: PagedDecoder, store: PrefixCache | None, state: object) -> None:
         self.decoder, self.store, self._state = decoder, store, state
         self.tables = decoder.state.tables
-        # The plane that has each page's token and position, for as long as those decide the page.
+        # The buffer that has each page's token and position, for as long as those decide the page.
         self._labels: int | None = None
 
     def load(self, tokens: list[int]) -> Tensor:
@@ -37,8 +37,8 @@ class Reuse:
         pool, table = self.tables[0].pool, self.tables[0].table
         labels = torch.stack([tensors["input_ids"], tensors["position_ids"]], -1).long()
         labels = labels.masked_fill(tensors["attention_mask"][..., None] == 0, -1)[..., None, :]
-        self._labels = pool.add_plane(labels)
-        pool.planes[self._labels][table] = labels
+        self._labels = pool.add_buffer(labels)
+        pool.buffers[self._labels][table] = labels
 
     def label_step(self, inputs: Mapping[str, Any]) -> None:
         """For a step that has just run. If it has other inputs, nothing is kept of this call."""
@@ -51,7 +51,8 @@ class Reuse:
             return
         seen = shared.seen if mask is None else (mask != 0).flatten(1).sum(1)
         labels = torch.stack(torch.broadcast_tensors(tensors["input_ids"], places), -1).long()
-        shared.pool.planes[self._labels][shared.table[:, -labels.shape[1] :]] = labels[..., None, :]
+        new = shared.table[:, -labels.shape[1] :]
+        shared.pool.buffers[self._labels][new] = labels[..., None, :]
         if not (places[:, -1] + 1 == seen).all():
             self._labels = None
 
@@ -59,9 +60,9 @@ class Reuse:
         """Hand these rows of the table to the prefix cache."""
         if self._labels is None or self.store is None or (shared := self.tables[0]).table is None:
             return
-        planes = [plane for layer in self.decoder.state.sides[0] for plane in layer.pages]
+        buffers = [buffer for layer in self.decoder.state.sides[0] for buffer in layer.pages]
         for row in shared.table[sequences]:
-            tokens, places = shared.pool.planes[self._labels][row, 0].unbind(1)
+            tokens, places = shared.pool.buffers[self._labels][row, 0].unbind(1)
             real = places >= 0
             if torch.equal(places[real], torch.arange(int(real.sum()))):
-                self.store.keep(self._state, tokens[real].tolist(), planes, row[real])
+                self.store.keep(self._state, tokens[real].tolist(), buffers, row[real])

@@ -194,5 +194,5 @@ def _copy(source: PagedDecoder, pages: Tensor, target: PagedDecoder) -> Tensor:
         new = target.state.tables[0].pool.allocate(pages.shape)
         for theirs, ours in zip(source.state.sides[0], target.state.sides[0], strict=True):
             if theirs.shared is not None:
-                ours.store(new, *(plane.index_select(0, pages) for plane in theirs.pages))
+                ours.store(new, *(buffer.index_select(0, pages) for buffer in theirs.pages))
     return new

@@ -42,11 +42,11 @@ class LazyLayer(DynamicLayer):
     """A `DynamicLayer` whose keys and values stay in their pages until something reads them."""
 
     held: Held | None = None
-    planes: list[int]
+    buffer_ids: list[int]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle is a stock layer, and holds no page but its own."""
-        state = {name: x for name, x in vars(self).items() if name not in ("held", "planes")}
+        state = {name: x for name, x in vars(self).items() if name not in ("held", "buffer_ids")}
         stock = next(kind for kind, lazy in LAZY_FORMS.items() if lazy is type(self))
         if recurrent.grows(self):  # whose constructor takes only keywords
             return object.__new__, (stock,), state | self._dense()
@@ -70,7 +70,7 @@ class LazyLayer(DynamicLayer):
         if (held := self.held) is None:
             return {}
         with torch.inference_mode(False):
-            found = [held.pool.planes[at][held.table].transpose(1, 2) for at in self.planes]
+            found = [held.pool.buffers[at][held.table].transpose(1, 2) for at in self.buffer_ids]
             named = zip(("keys", "values"), found)
             return {name: x.contiguous() for name, x in named if name not in vars(self)}
 
@@ -115,7 +115,7 @@ LAZY_FORMS |= {
 }
 
 
-def show(layer: Any, held: Held, planes: list[int]) -> None:
+def show(layer: Any, held: Held, buffer_ids: list[int]) -> None:
     """Make a stock layer lazy in place, since the caller may hold the layer itself."""
     state = vars(layer)
     if "keys" in state or "values" in state:
@@ -123,6 +123,6 @@ def show(layer: Any, held: Held, planes: list[int]) -> None:
         state.pop("keys", None)
         state.pop("values", None)
         state.update(device=held.table.device, is_initialized=True)
-    state["held"], state["planes"] = held, planes
+    state["held"], state["buffer_ids"] = held, buffer_ids
     if layer.is_sliding:
         state["cumulative_length"] = held.seen

@@ -73,8 +73,8 @@ class DecodeStep(nn.Module):
 
     def _link(self, graph: Runner, given: Sequence[Any], pages: Any) -> Runner:
         slots = {id(tensor): at for at, tensor in enumerate(given)}
-        planes = _every_tensor(pages)
-        more = {id(plane): Slot(len(given) + at) for at, plane in enumerate(planes)}
+        buffers = _every_tensor(pages)
+        more = {id(buffer): Slot(len(given) + at) for at, buffer in enumerate(buffers)}
 
         def own(index: int) -> list[Tensor]:
             return [
@@ -86,7 +86,7 @@ class DecodeStep(nn.Module):
             pairs = [(x, y) for x, y in zip(own(first), own(layer), strict=True) if x is not y]
             return {slots[id(x)]: more.get(id(y), y) for x, y in pairs if id(x) in slots}
 
-        return Runner(linking.link(graph.program, len(planes), swaps))
+        return Runner(linking.link(graph.program, len(buffers), swaps))
 
     def check_trace(self) -> None:
         """For the backend to call. A copy of a layer's instructions does nothing in Python."""
@@ -96,8 +96,8 @@ class DecodeStep(nn.Module):
         check_numbers_are_unread(repeated, self.stack.numbering)
 
 
-def _tensors(planes: list[Tensor], other: Any) -> list[Tensor]:
-    return planes if other is None else planes + tensors_of(other)
+def _tensors(buffers: list[Tensor], other: Any) -> list[Tensor]:
+    return buffers if other is None else buffers + tensors_of(other)
 
 
 def _every_tensor(pages: Any) -> list[Tensor]:

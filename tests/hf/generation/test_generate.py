@@ -139,7 +139,7 @@ def test_long_prompts_take_a_fraction_of_the_dense_memory(llamas):
     lengths = {"min_new_tokens": 32, "max_new_tokens": 32}
     results = assert_same_generation(stock, fast, batch(stock, (550,)), num_beams=4, **lengths)
     dense, paged = (result[CACHE].layers[0] for result in results)
-    pages = paged.held.pool.planes[0]
+    pages = paged.held.pool.buffers[0]
     assert pages.nbytes < 0.35 * dense.keys.nbytes
     torch.testing.assert_close(paged.keys, dense.keys, rtol=1e-3, atol=1e-3)
 

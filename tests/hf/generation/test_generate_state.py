@@ -178,13 +178,13 @@ def test_generate_works_after_an_interrupt_whose_traceback_is_held():
 
 @pytest.mark.parametrize("held", range(1, 8))
 def test_the_prefix_cache_works_after_its_pool_has_outgrown_the_limit(held):
-    store, plane = PrefixCache(32), torch.randn(32, 1, 4)
-    store.keep(None, [0] * held, [plane], torch.arange(held))
+    store, buffer = PrefixCache(32), torch.randn(32, 1, 4)
+    store.keep(None, [0] * held, [buffer], torch.arange(held))
     pages = store._entries[0].pages  # as a traceback or another thread's frame may hold them
-    store.keep(None, [1] * 32, [plane], torch.arange(32))
+    store.keep(None, [1] * 32, [buffer], torch.arange(32))
     del pages
-    store.keep(None, [2] * 32, [plane], torch.arange(32))
-    assert store.count_tokens() == 32 and torch.equal(store.find(None, [2] * 32)[0], plane)
+    store.keep(None, [2] * 32, [buffer], torch.arange(32))
+    assert store.count_tokens() == 32 and torch.equal(store.find(None, [2] * 32)[0], buffer)
 
 
 @pytest.mark.parametrize("setting", [{"use_cache": False}, {"cache_implementation": "static"}])
