@@ -11,3 +11,5 @@ notices: list[Callable[..., Any]] = []
 idle_members: set[str] = set()
 # Each is called once a graph is compiled, and before its guards are built.
 after_compile: list[Callable[[], None]] = []
+# The names of global dicts that gain entries as other models load, and are only looked up by key.
+registries: set[str] = set()

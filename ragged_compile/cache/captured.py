@@ -20,6 +20,7 @@ from torch import nn
 
 from .._digest import source_digest
 from .._torch.frames import Frame, NotStorable, Trace
+from .._torch.registries import guarded_by_key
 from .._torch.settings import Constant
 from ..frontend.dynamic_scalars import ScalarTracker
 from ..options import Options, is_strict
@@ -155,6 +156,7 @@ def _save(
 ) -> None:
     assert frame.built is not None
     reader = Reader(frame)
+    trace = guarded_by_key(trace, reader.scope.read)
     evidence, constants = reader.gather(trace, frame.built.words), scalars.latest if scalars else []
     try:
         entry = Captured(trace, evidence, constants, frame.notes, pickle.dumps(frame.storable))

@@ -13,6 +13,7 @@ from ragged_compile import _quirks
 from ragged_compile._torch import tracing
 
 _PROBLEM_TYPE = "problem_type"
+REGISTRY = "_CAN_RECORD_REGISTRY"  # which outputs each class of model can return
 
 
 def allow_for_transformers(_: ModuleType) -> None:
@@ -22,13 +23,14 @@ def allow_for_transformers(_: ModuleType) -> None:
     # A model's constructor memoises these on its class.
     for part in ("attn", "experts"):
         _quirks.idle_members.add(f"_can_set_{part}_implementation_cached_value")
+    _quirks.registries.add(REGISTRY)
     _quirks.after_compile.append(_settle_problem_type)
 
 
 def register_classes(model: nn.Module) -> None:
     """A constructor does this, but unpickling does not, and a graph reads the table."""
     library = sys.modules.get("transformers.modeling_utils")
-    if (table := getattr(library, "_CAN_RECORD_REGISTRY", None)) is not None:
+    if (table := getattr(library, REGISTRY, None)) is not None:
         for module in model.modules():
             if isinstance(module, library.PreTrainedModel):  # type: ignore[union-attr]
                 table.setdefault(str(type(module)), module._can_record_outputs)

@@ -16,6 +16,7 @@ from ragged_compile.cache.fingerprints import Fingerprints, is_plain, nested_cod
 from ragged_compile.cache.snapshot import COLLECTIONS, Snapshot
 
 from .overrides import Override
+from .quirks import REGISTRY
 
 # A larger container counts by its identity, as a vocabulary does.
 _MOST_ITEMS = 1024
@@ -102,7 +103,8 @@ class Record:
             if cell != type(cell)():
                 self.snapshot.attribute(cell, "cell_contents")
                 self._add(cell.cell_contents, owner if callable(cell.cell_contents) else None)
-        names = sorted({name for code in nested_code(function.__code__) for name in code.co_names})
+        named = {name for code in nested_code(function.__code__) for name in code.co_names}
+        names = sorted(named - {REGISTRY})  # which grows with other models, and decides no value
         tables = [function.__globals__]
         for table in tables:
             for name in filter(table.__contains__, names):

@@ -1,8 +1,12 @@
 import pytest
 import torch
 import transformers
+from forcing import runner_forced
+from hf_models import batch, tiny
 
 import ragged_compile
+from ragged_compile import cache, hf
+from ragged_compile.hf.quirks import REGISTRY
 from ragged_compile.testing import assert_max_graphs, record_graphs
 
 IDS = torch.tensor([[3, 4, 5], [6, 7, 8]])
@@ -45,3 +49,41 @@ def test_code_that_looks_at_the_old_value_gets_it():
 
     compiled = ragged_compile.compile(step, codegen="aten")
     assert [compiled(IDS).item() for _ in range(2)] == [1, 0]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("before", "after", "is_loaded"),
+    [("own", "own", True), ("own", "other", False), ("own", None, False), (None, "own", False)],
+)
+def test_a_stored_graph_depends_on_its_own_entry_of_the_registry_alone(
+    before, after, is_loaded, request
+):
+    model, inputs = tiny("BertModel"), batch(5, 3)
+    registry, name = getattr(transformers.modeling_utils, REGISTRY), str(type(model))
+    entries = {"own": dict.get(registry, name), "other": {}}
+    request.addfinalizer(lambda: registry.update({name: entries["own"]}))
+
+    def run(entry):
+        registry.pop(name, None)
+        registry.update({f"another class {len(registry)}": {}})
+        registry.update({name: entries[entry]} if entry else {})
+        torch.compiler.reset()
+        with runner_forced(), cache.outcomes() as outcomes:
+            found = ragged_compile.compile(model)(**inputs)
+        torch.testing.assert_close(found, model(**inputs))
+        return [outcome.what for outcome in outcomes]
+
+    assert run(before) == ["stored"]
+    assert run(after) == ["loaded" if is_loaded else "stored"]
+
+
+@torch.no_grad()
+def test_a_warm_model_is_not_traced_again_after_another_class_has_loaded():
+    model, inputs = hf.accelerate(tiny("BertModel")), batch(5, 3)
+    with runner_forced():
+        expected = model(**inputs)
+        type("New", (type(model),), {})(model.config)
+        with cache.outcomes() as outcomes:
+            torch.testing.assert_close(model(**inputs), expected)
+    assert {outcome.what for outcome in outcomes} <= {"loaded"}
