@@ -180,10 +180,11 @@ class History:
         """At one of our calls into C, with the traceback held as a notebook holds it."""
         call, seen, stop = self.kind.draw_call(self.draw), 0, None
 
-        def count(frame, event, _):
+        def count(frame, event, called):
             nonlocal seen
             is_ours = event == "c_call" and "/ragged_compile/" in frame.f_code.co_filename
-            if is_ours and (seen := seen + 1) == stop:
+            # Python looks for no signal between the end of a block and its lock's release.
+            if is_ours and called.__name__ != "__exit__" and (seen := seen + 1) == stop:
                 raise KeyboardInterrupt
 
         call(self.ours)  # so that nothing is left to compile

@@ -70,7 +70,7 @@ def _forget_threads() -> None:
     for engine in _engines:
         engine.budget.forget_threads()
         engine.forget_batches()
-        if (store := engine.prefix_cache) is not None and store.lock.locked():
+        if (store := engine.prefix_cache) is not None and store.is_in_use:
             engine.prefix_cache = PrefixCache(store.limit)
 
 

@@ -25,9 +25,17 @@ class PrefixCache:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.lock = threading.Lock()
+        # Under a debugger or a profiler, Ctrl-C can leave it held. Its thread must still get in.
+        self._lock = threading.RLock()
         self._pool: PagePool | None = None
         self._entries: list[_Entry] = []  # the one used longest ago comes first
+
+    @property
+    def is_in_use(self) -> bool:
+        """By another thread."""
+        if is_free := self._lock.acquire(blocking=False):
+            self._lock.release()
+        return not is_free
 
     def count_tokens(self, *others: Tensor) -> int:
         tables = [*others, *(entry.pages for entry in self._entries)]
@@ -35,7 +43,7 @@ class PrefixCache:
 
     def find(self, state: object, tokens: list[int]) -> list[Tensor]:
         """For each buffer, the pages of the longest beginning that is known, if any is."""
-        with self.lock:
+        with self._lock:
             pages = self._use(state, tokens)
             if pages is None or self._pool is None:
                 return []
@@ -45,7 +53,7 @@ class PrefixCache:
         self, state: object, tokens: list[int], buffers: Sequence[Tensor], pages: Tensor
     ) -> None:
         tokens = tokens[: self.limit]
-        with self.lock:
+        with self._lock:
             pool = self._pool_for(buffers)
             known = self._use(state, tokens)
             known = pages[:0] if known is None else pool.hold(known.clone())

@@ -164,7 +164,7 @@ def test_generate_works_after_an_interrupt_whose_traceback_is_held():
             raise KeyboardInterrupt
 
     fast.generate(next(prompts), max_new_tokens=2)
-    for name in ("index_copy_", "cat", "append"):  # noqa: B007
+    for name in ("index_copy_", "cat", "append", "__exit__"):  # noqa: B007
         sys.setprofile(interrupt)
         try:
             with pytest.raises(KeyboardInterrupt) as caught:
