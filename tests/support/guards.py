@@ -8,6 +8,8 @@ from torch.utils._sympy import functions
 
 from ragged_compile import pipeline
 
+# The solver's limits. That a size is positive is quickly shown, or else is not so.
+_EFFORT, _EFFORT_FOR_A_SIGN = 20_000_000, 200_000
 # Python rounds down and z3 keeps the remainder positive, which is the same for a positive divisor.
 _OPERATORS = {
     sympy.Add: lambda z3, *terms: z3.Sum(terms),
@@ -95,18 +97,18 @@ def is_implied(guard, facts):
     import z3
 
     solver = z3.Solver()
-    solver.set("rlimit", 20_000_000)
     for fact in facts:
         try:
             solver.add(_translate(z3, fact))
         except NotImplementedError:
             continue  # a weaker premise
 
-    def proves(claim):
+    def proves(claim, effort=_EFFORT_FOR_A_SIGN):
+        solver.set("rlimit", effort)
         return solver.check(z3.Not(_translate(z3, claim))) == z3.unsat
 
     divides = guard.has(functions.Mod, functions.FloorDiv)
-    return (divides and _follows_by_substitution(guard, facts, proves)) or proves(guard)
+    return (divides and _follows_by_substitution(guard, facts, proves)) or proves(guard, _EFFORT)
 
 
 def _facts(shape_env):
