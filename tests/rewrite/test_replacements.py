@@ -4,6 +4,7 @@ import guards
 import pytest
 import sympy
 import torch
+from torch.utils._sympy.functions import FloorDiv
 
 import ragged_compile
 from ragged_compile import pipeline
@@ -89,6 +90,10 @@ def test_a_guard_that_follows_from_the_others_is_no_new_one():
     a, b = sympy.symbols("a b", integer=True)
     assert guards.is_implied(sympy.Eq(8 * a, 8 * b), [sympy.Eq(a, b)])
     assert not guards.is_implied(sympy.Eq(8 * a, 8 * b), [a >= b])
+    c, d = sympy.symbols("c d", integer=True, positive=True)
+    rows = sympy.Ne(FloorDiv(b * d * FloorDiv(a, b), a), 1)
+    assert guards.is_implied(rows, [sympy.Eq(a, b * c), b > 0, d > 1])
+    assert not guards.is_implied(rows, [sympy.Eq(a, b * c), b > 0, d > 0])
 
 
 def test_a_proof_holds_for_every_size(monkeypatch):

@@ -8,8 +8,8 @@ from torch.utils._sympy import functions
 
 from ragged_compile import pipeline
 
-# The solver's limits. That a size is positive is quickly shown, or else is not so.
-_EFFORT, _EFFORT_FOR_A_SIGN = 20_000_000, 200_000
+# The solver's limits. A simple claim, such as that a size is positive, is quickly shown.
+_EFFORT, _LITTLE_EFFORT = 20_000_000, 200_000
 # Python rounds down and z3 keeps the remainder positive, which is the same for a positive divisor.
 _OPERATORS = {
     sympy.Add: lambda z3, *terms: z3.Sum(terms),
@@ -75,7 +75,14 @@ def _follows_by_substitution(guard, facts, proves):
     guard, *facts = (_without_max(term.xreplace(signed)) for term in (guard, *facts))
     equal = [fact for fact in dict.fromkeys(facts) if isinstance(fact, sympy.Eq)]
     ratios = [fact.lhs / fact.rhs for fact in equal if fact.rhs.is_positive]
-    return any(form is sympy.true for form in itertools.islice(_forms(guard, ratios), 200))
+    forms = dict.fromkeys(itertools.islice(_forms(guard, ratios), 200))
+    return sympy.true in forms or any(map(proves, filter(_is_polynomial, forms)))
+
+
+def _is_polynomial(claim):
+    return claim.is_Relational and all(
+        side.is_polynomial() and side.is_integer for side in claim.args
+    )
 
 
 def _forms(term, ratios):
@@ -103,7 +110,7 @@ def is_implied(guard, facts):
         except NotImplementedError:
             continue  # a weaker premise
 
-    def proves(claim, effort=_EFFORT_FOR_A_SIGN):
+    def proves(claim, effort=_LITTLE_EFFORT):
         solver.set("rlimit", effort)
         return solver.check(z3.Not(_translate(z3, claim))) == z3.unsat
 
