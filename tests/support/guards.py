@@ -67,11 +67,17 @@ def _follows_by_substitution(guard, facts, proves):
     signed = {
         s: sympy.Symbol(s.name, integer=True, positive=True) for s in unsigned if proves(s > 0)
     }
-    # A quotient such as the copies of a head stands for any positive number.
+    # Failing that, a quotient such as the copies of a head stands for any positive number.
     quotients = [q for q in guard.atoms(functions.FloorDiv) if all(x.is_Symbol for x in q.args)]
-    signed |= {
-        q: sympy.Symbol(str(q), integer=True, positive=True) for q in quotients if proves(q > 0)
-    }
+    named = {q: sympy.Symbol(str(q), integer=True, positive=True) for q in quotients}
+    return _follows_with(signed, guard, facts, proves) or (
+        bool(named)
+        and all(proves(q > 0) for q in named)
+        and _follows_with(signed | named, guard, facts, proves)
+    )
+
+
+def _follows_with(signed, guard, facts, proves):
     guard, *facts = (_without_max(term.xreplace(signed)) for term in (guard, *facts))
     equal = [fact for fact in dict.fromkeys(facts) if isinstance(fact, sympy.Eq)]
     ratios = [fact.lhs / fact.rhs for fact in equal if fact.rhs.is_positive]
