@@ -90,7 +90,7 @@ def chat(arguments: argparse.Namespace, precision: str) -> None:
         runs["llama.cpp"] = partial(generate, prompts, NEW_TOKENS)
         ours = runs["batches"]()[:, -NEW_TOKENS:].tolist()
         same = sum(a[:4] == b[:4] for a, b in zip(runs["llama.cpp"](), ours))
-        print(f"llama.cpp begins {same} of {CHATS} answers as we do")
+        print(f"In {kind}, llama.cpp begins {same} of {CHATS} answers as we do")
     seconds = race(runs, rounds=arguments.rounds, tolerance=0, unchecked=("batches", "llama.cpp"))
     show(f"{CHATS} chats of {NEW_TOKENS} tokens, {precision}", seconds, "batches")
 

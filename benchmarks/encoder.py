@@ -1,6 +1,7 @@
 """Race a mean-pooled encoder over a text file: python benchmarks/encoder.py TEXT_FILE
 
 The floor is the model's linear layers alone, on the real tokens, by the fastest of three routes.
+In int8, it is oneDNN's products, on rows that are already quantised.
 """
 
 from __future__ import annotations
@@ -81,6 +82,25 @@ def floors(model: MeanPooled, batches: list[Batch]) -> dict[str, Callable[[], No
     return {f"floor, {name}": functools.partial(run, route) for name, route in routes.items()}
 
 
+def int8_floor(model: MeanPooled, batches: list[Batch]) -> Callable[[], None]:
+    modules, onednn = model.model.encoder.modules(), torch.ops.onednn
+    shapes = [m.weight.shape for m in modules if isinstance(m, torch.nn.Linear)]
+    counts = [int(mask.sum()) for _, mask in batches]
+    layers = []
+    for outputs, inputs in shapes:
+        x = torch.randint(128, (max(counts), inputs), dtype=torch.uint8)
+        weight = torch.randint(-64, 64, (outputs, inputs), dtype=torch.int8)
+        scaling = torch.ones(outputs), torch.zeros(outputs, dtype=torch.int64)
+        layers.append((x, onednn.qlinear_prepack(weight, x.shape), *scaling))
+
+    def run() -> None:
+        result = 1.0, 0, torch.float32, "none", [], ""  # its scale, zero, dtype and activation
+        for count, (x, *weight) in itertools.product(counts, layers):
+            onednn.qlinear_pointwise(x[:count], 1.0, 0, *weight, None, *result)
+
+    return run
+
+
 def peak_bytes(run: Callable[[], object]) -> int:
     """The most memory that torch's allocator has handed out at once."""
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -109,7 +129,9 @@ def measure(
     contenders = {name: functools.partial(embed, run, batches) for name, run in runners.items()}
     floor = floors(model, batches)
     rounded = [name for name in runners if name.endswith(("int8", "bfloat16"))]
-    seconds = race(contenders | floor, rounds=rounds, unchecked=(*floor, *rounded))
+    products = {"floor, int8": int8_floor(model, batches)} if rounded else {}
+    unchecked = (*floor, *products, *rounded)
+    seconds = race(contenders | floor | products, rounds=rounds, unchecked=unchecked)
     seconds["floor"] = min(seconds.pop(name) for name in floor)
     for is_int8 in {"int8" in name for name in runners}:
         own = {name: taken for name, taken in seconds.items() if ("int8" in name) == is_int8}

@@ -279,9 +279,7 @@ def reorder(arguments: argparse.Namespace) -> None:
         seconds = race({name: partial(repeatedly, step) for name, step in steps.items()})
         seconds = {name: taken / repeats for name, taken in seconds.items()}
         seconds |= race({"generate, dense": partial(dense.reorder_cache, beams)}, rounds=3)
-        print(f"\n{tokens} tokens")
-        for name, taken in seconds.items():
-            print(f"  {name:<22} {taken * 1e6:10.1f} us")
+        show(f"one reordering after {tokens} tokens", seconds, "generate, dense")
 
 
 def dense_step(query: Any, key: Any, value: Any, past: Any, beams: Any) -> Any:

@@ -73,13 +73,14 @@ def main() -> None:
         name, folder = arguments.child
         embed(name, arguments.model, Path(folder))
         (peak,) = re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())
-        print(f"{name:<20} {int(peak) / 1024:6.0f} MiB", flush=True)
+        print(f"{int(peak) / 1024:.0f} MiB", flush=True)
         return
     with tempfile.TemporaryDirectory() as folder:
         prepare(arguments, Path(folder))
         variables = os.environ | {"RAGGED_COMPILE_CACHE_DIR": f"{folder}/cache"}
         for name in CONTENDERS:
-            for _ in range(2 if name.startswith("ragged") else 1):
+            for state in (", empty caches", ", a restart") if name.startswith("ragged") else ("",):
+                print(f"{name}{state}:", end=" ", flush=True)
                 command = [sys.executable, *sys.argv, "--child", name, folder]
                 subprocess.run(command, env=variables, check=True)
 

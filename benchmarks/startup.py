@@ -22,6 +22,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+COLUMNS = ("Import and load, s", "First batch, s", "First single text, s")
+COLUMNS += ("Texts until the wait has paid, in batches", "One at a time")
 CASES = ("cold", "restart", "no-compiler", "inductor")
 ENCODERS = [f"sentence-transformers/all-MiniLM-L{depth}-v2" for depth in (6, 12)]
 GENERATORS = ["distilbert/distilgpt2", "openai-community/gpt2"]
@@ -118,20 +120,18 @@ def in_new_process(case: str, name: str, caches: Path, arguments: argparse.Names
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def describe(case: str, figures: dict[str, Any], inductor: float | None) -> str:
+def describe(case: str, figures: dict[str, Any]) -> str:
+    """A row of the table under `COLUMNS`."""
+    cells = [f"{figures[part]:.1f}" for part in ("load", "batch", "single")]
     wait = figures["batch"] + figures["single"]
-    line = (
-        f"  {case:<12} {figures['batch']:6.1f} s + {figures['single']:5.1f} s, "
-        f"{wait / figures['load']:5.2f}x the {figures['load']:.1f} s to import and load"
-    )
-    if inductor and case != "inductor":
-        line += f", {wait / inductor:.2f}x Inductor's wait"
-    for how, ours, eager in zip(
-        ("in batches", "alone"), *(figures.get(k, ()) for k in ("ours", "eager"))
-    ):
-        paid = f"paid after {wait / (eager - ours):,.0f} texts" if ours < eager else "never paid"
-        line += f"\n{'':15}{how}: {ours * 1e3:.2f} ms a text, eager {eager * 1e3:.2f} ms, {paid}"
-    return line
+    for ours, eager in zip(figures.get("ours", ()), figures.get("eager", ())):
+        paid = f"{wait / (eager - ours):,.0f}" if ours < eager else "never"
+        cells.append(f"{paid} ({ours * 1e3:.1f} ms each, for {eager * 1e3:.1f})")
+    return row(case, *cells, *[""] * (len(COLUMNS) - len(cells)))
+
+
+def row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
@@ -158,14 +158,14 @@ def main() -> None:
     wanted = {*arguments.cases, *(["cold"] if "restart" in arguments.cases else [])}
     results: dict[str, dict[str, float]] = {}
     for name in arguments.models or (GENERATORS if arguments.generate else ENCODERS):
-        print(f"{name}: the first batch + the first single text", flush=True)
+        print(row(Path(name).name, *COLUMNS), "|---" * (len(COLUMNS) + 1) + "|", sep="\n")
         waits = results[name] = {}
         with tempfile.TemporaryDirectory() as folder:
             for case in (case for case in ("inductor", *CASES[:-1]) if case in wanted):
                 caches = Path(folder, "cold" if case == "restart" else case)
                 figures = in_new_process(case, name, caches, arguments)
                 waits[case] = figures["batch"] + figures["single"]
-                print(describe(case, figures, waits.get("inductor")), flush=True)
+                print(describe(case, figures), flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
 

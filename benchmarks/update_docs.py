@@ -1,6 +1,6 @@
 """Measure every figure of docs/benchmarks.md again, and write its tables and the README's chart.
 
-python benchmarks/update_docs.py BANKING77.txt GSM8K.txt [--only WORD ...]
+python benchmarks/update_docs.py BANKING77.txt GSM8K.txt SPEECH.wav [--only WORD ...]
 
 Each block of that page names its command. The page is saved after every block.
 """
@@ -29,6 +29,7 @@ PAGE = HERE.parent / "docs" / "benchmarks.md"
 _COMMAND = re.compile(r"^<!-- measured -->\n`(.+)`$", re.M)
 _END = "<!-- end -->"
 _MOST_COLUMNS = 5
+_INPUTS = ("banking77.txt", "gsm8k.txt", "speech.wav")  # as the page's commands name them
 
 
 def table(records: Sequence[dict[str, Any]]) -> str:
@@ -36,7 +37,8 @@ def table(records: Sequence[dict[str, Any]]) -> str:
 
     def cell(record: dict[str, Any], name: str) -> str:
         ms, speed = record["seconds"][name] * 1e3, record["seconds"][record["against"]] * 1e3
-        return f"{ms:,.{0 if ms >= 100 else 1 if ms >= 10 else 2}f} ({speed / ms:.2f}x)"
+        digits = sum(ms < bound for bound in (100, 10, 0.1))
+        return f"{ms:,.{digits}f} ({speed / ms:.2f}x)"
 
     names = list(records[0]["seconds"])
     rows = [["ms (speed)", *names]]
@@ -69,10 +71,10 @@ def with_block(page: str, command: str, figures: str) -> str:
     return page[:start] + f"\n{figures}\n\n" * bool(figures) + page[page.index(_END, start) :]
 
 
-def run(command: str, texts: dict[str, Path]) -> str:
+def run(command: str, files: dict[str, Path]) -> str:
     """Files that one command leaves for another lie in the cache's folder."""
     script, *given = shlex.split(command)
-    paths = [texts.get(word, HERE / word if word.startswith("../") else word) for word in given]
+    paths = [files.get(word, HERE / word if word.startswith("../") else word) for word in given]
     make_folder(folder := cache_root() / "benchmarks")
     settings = os.environ | {AS_RECORDS: "1", "RAGGED_COMPILE_QUIET": "1"}
     arguments = [sys.executable, HERE / script, *paths]
@@ -81,16 +83,16 @@ def run(command: str, texts: dict[str, Path]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("banking77", type=Path)
-    parser.add_argument("gsm8k", type=Path)
+    for name in _INPUTS:
+        parser.add_argument(name, type=Path)
     parser.add_argument("--only", nargs="+", default=[""], help="words of the commands to run")
     arguments = parser.parse_args()
-    texts = {f"{name}.txt": getattr(arguments, name).resolve() for name in ("banking77", "gsm8k")}
+    files = {name: getattr(arguments, name).resolve() for name in _INPUTS}
     commands, failed = _COMMAND.findall(PAGE.read_text()), []
     for command in dict.fromkeys(c for word in arguments.only for c in commands if word in c):
         start = time.perf_counter()
         try:
-            figures = as_markdown(run(command, texts), left_out=machine())
+            figures = as_markdown(run(command, files), left_out=machine())
         except subprocess.CalledProcessError:
             failed.append(command)
         else:

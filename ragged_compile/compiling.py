@@ -161,7 +161,8 @@ def _with_usable_padding(options: Options) -> Options:
         return options
     warnings.warn(
         'ragged_compile: padding="ignore" needs fullgraph=True and a graph that is not split, '
-        "since a graph's outputs may otherwise feed the next graph. Outputs stay exact.",
+        "since a graph's outputs may otherwise feed the next graph. Outputs stay exact, so their "
+        "padding is computed. Pass fullgraph=True, or use ragged_compile.compile.",
         stacklevel=3,
     )
     return dataclasses.replace(options, padding="exact")
