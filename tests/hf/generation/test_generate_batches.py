@@ -68,6 +68,7 @@ MODELS = {
         "sequences",
     ),
     "batch mean": (lambda: with_step("model.layers.1.mlp", lambda x: x - x.mean(0)), "sequences"),
+    "peak": (lambda: with_step("model.layers.1.mlp", lambda x: x / x.abs().max()), "sequences"),
     "batch size": (lambda: with_step("model.norm", lambda x: x / x.shape[0]), "sequences"),
     "length mean": (
         lambda: with_step("model.embed_tokens", lambda x: x + x.mean(1, keepdim=True)),
@@ -113,7 +114,12 @@ def test_a_model_whose_sequences_affect_each_other_gives_stock_tokens(name, monk
 
     settings = {"max_new_tokens": 6, "prefix_allowed_tokens_fn": longest_end_first}
     assert torch.equal(fast.generate(**inputs, **settings), stock.generate(**inputs, **settings))
-    assert_same_generation(stock, fast, inputs, num_beams=2)
+    if name == "scales by tensor":
+        # Its rounding to int8 makes a whole step of a change in the last bit, in stock too.
+        settings = {"max_new_tokens": 7, "num_beams": 2}
+        assert fast.generate(**inputs, **settings).equal(stock.generate(**inputs, **settings))
+    else:
+        assert_same_generation(stock, fast, inputs, num_beams=2)
 
 
 def test_the_proof_is_made_again_when_the_model_changes():
