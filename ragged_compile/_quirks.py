@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 # Logging functions that a trace leaves out, since each call would split the graph.
@@ -13,3 +14,5 @@ idle_members: set[str] = set()
 after_compile: list[Callable[[], None]] = []
 # The names of global dicts that gain entries as other models load, and are only looked up by key.
 registries: set[str] = set()
+# The code of our own wrappers of methods, which some processes install and others do not.
+idle_wrappers: set[CodeType] = set()

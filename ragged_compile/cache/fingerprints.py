@@ -181,6 +181,8 @@ class Fingerprints:
             return repr(value)
         if id(value) in path:
             return path.index(id(value))
+        if kind is FunctionType and value.__code__ in _quirks.idle_wrappers:
+            return self.outline(value.__wrapped__, path)
         if kind is FunctionType:
             return self._function(value, path)
         if kind in (tuple, list, dict, set, frozenset):

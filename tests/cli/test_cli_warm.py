@@ -67,6 +67,8 @@ def test_a_checkpoint_is_stored_for_the_application_that_loads_it(cli, cache_fol
 
     from ragged_compile import cache, hf
 
+    # This patches the library's classes here, but not in the pool's worker.
+    torch.compile(torch.neg, backend="ragged")
     words = {word: at for at, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the"])}
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes)

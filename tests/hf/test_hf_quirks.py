@@ -1,3 +1,6 @@
+import functools
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -6,6 +9,8 @@ from hf_models import batch, tiny
 
 import ragged_compile
 from ragged_compile import cache, hf
+from ragged_compile._torch.patches.encoder_compile import exchange_compile
+from ragged_compile.cache.fingerprints import Fingerprints
 from ragged_compile.hf.quirks import REGISTRY
 from ragged_compile.testing import assert_max_graphs, record_graphs
 
@@ -87,3 +92,19 @@ def test_a_warm_model_is_not_traced_again_after_another_class_has_loaded():
         with cache.outcomes() as outcomes:
             torch.testing.assert_close(model(**inputs), expected)
     assert {outcome.what for outcome in outcomes} <= {"loaded"}
+
+
+def test_our_own_wrapper_of_a_method_does_not_change_its_class_for_the_cache():
+    class SentenceTransformer:
+        def _inference(self):
+            pass
+
+    def fingerprint():
+        return Fingerprints({}).of(SentenceTransformer)
+
+    before = fingerprint()
+    exchange_compile(SimpleNamespace(SentenceTransformer=SentenceTransformer))
+    wrapped = SentenceTransformer._inference
+    assert hasattr(wrapped, "__wrapped__") and fingerprint() == before
+    SentenceTransformer._inference = functools.wraps(wrapped)(lambda self: None)
+    assert fingerprint() != before

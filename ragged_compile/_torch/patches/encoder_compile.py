@@ -15,6 +15,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ragged_compile import _quirks
+
 _MODELS = ("SentenceTransformer", "CrossEncoder", "SparseEncoder", "MultiVectorEncoder")
 
 
@@ -47,6 +49,7 @@ def _exchanging(inference: Callable[..., Any]) -> Any:
         entry = vars(model).get("_inference") if type(model)._inference is run else None
         return entry(*args, **keywords) if entry else inference(model, *args, **keywords)
 
+    _quirks.idle_wrappers.add(run.__code__)  # type: ignore[attr-defined]
     return run
 
 
