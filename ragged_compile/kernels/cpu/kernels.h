@@ -10,7 +10,9 @@ namespace ragged {
 
 enum class Dtype { Float, BFloat16, Half, Int8 };  // only a weight may be Int8
 
-inline int64_t size_of(Dtype dtype) { return dtype == Dtype::Float ? 4 : dtype == Dtype::Int8 ? 1 : 2; }
+inline int64_t size_of(Dtype dtype) {
+  return dtype == Dtype::Float ? 4 : dtype == Dtype::Int8 ? 1 : 2;
+}
 
 // Strides count elements, here and below.
 struct Matrix {
@@ -113,7 +115,7 @@ struct AttentionCall {
   ScoreOperand mask, bias;
   Scoring scoring = {};
   const int64_t* seeds = nullptr;  // for dropout: [sequences, heads]
-  char* output = nullptr;  // [query rows, heads, value width]
+  char* output = nullptr;          // [query rows, heads, value width]
   float* stats = nullptr;  // [query rows, heads, 2]: largest score, 1 / softmax sum; or null
 
   // Whether the mask and the bias are the same for all queries of a sequence.

@@ -41,7 +41,8 @@ struct Record {
   const char* seen;
 };
 
-inline bool has_entries(const Python& python, Object dict, intptr_t count, const Object*& expected) {
+inline bool has_entries(const Python& python, Object dict, intptr_t count,
+                        const Object*& expected) {
   if (python.dict_size(dict) != count) return false;
   Object key, value;
   for (intptr_t place = 0; count-- > 0; expected += 2) {

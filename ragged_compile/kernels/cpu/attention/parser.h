@@ -110,8 +110,7 @@ class AttentionParser {
   bool parse_table(int place, int64_t size, const int64_t*& table) {
     if (!has(place)) return true;
     const Tensor source = tensor(place);
-    if (source.scalar_type() != kLong || source.dim() != 1 || source.numel() != size)
-      return false;
+    if (source.scalar_type() != kLong || source.dim() != 1 || source.numel() != size) return false;
     table = source.contiguous().const_data_ptr<int64_t>();
     return true;
   }

@@ -97,8 +97,11 @@ class Plan {
     for (int64_t first = offsets[sequence]; first < offsets[end]; first += step) {
       const int64_t last = min(first + step, offsets[end]), block = blocks.size();
       bundles.push_back({.first = first, .last = last, .block = block, .block_end = block});
-      add_blocks(
-          {.sequence = sequence, .first = first, .last = last, .key = start, .count = shared - start});
+      add_blocks({.sequence = sequence,
+                  .first = first,
+                  .last = last,
+                  .key = start,
+                  .count = shared - start});
       for (int64_t own = sequence; own < end && end > sequence + 1; ++own) {
         add_blocks({.sequence = own,
                     .first = offsets[own],

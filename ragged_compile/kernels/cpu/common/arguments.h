@@ -23,7 +23,7 @@ inline thread_local interface::Host* host = nullptr;
 struct HostFailed {};
 
 template <typename Request, typename... Given>
-void ask_host(Request interface::Host::*request, Given... given) {
+void ask_host(Request interface::Host::* request, Given... given) {
   host->answered = 0;
   (host->*request)(host, given...);
   if (!host->answered) throw HostFailed();

@@ -13,7 +13,8 @@ INLINE uint32_t mix(uint32_t word) {
 
 class Dropout {
  public:
-  explicit Dropout(double rate) : threshold_(rate * (1 << 24)), kept_(rate < 1 ? 1 / (1 - rate) : 0) {}
+  explicit Dropout(double rate)
+      : threshold_(rate * (1 << 24)), kept_(rate < 1 ? 1 / (1 - rate) : 0) {}
 
   INLINE float factor(uint32_t stream, uint32_t column) const {
     return static_cast<int32_t>(mix(stream ^ mix(column)) >> 8) >= threshold_ ? kept_ : 0.f;

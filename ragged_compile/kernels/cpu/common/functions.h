@@ -14,7 +14,7 @@ constexpr float kLog2e = 1.44269504f;
 template <int n, typename... Rest>
 INLINE void polynomial(Vec (&result)[n], const Vec (&x)[n], float c0, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
-    UNROLLED for (int i = 0; i < n; ++i) result[i] = Vec(c0);
+  UNROLLED for (int i = 0; i < n; ++i) result[i] = Vec(c0);
   } else {
     polynomial(result, x, rest...);
     UNROLLED for (int i = 0; i < n; ++i) result[i] = held(fmadd(result[i], x[i], Vec(c0)));

@@ -20,14 +20,15 @@ struct DeltaToken {
 
 // Some vectors of the state's columns, from `column` on. The two states may be one.
 template <int vectors>
-INLINE void delta_columns(const DeltaToken& token, const float* state, float* updated, int64_t depth,
-                          int64_t width, int64_t column, int64_t lanes) {
+INLINE void delta_columns(const DeltaToken& token, const float* state, float* updated,
+                          int64_t depth, int64_t width, int64_t column, int64_t lanes) {
   Register delta[vectors] = {}, output[vectors] = {};
   const auto decayed = [&](int64_t k, int v) {
-    return vload(state + k * width + column + v * kLanes, lanes) * Vec(token.decay[k * token.decay_step]);
+    return vload(state + k * width + column + v * kLanes, lanes) *
+           Vec(token.decay[k * token.decay_step]);
   };
   for (int64_t k = 0; k < depth; ++k) {
-    UNROLLED for (int v = 0; v < vectors; ++v) delta[v] += (decayed(k, v) * Vec(token.key[k])).lanes;
+  UNROLLED for (int v = 0; v < vectors; ++v) delta[v] += (decayed(k, v) * Vec(token.key[k])).lanes;
   }
   UNROLLED for (int v = 0; v < vectors; ++v) {
     delta[v] = (vload(token.value + column + v * kLanes, lanes).lanes - delta[v]) * token.beta;

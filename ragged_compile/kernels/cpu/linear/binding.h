@@ -172,8 +172,8 @@ Results run_grouped_linear(Arguments arguments) {
   const Matrix rows = as_rows(x, *dtype);
   const Tensor output = empty({rows.rows, weights.size(1)}, x.scalar_type());
   const int64_t row_bytes = weights.size(1) * size_of(*dtype);
-  Matrix weight{bytes_of(weights), *dtype,           weights.size(1),
-                weights.size(2),   weights.stride(1), weights.stride(2)};
+  Matrix weight{bytes_of(weights), *dtype,           weights.size(1), weights.size(2),
+                weights.stride(1), weights.stride(2)};
   int64_t start = 0;
   for (const int64_t end : ends) {
     if (start < end) {

@@ -47,9 +47,9 @@ INLINE void with_best_dot(const Body& body) {
 // Without such an instruction, a product needs two more registers.
 constexpr int64_t int8_tile_rows(Dot dot) { return dot == Dot::None ? kTileRows - 1 : kTileRows; }
 
-#define ARM_PRODUCT(extension, instruction, sum, left, right)                         \
+#define ARM_PRODUCT(extension, instruction, sum, left, right)                            \
   asm(".arch armv8.2-a+fp16+dotprod" extension "\n" instruction " %0.4s, %1.16b, %2.16b" \
-      : "+w"(sum)                                                                     \
+      : "+w"(sum)                                                                        \
       : "w"(left), "w"(right))
 
 // sum += the four products of the bytes in each word. Under Sdot, the weights are signed too.

@@ -17,11 +17,11 @@ constexpr int64_t kPanelDepth = kTileColumns > 16 ? 1024 : 2048;
 constexpr int64_t kFewRowsDepth = 4096 / kTileColumns;
 // Rows in a block: enough to share the cost of filling a panel, or few enough to stay in L2.
 constexpr int64_t kBlockRows = 1024, kPrepackedBlockRows = 192;
-constexpr int64_t kFewRows = 30;        // up to here, reading the weights sets the pace
-constexpr int64_t kStreamDepth = 16;    // columns of a transposed weight read side by side
-constexpr int64_t kSetBytes = 4096;     // addresses this far apart share a set of L1
-constexpr int64_t kWorthACopy = 128;    // outputs that repay a copy of x
-constexpr int64_t kDotsLead = 512;      // bytes in flight in each run of a dot tile
+constexpr int64_t kFewRows = 30;      // up to here, reading the weights sets the pace
+constexpr int64_t kStreamDepth = 16;  // columns of a transposed weight read side by side
+constexpr int64_t kSetBytes = 4096;   // addresses this far apart share a set of L1
+constexpr int64_t kWorthACopy = 128;  // outputs that repay a copy of x
+constexpr int64_t kDotsLead = 512;    // bytes in flight in each run of a dot tile
 constexpr int64_t kWidestPanels = 64, kWidestDots = 128, kWidestStream = 512;  // outputs in a strip
 // A wide strip of panels must fit L2, and leave each thread enough rows to even out the shares.
 constexpr int64_t kWideDepth = 768, kWideRows = 96;
@@ -71,7 +71,9 @@ class FloatLinear {
     const bool prepacked = call_.projections[0].prepacked.words != nullptr;
     const Projection& first = call_.projections[0];
     const bool dots = form_of(first, whole_tiles(first.weight)) == Form::Dots;
-    int64_t blocks = ceil_div(rows_, dots ? kFewRows : prepacked ? kPrepackedBlockRows : kBlockRows);
+    int64_t blocks = ceil_div(rows_, dots        ? kFewRows
+                                     : prepacked ? kPrepackedBlockRows
+                                                 : kBlockRows);
     const auto uneven = [&](int64_t tasks) {
       const int64_t slots = round_up(tasks, threads), idle = slots - tasks;
       return idle * kIdleOneIn > slots;

@@ -83,7 +83,7 @@ inline void quantise_row(const float* x, const RowLayout& layout, float* row) {
   Vec total(0.f);
   for (int64_t group = 0; group < layout.groups; ++group, x += kGroup) {
     Vec peak(0.f);
-    UNROLLED for (int i = 0; i < kGroupVectors; ++i) {
+  UNROLLED for (int i = 0; i < kGroupVectors; ++i) {
       const Vec values = vload(x + i * kLanes);
       const Vec neighbours = shuffle(values.lanes, values.lanes, [](int j) { return j ^ 1; });
       peak = larger_magnitude(larger_magnitude(peak, values), values + neighbours);

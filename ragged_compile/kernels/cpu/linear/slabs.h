@@ -1,7 +1,7 @@
 // Memory for prepacked weights.
 //
-// A call streams through all of them. On small pages, that would also empty the TLB of whatever runs
-// between the calls. So copies share slabs of huge pages, and a slab goes with its last copy.
+// A call streams through all of them. On small pages, that would also empty the TLB of whatever
+// runs between the calls. So copies share slabs of huge pages, and a slab goes with its last copy.
 #pragma once
 
 #include <sys/mman.h>

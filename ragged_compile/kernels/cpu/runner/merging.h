@@ -1,7 +1,7 @@
 // Runs that arrive from several threads go through their linear layers together.
 //
-// Only that op is shared, and it gives each row the bits that it would have alone. All else runs for
-// each caller by itself, on its own tensors, so no result can depend on the calls beside it.
+// Only that op is shared, and it gives each row the bits that it would have alone. All else runs
+// for each caller by itself, on its own tensors, so no result can depend on the calls beside it.
 //
 // There is no thread of our own, and no timer. A caller that finds the cores free leads: it steps
 // the groups, one linear layer at a time, until its own run is through. The others sleep meanwhile.
@@ -30,7 +30,8 @@ std::atomic<int64_t> merged_calls{0};
 
 bool is_same(const IValue& one, const IValue& other) {
   if (one.isList()) return std::ranges::equal(one.toListRef(), other.toListRef(), is_same);
-  if (!one.isTensor() || !other.isTensor()) return one.isTensor() == other.isTensor() && one == other;
+  if (!one.isTensor() || !other.isTensor())
+    return one.isTensor() == other.isTensor() && one == other;
   const at::Tensor &a = one.toTensor(), &b = other.toTensor();
   return a.is_same(b) || (a.defined() && b.defined() && a.dtype() == b.dtype() &&
                           a.const_data_ptr() == b.const_data_ptr() && a.sizes() == b.sizes() &&
@@ -274,7 +275,9 @@ void run_linears_with_others(Run& run, int64_t cores, bool is_main) {
   const at::ScalarType type = x.toTensor().scalar_type();
   const bool has_bf16 = type == at::kBFloat16 || run.argument(6).toStringRef() == "bfloat16";
   const bool is_brief = run.program.is_light && rows <= kGroupRows && type != at::kDouble;
-  const Threads threads = !is_brief ? Threads::Torch : has_bf16 ? Threads::TeamForBf16 : Threads::Team;
+  const Threads threads = !is_brief  ? Threads::Torch
+                          : has_bf16 ? Threads::TeamForBf16
+                                     : Threads::Team;
   if (!cores) return with(threads, [&] { run.advance_to(linears.back() + 1); });
 
   Caller caller{run, is_main, threads};

@@ -1,4 +1,5 @@
-// A program, and one run of it: boxed calls through torch's dispatcher, with no Python between them.
+// A program, and one run of it: boxed calls through torch's dispatcher, with no Python between
+// them.
 //
 // A loaded program never changes, and each run has its own slots, so threads may share one.
 #pragma once
@@ -203,7 +204,8 @@ class Run {
 
   void store() {
     const Instruction& instruction = program.instructions[next_++];
-    for (size_t i = 0; i < stack_.size(); ++i) slots_[instruction.results[i]] = std::move(stack_[i]);
+    for (size_t i = 0; i < stack_.size(); ++i)
+      slots_[instruction.results[i]] = std::move(stack_[i]);
     stack_.clear();
     for (int64_t slot : instruction.frees) slots_[slot] = IValue();
   }

@@ -26,12 +26,13 @@ bool put_rows(c10::ArrayRef<c10::IValue> given) {
   if (indices.size() != 1 || !indices[0].isTensor() || given[3].toBool()) return false;
   const at::Tensor &pages = given[0].toTensor(), &rows = indices[0].toTensor(),
                    &values = given[2].toTensor();
-  const bool has_mode = !c10::default_included_set.isSupersetOf(
-      c10::impl::tls_local_dispatch_key_set().included_);
-  if (has_mode || !is_plain(pages) || !is_plain(rows) || !is_plain(values) || pages.is_inference() ||
-      rows.scalar_type() != at::kLong || values.scalar_type() != pages.scalar_type() ||
-      !pages.dim() || !pages.is_contiguous() || !rows.is_contiguous() || !values.numel() ||
-      values.nbytes() > kMostPutBytes || values.dim() != rows.dim() + pages.dim() - 1 ||
+  const bool has_mode =
+      !c10::default_included_set.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_);
+  if (has_mode || !is_plain(pages) || !is_plain(rows) || !is_plain(values) ||
+      pages.is_inference() || rows.scalar_type() != at::kLong ||
+      values.scalar_type() != pages.scalar_type() || !pages.dim() || !pages.is_contiguous() ||
+      !rows.is_contiguous() || !values.numel() || values.nbytes() > kMostPutBytes ||
+      values.dim() != rows.dim() + pages.dim() - 1 ||
       values.sizes().slice(0, rows.dim()) != rows.sizes() ||
       values.sizes().slice(rows.dim()) != pages.sizes().slice(1) || pages.is_alias_of(values) ||
       pages.is_alias_of(rows)) {

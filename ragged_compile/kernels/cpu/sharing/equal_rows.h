@@ -28,7 +28,8 @@ class EqualRows {
       if (flags.scalar_type() != kBool || flags.dim() != 2) return false;
       if (!add(flags_, flags, {0, 1})) return false;
     }
-    const Arguments features = arguments[kFeatures].toListRef(), pairs = arguments[kPairs].toListRef();
+    const Arguments features = arguments[kFeatures].toListRef(),
+                    pairs = arguments[kPairs].toListRef();
     for (size_t i = 0; i < features.size(); ++i) {
       const Tensor given = features[i].toTensor();
       if (given.dim() != 3 || !add(features_, given, {0, 1})) return false;
