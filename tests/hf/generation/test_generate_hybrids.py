@@ -175,9 +175,9 @@ def test_the_prefill_of_a_delta_rule_runs_on_the_kernel_unless_a_trial_disagrees
             assert_same_generation(stock, fast, inputs, max_new_tokens=1)
         return sum(event.name == "ragged::_delta_scan" for event in profile.events())
 
-    assert [scans() for _ in range(3)][::2] == [6, 3]  # for each recurrent layer, after its trial
+    assert [scans() for _ in range(3)][::2] == [4, 3]  # for each recurrent layer, after one trial
     monkeypatch.setattr(home, "l2norm", lambda x, dim, eps: x / 4)
-    assert [scans() for _ in range(2)] == [3, 0]
+    assert [scans() for _ in range(2)] == [1, 0]
 
 
 @pytest.mark.skipif(not COMPRESSED, reason="this release of transformers has no such cache")
