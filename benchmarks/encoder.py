@@ -14,6 +14,7 @@ import json
 import random
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import peers
 import torch
@@ -62,10 +63,15 @@ def make_batches(name: str, texts: list[str], workload: str, lines: int) -> list
     return [(batch["input_ids"], batch["attention_mask"]) for batch in encoded]
 
 
-def floors(model: MeanPooled, batches: list[Batch]) -> dict[str, Callable[[], None]]:
+def linear_work(model: MeanPooled, batches: list[Batch]) -> tuple[list[Any], list[int]]:
+    """The weight and bias of each linear layer, and the real tokens of each batch."""
     modules = model.model.encoder.modules()
     layers = [(m.weight, m.bias) for m in modules if isinstance(m, torch.nn.Linear)]
-    counts = [int(mask.sum()) for _, mask in batches]
+    return layers, [int(mask.sum()) for _, mask in batches]
+
+
+def floors(model: MeanPooled, batches: list[Batch]) -> dict[str, Callable[[], None]]:
+    layers, counts = linear_work(model, batches)
     rows = {w.shape[1]: torch.randn(max(counts), w.shape[1]) for w, _ in layers}
     mkldnn = torch.ops.mkldnn
     reordered = {w: mkldnn._reorder_linear_weight(w, max(counts)) for w, _ in layers}
@@ -83,11 +89,9 @@ def floors(model: MeanPooled, batches: list[Batch]) -> dict[str, Callable[[], No
 
 
 def int8_floor(model: MeanPooled, batches: list[Batch]) -> Callable[[], None]:
-    modules, onednn = model.model.encoder.modules(), torch.ops.onednn
-    shapes = [m.weight.shape for m in modules if isinstance(m, torch.nn.Linear)]
-    counts = [int(mask.sum()) for _, mask in batches]
-    layers = []
-    for outputs, inputs in shapes:
+    linears, counts = linear_work(model, batches)
+    layers, onednn = [], torch.ops.onednn
+    for outputs, inputs in (weight.shape for weight, _ in linears):
         x = torch.randint(128, (max(counts), inputs), dtype=torch.uint8)
         weight = torch.randint(-64, 64, (outputs, inputs), dtype=torch.int8)
         scaling = torch.ones(outputs), torch.zeros(outputs, dtype=torch.int64)

@@ -426,8 +426,12 @@ def _renamed(source: Any, names: Mapping[str, str]) -> Any:
         return source
     if not isinstance(source, ChainedSource):
         return GlobalSource(names[source.global_name])  # type: ignore[attr-defined]
-    parts = {f.name: getattr(source, f.name) for f in dataclasses.fields(source) if f.init}
-    return type(source)(**{name: _renamed(part, names) for name, part in parts.items()})
+    return with_parts(source, functools.partial(_renamed, names=names))
+
+
+def with_parts(source: ChainedSource, change: Callable[[Any], Any]) -> Source:
+    names = [field.name for field in dataclasses.fields(source) if field.init]
+    return type(source)(**{name: change(getattr(source, name)) for name in names})
 
 
 class Scope:

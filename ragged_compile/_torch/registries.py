@@ -6,7 +6,6 @@ transformers has such a table with an entry for each class of model that the pro
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch._dynamo.source import ConstDictKeySource, TypeSource
 from torch._guards import ChainedSource, Source
 
 from .. import _quirks
-from .frames import Guard, Trace
+from .frames import Guard, Trace, with_parts
 
 _OF_EVERY_KEY = ("SEQUENCE_LENGTH", "TYPE_MATCH")
 _OF_ONE_KEY = ("DICT_CONTAINS", "DICT_NOT_CONTAINS", "NOT_PRESENT_IN_GENERIC_DICT")
@@ -39,8 +38,7 @@ def guarded_by_key(trace: Trace, read: Callable[[Source], Any]) -> Trace:
             return read(source)
         if not isinstance(source, ChainedSource) or tables.isdisjoint(_bases(source)):
             return source
-        parts = {f.name: getattr(source, f.name) for f in dataclasses.fields(source) if f.init}
-        return type(source)(**{name: by_key(part) for name, part in parts.items()})
+        return with_parts(source, by_key)
 
     guards: list[Guard] = []
     for guard in trace.guards:

@@ -131,8 +131,8 @@ class CompiledForward(Compiling):
         short = self.shelves.get(name := f"{graphs.selection.__name__}, short") or self.shelve(
             name, ShortGraphs(graphs.selection, options)
         )
-        self._repeated = self._repeated or RepeatedLayers()
-        return self._repeated.run(self.owner, short, given, whole)
+        repeated = self._repeated or vars(self).setdefault("_repeated", RepeatedLayers())
+        return repeated.run(self.owner, short, given, whole)
 
     def _run_lone(self, graphs: Graphs, given: outputs_used.Features) -> Any:
         """Beside a dummy sequence, where that is proven unseen and cheap, to save a graph."""

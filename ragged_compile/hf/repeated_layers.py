@@ -231,6 +231,7 @@ class _State:
     record: Record
     short: ShortModel | None
     refused: set[Any] = dataclasses.field(default_factory=set)  # kinds of call
+    is_hooked: bool = False
 
 
 class RepeatedLayers:
@@ -246,8 +247,10 @@ class RepeatedLayers:
         kind = graphs.function.__name__, torch.is_grad_enabled(), *map(_outline, given)
         if state is None or state.short is None or kind in state.refused:
             return whole()
-        if any(map(has_hooks, state.short.unhooked)):
-            _note("a layer, or a module around the layers, has a hook")
+        was_hooked, state.is_hooked = state.is_hooked, any(map(has_hooks, state.short.unhooked))
+        if state.is_hooked:
+            if not was_hooked:
+                _note("a layer, or a module around the layers, has a hook")
             return whole()
         arguments, results = (state.short.forward, *given), []
 

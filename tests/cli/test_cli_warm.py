@@ -1,6 +1,5 @@
 import json
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -59,8 +58,6 @@ def test_flags_that_would_store_nothing_are_refused(error_of, flags, words):
 
 
 @pytest.mark.slow
-# A graph depends on this table, to which other tests have added their classes.
-@mock.patch.dict("transformers.modeling_utils._CAN_RECORD_REGISTRY", clear=True)
 def test_a_checkpoint_is_stored_for_the_application_that_loads_it(cli, cache_folder):
     import transformers
     from sentence_transformers import SentenceTransformer

@@ -1,5 +1,6 @@
 import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -61,13 +62,10 @@ def test_code_that_looks_at_the_old_value_gets_it():
     ("before", "after", "is_loaded"),
     [("own", "own", True), ("own", "other", False), ("own", None, False), (None, "own", False)],
 )
-def test_a_stored_graph_depends_on_its_own_entry_of_the_registry_alone(
-    before, after, is_loaded, request
-):
+def test_a_stored_graph_depends_on_its_own_entry_of_the_registry_alone(before, after, is_loaded):
     model, inputs = tiny("BertModel"), batch(5, 3)
     registry, name = getattr(transformers.modeling_utils, REGISTRY), str(type(model))
     entries = {"own": dict.get(registry, name), "other": {}}
-    request.addfinalizer(lambda: registry.update({name: entries["own"]}))
 
     def run(entry):
         registry.pop(name, None)
@@ -79,19 +77,19 @@ def test_a_stored_graph_depends_on_its_own_entry_of_the_registry_alone(
         torch.testing.assert_close(found, model(**inputs))
         return [outcome.what for outcome in outcomes]
 
-    assert run(before) == ["stored"]
-    assert run(after) == ["loaded" if is_loaded else "stored"]
+    with mock.patch.dict(registry):
+        assert run(before) == ["stored"]
+        assert run(after) == ["loaded" if is_loaded else "stored"]
 
 
 @torch.no_grad()
 def test_a_warm_model_is_not_traced_again_after_another_class_has_loaded():
     model, inputs = hf.accelerate(tiny("BertModel")), batch(5, 3)
-    with runner_forced():
+    with runner_forced(), cache.outcomes() as outcomes:
         expected = model(**inputs)
         type("New", (type(model),), {})(model.config)
-        with cache.outcomes() as outcomes:
-            torch.testing.assert_close(model(**inputs), expected)
-    assert {outcome.what for outcome in outcomes} <= {"loaded"}
+        torch.testing.assert_close(model(**inputs), expected)
+    assert [outcome.what for outcome in outcomes if outcome.what != "loaded"] == ["stored"]
 
 
 def test_our_own_wrapper_of_a_method_does_not_change_its_class_for_the_cache():

@@ -36,7 +36,7 @@ def with_scans(module: nn.Module, known: dict[int, Any]) -> Any:
     inner = inspect.unwrap(forward)
     names = inner.__code__.co_names if type(inner) is types.FunctionType else ()
     scans = {
-        name: known.setdefault(id(found), _Scan(found))
+        name: known.get(id(found)) or known.setdefault(id(found), _Scan(found))
         for name in names
         if _may_be_the_rule(found := inner.__globals__.get(name))
     }
