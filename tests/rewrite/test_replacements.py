@@ -94,6 +94,9 @@ def test_a_guard_that_follows_from_the_others_is_no_new_one():
     rows = sympy.Ne(FloorDiv(b * d * FloorDiv(a, b), a), 1)
     assert guards.is_implied(rows, [sympy.Eq(a, b * c), b > 0, d > 1])
     assert not guards.is_implied(rows, [sympy.Eq(a, b * c), b > 0, d > 0])
+    whole = sympy.Eq(FloorDiv(c * FloorDiv(4 * d, c), d), 4)
+    assert guards.is_implied(whole, [sympy.Eq(b * c, 4 * d)])
+    assert not guards.is_implied(whole, [sympy.Eq(b * c, 8 * d)])
 
 
 def test_a_proof_holds_for_every_size(monkeypatch):

@@ -10,6 +10,7 @@ from ragged_compile import pipeline
 
 # The solver's limits. A simple claim, such as that a size is positive, is quickly shown.
 _EFFORT, _LITTLE_EFFORT = 20_000_000, 200_000
+_MOST_MILLISECONDS = 120_000  # on products, it can run for long without spending its effort
 # Python rounds down and z3 keeps the remainder positive, which is the same for a positive divisor.
 _OPERATORS = {
     sympy.Add: lambda z3, *terms: z3.Sum(terms),
@@ -80,9 +81,23 @@ def _follows_by_substitution(guard, facts, proves):
 def _follows_with(signed, guard, facts, proves):
     guard, *facts = (_without_max(term.xreplace(signed)) for term in (guard, *facts))
     equal = [fact for fact in dict.fromkeys(facts) if isinstance(fact, sympy.Eq)]
+    if _without_max(_with_exact_quotients(guard, equal)) == sympy.true:
+        return True
     ratios = [fact.lhs / fact.rhs for fact in equal if fact.rhs.is_positive]
     forms = dict.fromkeys(itertools.islice(_forms(guard, ratios), 200))
     return sympy.true in forms or any(map(proves, filter(_is_polynomial, forms)))
+
+
+def _with_exact_quotients(term, equal):
+    """If a is known to be b * c, then a // b is a / b, which may cancel."""
+    sides = [pair for fact in equal for pair in (fact.args, fact.args[::-1])]
+    quotients = [(q, *q.args) for q in term.atoms(functions.FloorDiv)]
+    exact = {
+        quotient: a / b
+        for quotient, a, b in quotients
+        if b.is_positive and any(one == a and (other / b).is_integer for one, other in sides)
+    }
+    return term.xreplace(exact)
 
 
 def _is_polynomial(claim):
@@ -110,6 +125,7 @@ def is_implied(guard, facts):
     import z3
 
     solver = z3.Solver()
+    solver.set("timeout", _MOST_MILLISECONDS)
     for fact in facts:
         try:
             solver.add(_translate(z3, fact))
