@@ -93,7 +93,8 @@ def main() -> None:
         start = time.perf_counter()
         try:
             figures = as_markdown(run(command, files), left_out=machine())
-        except subprocess.CalledProcessError:
+        except subprocess.CalledProcessError as error:
+            print(f"{command} failed. It had printed:\n{error.output}", flush=True)
             failed.append(command)
         else:
             PAGE.write_text(with_block(PAGE.read_text(), command, figures))

@@ -85,7 +85,7 @@ def make_app(models: Models, since_warm_up: GraphLog) -> FastAPI:
     @app.get("/status")
     async def status() -> dict[str, Any]:
         ready = bool(hf.status(models.encoder) and hf.status(models.chat_model))
-        return {"ready": ready, "compiles": len(since_warm_up.compilations)}
+        return {"ready": ready, "compiles": list(map(str, since_warm_up.compilations))}
 
     return app
 

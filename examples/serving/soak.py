@@ -28,7 +28,8 @@ HERE = Path(__file__).parent
 CLIENTS = 64
 PATIENCE_SECONDS = 120
 CANCELLED_SHARE = 0.1
-# From the second quarter of a server's time under load to the last.
+# From the second quarter of a server's time under load to the last. Its pools take up to a minute
+# to fill, so a run of only a few minutes can count that as growth.
 MOST_GROWTH = 0.03
 
 
@@ -130,9 +131,10 @@ def watch(server: psutil.Process, clients: Clients, seconds: float) -> None:
     compiles = status(clients.url)["compiles"]
     clients.is_up.clear()
     early, late = np.median(megabytes[25:50]), np.median(megabytes[75:])
-    print(f"It went from {early:.0f} to {late:.0f} MiB, with {compiles} compiles.", flush=True)
-    if compiles or late > early * (1 + MOST_GROWTH):
-        clients.faults.append("The server compiled after its warm-up, or its memory grew.")
+    print(f"It went from {early:.0f} to {late:.0f} MiB, with {len(compiles)} compiles.", flush=True)
+    clients.faults += [f"The server compiled after its warm-up: {cause}" for cause in compiles]
+    if late > early * (1 + MOST_GROWTH):
+        clients.faults.append(f"The server's memory grew from {early:.0f} to {late:.0f} MiB.")
 
 
 def main() -> None:
