@@ -6,6 +6,7 @@ a wrong one, on a compile after the warm-up, or if the server's memory grows. It
 """
 
 import argparse
+import os
 import random
 import socket
 import subprocess
@@ -28,8 +29,7 @@ HERE = Path(__file__).parent
 CLIENTS = 64
 PATIENCE_SECONDS = 120
 CANCELLED_SHARE = 0.1
-# From the second quarter of a server's time under load to the last. Its pools take up to a minute
-# to fill, so a run of only a few minutes can count that as growth.
+# From the second quarter of a server's time under load to the last.
 MOST_GROWTH = 0.03
 
 
@@ -103,7 +103,9 @@ def status(url: str) -> dict[str, Any]:
 def running_server(port: int, url: str) -> Iterator[psutil.Process]:
     """It ends by SIGKILL, with requests under way."""
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, HERE / "server.py", f"--port={port}"]) as server:
+    command = [sys.executable, str(HERE / "server.py"), f"--port={port}"]
+    # As docs/deployment.md advises. Freed memory in glibc's other arenas would look like growth.
+    with subprocess.Popen(command, env={"MALLOC_ARENA_MAX": "1", **os.environ}) as server:
         try:
             while not _is_ready(url):
                 if server.poll() is not None:
